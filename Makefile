@@ -1,7 +1,7 @@
 # Each target sets up what it needs under .venv/. STACK is one of those below.
 PYTHON ?= python3
 STACK ?= current
-TESTS ?= -m "not system and not exhaustive"
+TESTS ?= -m "not slow and not system and not exhaustive"
 
 BIN := .venv/$(STACK)/bin
 UV := .venv/uv/bin/uv

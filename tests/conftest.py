@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in list(os.environ):
     if name == "TF_CONFIG" or name.startswith(("SLURM_", "OMPI_", "PMI_", "TPU_NAME", "SM_")):
         del os.environ[name]
+# Children would inherit a signal that nohup or `&` has ignored. They do not inherit a handler.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)

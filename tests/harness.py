@@ -19,6 +19,7 @@ import pytest
 ROOT = Path(__file__).absolute().parent.parent
 DATA = Path(os.environ.get("STRATEGY_UTILS_DATA", ROOT.parent / "shared" / "data")).absolute()
 CLI = [sys.executable, "-m", "strategy_utils"]
+EXTRAS = {"TEST_EXTRAS": "1"}  # See startup/sitecustomize.py.
 HAS_TF_RANKING = importlib.util.find_spec("tensorflow_ranking") is not None
 KERAS_3 = not HAS_TF_RANKING and importlib.util.find_spec("tf_keras") is None
 
@@ -64,7 +65,7 @@ class Process:
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         environment = {
             **os.environ,
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/startup'}",
             "PYTHONUNBUFFERED": "1",
             "TEST_PROCESS_MARK": self._mark,
             **(env or {}),
@@ -205,10 +206,11 @@ def cases_fixture(module, references=()):
     return cases
 
 
-def on(settings, names, core=("workers2", "ps", "ps2"), core_names=None, extra=()):
+def on(settings, names, core=("workers2", "ps", "ps2"), core_names=None, extra=(), slow=()):
     """Parametrises `setting` and `case`.
 
-    The core also runs on the Keras 2 stacks. The `extra` settings are marked exhaustive.
+    The core also runs on the Keras 2 stacks. The `extra` settings are marked exhaustive, and
+    the settings and names in `slow` as that.
     """
     names = [names] if isinstance(names, str) else names
     params = [
@@ -217,7 +219,8 @@ def on(settings, names, core=("workers2", "ps", "ps2"), core_names=None, extra=(
             name,
             marks=[pytest.mark.stack]
             * (setting in (*core, *extra) and name in (core_names or names))
-            + [pytest.mark.exhaustive] * (setting in extra),
+            + [pytest.mark.exhaustive] * (setting in extra)
+            + [pytest.mark.slow] * (setting in slow or name in slow),
         )
         for setting in (*settings, *extra)
         for name in names

@@ -76,6 +76,7 @@ def test_the_recipes_run_as_written(setting, tmp_path):
         assert float(output.split(f"{recipe} loss: ")[1].split()[0]) < 1, output  # Untrained, 8.
 
 
+@pytest.mark.slow
 def test_flag_driven(tmp_path):
     output = run(under("workers2", [*example("flag_driven"), f"--model_dir={tmp_path}"]))
     (line,) = [line for line in output.splitlines() if "] accuracy: " in line]

@@ -10,7 +10,7 @@ from strategy_utils.bench import results, trial
 from strategy_utils.bench.candidates import Candidate
 from strategy_utils.flags import define_flags, strategy_arguments
 from strategy_utils.hooks import BENCH_VARIABLE
-from tests.harness import CLI, ROOT, run
+from tests.harness import CLI, EXTRAS, ROOT, run
 
 RECORD = {
     "format_version": 1,
@@ -29,12 +29,14 @@ RECORD = {
 }
 
 
+@pytest.mark.slow
 def test_a_script_is_compared_unchanged_and_its_model_dir_is_left_alone(tmp_path):
     (tmp_path / "cluster.json").write_text(json.dumps(RECORD))
     flags = ["--strategies=off,multi_worker_mirrored,tpu", "--repeats=1", "--steps=30"]
     flags += ["--batch_flag=batch_size", "--batch_sizes=60", f"--merge={tmp_path}/cluster.json"]
     script = [sys.executable, ROOT / "examples/flag_driven.py", f"--model_dir={tmp_path}/model"]
-    output = run([*CLI, "bench", *flags, f"--output={tmp_path}/bench.json", "--", *script])
+    command = [*CLI, "bench", *flags, f"--output={tmp_path}/bench.json", "--", *script]
+    output = run(command, env=EXTRAS)
     report = json.loads((tmp_path / "bench.json").read_text())
     alone, workers, tpu, merged = report["results"]
     assert (alone["speed_up"], alone["global_batch"], workers["global_batch"]) == (1, 60, 60)

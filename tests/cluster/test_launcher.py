@@ -92,6 +92,13 @@ def test_no_descendant_outlives_the_launcher(number):
         job.assert_nothing_left()
 
 
+def test_a_job_under_nohup_outlives_its_terminal():
+    with Process(["nohup", *launch("print('ready'); time.sleep(1)", "--workers=1")]) as job:
+        job.wait_for("ready")
+        job.popen.send_signal(signal.SIGHUP)
+        assert job.wait(30) == 0, job.output
+
+
 def test_a_parameter_server_job_goes_on_without_a_killed_worker():
     code = "os.kill(os.getpid(), 9) if (role, index) == ('worker', 1) else time.sleep(2)"
     assert "The job goes on without it" in run(launch(code, "--workers=2", "--ps=1"))

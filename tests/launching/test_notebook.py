@@ -8,7 +8,7 @@ import tempfile
 import psutil
 import pytest
 
-from tests.harness import ROOT, Process
+from tests.harness import EXTRAS, ROOT, Process
 
 jupyter_client = pytest.importorskip("jupyter_client")
 RECIPE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/notebooks.md").read_text(), re.S)
@@ -48,7 +48,7 @@ def notebook(tmp_path):
             f"{sockets}/kernel.json", transport="ipc", ip=f"{sockets}/ipc", key=b"test"
         )
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", file]
-        with Process(command, env={"IPYTHONDIR": sockets}, cwd=tmp_path) as kernel:
+        with Process(command, env={"IPYTHONDIR": sockets, **EXTRAS}, cwd=tmp_path) as kernel:
             kernel.process = psutil.Process(kernel.popen.pid)
             client = jupyter_client.BlockingKernelClient(connection_file=file)
             client.load_connection_file()
@@ -60,6 +60,7 @@ def notebook(tmp_path):
                 client.stop_channels()
 
 
+@pytest.mark.slow
 def test_the_recipe_after_tensorflow_was_used(notebook):
     notebook.succeed("import tensorflow as tf; tf.constant(1) + 1")
     notebook.succeed(RECIPE[0])

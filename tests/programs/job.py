@@ -15,7 +15,11 @@ MODEL_DIR = flags.DEFINE_string("model_dir", None, "Checkpoints.")
 RESULT = flags.DEFINE_string("result", None, "The chief's weights and history go here.")
 EPOCHS = flags.DEFINE_integer("epochs", 4, "Of 6 steps each.")
 PAUSE = flags.DEFINE_float("pause", 0, "Seconds after each step.")
-FAULT = flags.DEFINE_list("fault", None, "Signal, rank and step. It happens once for a model_dir.")
+FAULT = flags.DEFINE_list(
+    "fault", None, "A signal or WAIT (until MODEL_DIR.go exists), rank and step. It happens once."
+)
+INTERVALS = flags.DEFINE_list("checkpoint_steps", ["4", "4"], "For each rank.")
+NAN = flags.DEFINE_bool("nan", False, "Whether one training example is NaN.")
 HOLD = flags.DEFINE_string("hold", None, "Where to wait for ever: evaluation or saving.")
 HOLDER = flags.DEFINE_integer("holder", 1, "The rank that waits there.")
 KILL_IN_SAVE = flags.DEFINE_integer("kill_in_save", None, "The step whose checkpoint is cut off.")
@@ -45,7 +49,10 @@ def main(_):
                 marker = f"{MODEL_DIR.value}.fault"
                 if not os.path.exists(marker):
                     open(marker, "w").close()
-                    os.kill(os.getpid(), getattr(signal, FAULT.value[0]))
+                    if FAULT.value[0] != "WAIT":
+                        os.kill(os.getpid(), getattr(signal, FAULT.value[0]))
+                    while FAULT.value[0] == "WAIT" and not os.path.exists(f"{MODEL_DIR.value}.go"):
+                        time.sleep(0.1)
 
         def get_state(self):
             step = int(np.asarray(self.model.optimizer.iterations))
@@ -79,14 +86,14 @@ def main(_):
     ]
     history = su.fit(
         model,
-        X,
+        np.where(np.arange(len(X))[:, None] == 7, np.nan, X) if NAN.value else X,
         Y,
         batch_size=3,
         epochs=EPOCHS.value,
         validation_data=(X, Y),
         callbacks=callbacks,
         model_dir=MODEL_DIR.value,
-        checkpoint_steps=MODEL_DIR.value and 4,
+        checkpoint_steps=MODEL_DIR.value and int(INTERVALS.value[rank]),
         verbose=0,
     )
     weights = np.concatenate([weight.ravel() for weight in model.get_weights()])

@@ -29,6 +29,7 @@ def test_two_workers_train_one_model_on_their_own_shards(tmp_path):
         output = isolated(f"""
             cd {tmp_path}
             export HOME={tmp_path} RAY_TMPDIR={scratch} RAY_USAGE_STATS_ENABLED=0 RAY_DEDUP_LOGS=0
+            export TEST_EXTRAS=1  # Ray Train needs pandas.
             {sys.executable} -c "{start}; runpy.run_path('recipe.py', run_name='__main__')"
         """)
     assert output.count("Cluster from TF_CONFIG: 2 workers") == 2

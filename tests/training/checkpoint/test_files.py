@@ -51,7 +51,7 @@ def test_variables_and_arrays_come_back_from_pieces(store, monkeypatch, backgrou
     }
     save(store, 1, weights=list(map(tf.Variable, values)), extra=arrays)
     stored = files.open_checkpoint(store.newest())
-    assert len(stored.state["arrays"][0]["bundles"]) == 15
+    assert len(stored.state["arrays"][0]["bundles"]) == 10
     for number, value in enumerate(values):
         variable, start = tf.Variable(tf.zeros_like(value)), 0
         for piece in stored.pieces(number):

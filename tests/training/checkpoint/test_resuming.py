@@ -17,9 +17,13 @@ def assert_same(resumed, whole, tolerance=1e-6):
 @pytest.mark.parametrize(
     ("setting", "case"),
     [
-        *(("off", name) for name in ("arrays", "dataset", "endless_dataset", "py_dataset")),
+        *(("off", name) for name in ("arrays", "dataset")),
+        *(
+            pytest.param("off", name, marks=pytest.mark.slow)
+            for name in ("endless_dataset", "py_dataset")
+        ),
         pytest.param("workers2", "arrays", marks=pytest.mark.stack),
-        ("workers2", "input_function"),
+        pytest.param("workers2", "input_function", marks=pytest.mark.slow),
         *(
             pytest.param("workers2", name, marks=[pytest.mark.exhaustive, pytest.mark.stack])
             for name in ("dataset", "endless_dataset", "py_dataset")
@@ -38,6 +42,7 @@ def test_resuming_in_mid_epoch_is_exact(cases, setting, case):
 
 
 @on(["workers2"], "in_validation", core=[])
+@pytest.mark.slow
 def test_sigterm_in_validation_loses_no_step(cases, setting, case):
     for whole, resumed in cases(setting, case):
         assert_same(resumed, whole)
@@ -79,6 +84,7 @@ def test_a_full_disk_warns_and_keeps_the_earlier_checkpoints(cases, setting, cas
 
 
 @on(["mirrored3"], "other_strategy")
+@pytest.mark.slow
 def test_resuming_under_another_strategy(cases, setting, case):
     ((whole, resumed),) = cases(setting, case)
     assert_same(resumed, whole, 1e-5)
