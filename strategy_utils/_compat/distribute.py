@@ -110,7 +110,10 @@ def replicas_kept_apart(strategy: tf.distribute.Strategy) -> Iterator[None]:
         )
 
     def update(variable: Any, function: Any, args: Any, kwargs: Any, group: bool) -> Any:
-        return function(local_copy(variable), *args, **kwargs)
+        # On its ps task, so that the gradient travels and the optimizer's slots do not.
+        is_remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
+        with tf.device(variable.device) if is_remote else contextlib.nullcontext():
+            return function(local_copy(variable), *args, **kwargs)
 
     with (
         overridden(strategy, num_replicas_in_sync=property(lambda _: 1 if in_replica() else count)),
@@ -214,6 +217,17 @@ def declared_aggregation(variable: Any) -> tf.VariableAggregation:
 def read_without_copy(copy: Any) -> tf.Tensor:
     """After one sparse update, TensorFlow's own read copies the whole variable."""
     return private(copy, "_read_variable_op")(no_copy=True)
+
+
+def gathering_locally(variable: Any) -> Any:
+    """A context in which `tf.gather` takes rows of the replica's copy, without reading it whole."""
+
+    def sparse_read(indices: Any, name: str | None = None) -> tf.Tensor:
+        if (copy := local_copy(variable)) is variable:
+            return type(variable).sparse_read(variable, indices, name)
+        return copy.sparse_read(indices, name)
+
+    return patched(variable, sparse_read=do_not_convert(sparse_read))
 
 
 def reading_as(copy: Any, value: Callable[[Callable[[], tf.Tensor]], tf.Tensor]) -> Any:

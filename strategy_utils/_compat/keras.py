@@ -1,4 +1,4 @@
-"""Keras 2 and Keras 3 behind one set of functions: models, layers, metrics, losses, callbacks.
+"""Keras 2 and Keras 3 behind one set of functions: models, layers and variables.
 
 The version is told from the model, because one process can hold both.
 """
@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat.patching import patched
-from strategy_utils._compat.tensorflow import autograph, autograph_if_enabled, do_not_convert
+from strategy_utils._compat.tensorflow import autograph_if_enabled, do_not_convert
 from strategy_utils._compat.versions import private, private_import, supported
 from strategy_utils.errors import UsageError
 
@@ -217,9 +217,6 @@ def added_losses(model: Model) -> list[list[Any]]:
     return [private(layer, "_losses") for layer in layers(model)] if is_keras_3(model) else []
 
 
-# Metrics and losses.
-
-
 def metrics(model: Model) -> list[Any]:
     """The model's metrics, with Keras 3's group of compiled metrics opened."""
     found: list[Any] = []
@@ -230,107 +227,6 @@ def metrics(model: Model) -> list[Any]:
 
 def metric_variables(model: Model) -> list[Variable]:
     return distinct(v for metric in model.metrics for v in metric.variables)
-
-
-def metric_results(model: Model) -> dict[str, Any]:
-    ready = [m for m in model.metrics if type(m).__name__ != "CompileMetrics" or m.built]
-    results: dict[str, Any] = {}
-    for metric in ready:
-        results |= flat_logs({metric.name: metric.result()})
-    return results
-
-
-def flat_logs(logs: dict[str, Any]) -> dict[str, Any]:
-    """A metric may give a dictionary of values."""
-    flat = {}
-    for name, value in logs.items():
-        flat.update(flat_logs(value) if isinstance(value, dict) else {name: value})
-    return flat
-
-
-def output_loss_trackers(model: Model) -> list[Any]:
-    """Keras 3's means of each output's loss, which weight a batch only if its size is static."""
-    compiled = private(model, "_compile_loss") if is_keras_3(model) else None
-    return list(compiled.metrics) if compiled else []
-
-
-def per_example_loss_trackers(model: Model) -> list[Any]:
-    """Keras 2's loss means, which weight each value of an unreduced loss by its batch's size."""
-    return [] if is_keras_3(model) or not model.compiled_loss else model.compiled_loss.metrics
-
-
-def metric_function(model: Model, metric: Any) -> Callable[[Any, Any], Any] | None:
-    """The function whose mean the metric is, if it is no more than that."""
-    wrapper = keras_of(model).metrics.MeanMetricWrapper
-    if type(metric).update_state is not wrapper.update_state:
-        return None
-
-    def function(y_true: Any, y_pred: Any) -> Any:
-        if not is_keras_3(model):  # Its `update_state` prepares the arguments like this.
-            y_true, y_pred = (
-                tf.cast(getattr(y, "flat_values", y), metric.dtype) for y in (y_true, y_pred)
-            )
-            utilities = importlib.import_module(wrapper.__module__).losses_utils
-            y_pred, y_true = utilities.squeeze_or_expand_dimensions(y_pred, y_true)
-        return autograph(private(metric, "_fn"))(y_true, y_pred, **private(metric, "_fn_kwargs"))
-
-    return function
-
-
-def is_plain_tracker(model: Model, metric: Any) -> bool:
-    """Whether the metric is a `Mean` or `Sum` of the values that it is given."""
-    kinds = keras_of(model).metrics
-    return type(metric).update_state in (kinds.Mean.update_state, kinds.Sum.update_state)
-
-
-def wrapped_function(loss_or_metric: Any) -> Any:
-    """The function that Keras has made into this loss or metric, if any."""
-    own = getattr(loss_or_metric, "__dict__", {})
-    return own.get("fn", own.get("_fn"))
-
-
-def function_options(loss_or_metric: Any) -> dict[str, Any]:
-    """The keyword arguments that such a function gets."""
-    return private(loss_or_metric, "_fn_kwargs") if wrapped_function(loss_or_metric) else {}
-
-
-class _WrappedLoss:
-    autograph_info__ = None
-
-    def __init__(self, loss: Any, around: Callable[..., Any]) -> None:
-        self._loss, self._around = loss, around
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loss, name)
-
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        loss, call, unreduced = self._loss, self._loss.call, [None]
-
-        def watched(*args: Any) -> Any:
-            unreduced[0] = autograph(call)(*args)
-            return unreduced[0]
-
-        def run() -> Any:
-            with patched(loss, call=do_not_convert(watched)):
-                return loss(y_true, y_pred, sample_weight), unreduced[0]
-
-        return self._around(loss, run, y_pred, sample_weight)
-
-
-def losses_wrapped(model: Model, around: Callable[[Any, Any, Any, Any], Any]) -> Any:
-    """A context in which each compiled loss is `around(loss, run, y_pred, sample_weight)`.
-
-    `run()` gives the loss's value, and its values before their reduction.
-    """
-    holder = private(model, "_compile_loss") if is_keras_3(model) else model.compiled_loss
-    if holder is None or not holder.built:
-        return contextlib.nullcontext()
-    if is_keras_3(model):
-        entries = private(holder, "_flat_losses")
-        wrapped = [entry._replace(loss=_WrappedLoss(entry.loss, around)) for entry in entries]
-        return patched(holder, _flat_losses=wrapped)
-    losses = private(holder, "_losses")
-    return patched(holder, _losses=[loss and _WrappedLoss(loss, around) for loss in losses])
 
 
 def mask_of(tensor: Any) -> Any:
@@ -349,35 +245,6 @@ def with_mask(tensor: Any, mask: Any) -> Any:
     return tensor
 
 
-# Data and callbacks.
-
-
-def is_py_dataset(x: Any) -> bool:
-    names = {(c.__module__.partition(".")[0], c.__name__) for c in type(x).__mro__}
-    return bool(names & {("keras", "PyDataset"), ("keras", "Sequence"), ("tf_keras", "Sequence")})
-
-
-def py_dataset_length(x: Any) -> int | None:
-    return x.num_batches if hasattr(type(x), "num_batches") and hasattr(x, "workers") else len(x)
-
-
-def in_order(callbacks: Any) -> Any:
-    """The `CallbackList`, made to call its hooks in order, on this thread."""
-    for name in ("_async_train", "_async_test", "_async_predict", "_check_timing"):
-        if name in vars(callbacks):  # Keras 2 would compare a hook with the time of many steps.
-            setattr(callbacks, name, False)
-    return callbacks
-
-
-def load_backup(model: Model, callback: Any) -> int | None:
-    """Loads what Keras 3's own `BackupAndRestore` has written. Returns its epoch."""
-    callback.set_model(model)
-    with (strategy_of(model) or tf.distribute.get_strategy()).scope():
-        callback.on_train_begin()
-    epoch, model._initial_epoch = private(model, "_initial_epoch"), None
-    return epoch
-
-
 def configured_limit(model: Model, name: str) -> int | None:
     """`max_epochs` or `max_steps_per_epoch`, in the releases that have them."""
     return getattr(keras_of(model).config, name, lambda: None)()
@@ -386,53 +253,6 @@ def configured_limit(model: Model, name: str) -> int | None:
 def unknown_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
     """Those of `evaluate`'s further keywords that Keras's own `fit` does not pass."""
     return {name: value for name, value in keywords.items() if name != "_use_cached_eval_dataset"}
-
-
-def is_foreign_dataset(x: Any) -> bool:
-    """Whether it is one of PyTorch's or Grain's loaders, or of Keras 3's own adapters."""
-    classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(x).__mro__}
-    is_grain = any(package == "grain" for package, _ in classes)
-    return is_grain or bool(classes & {("torch", "DataLoader"), ("keras", "DataAdapter")})
-
-
-def foreign_dataset(x: Any) -> tf.data.Dataset:
-    """What Keras 3 makes of such a loader."""
-    return private_import("keras.src.trainers.data_adapters", "get_data_adapter")(
-        x
-    ).get_tf_dataset()
-
-
-def profiles(tensorboard: Any) -> bool:
-    return bool(private(tensorboard, "_should_trace"))
-
-
-def start_monitoring(early_stopping: Any) -> None:
-    """Some releases of Keras 3 do this after the first epoch, and reset the best value with it."""
-    if early_stopping.monitor_op is None:
-        private(early_stopping, "_set_monitor_op")()
-
-
-CALLBACK_MEMORY = (
-    "best",
-    "best_epoch",
-    "best_weights",
-    "cooldown_counter",
-    "stopped_epoch",
-    "wait",
-    "epochs_since_last_save",
-    "_batches_seen_since_last_saving",
-    "_last_batch_seen",
-    "_global_train_batch",
-)
-
-
-def metrics_in_order(model: Model, logs: dict[str, Any]) -> Any:
-    """What `Model.evaluate` returns without `return_dict`."""
-    if is_keras_3(model):
-        return private(model, "_flatten_metrics_in_order")(logs)
-    names = [name for name in model.metrics_names if name in logs]
-    values = [logs[name] for name in names + sorted(set(logs) - set(names))]
-    return values[0] if len(values) == 1 else values
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ import tensorflow as tf
 # An instance key allows one shape. So a vector whose size varies is padded to one of these sizes,
 # four for each doubling, and has a key for each.
 _SIZES = np.unique([n << shift for n in range(4, 8) for shift in range(2, 29)]).astype(np.int32)
+# Up to this many values from all members, a ring's round trips cost more than its bytes.
+_FEW_VALUES = 1 << 17
 
 
 class InstanceKeys:
@@ -39,6 +41,7 @@ class Group:
     Attributes:
         token: A resource that keeps this member's collectives in program order.
         device: The member's, unless it is the current one.
+        are_hosts: Whether each member is the CPU of another task.
     """
 
     index: Any
@@ -48,6 +51,7 @@ class Group:
     hint: str = "ring"
     keys: InstanceKeys = dataclasses.field(default_factory=InstanceKeys)
     device: str | None = None
+    are_hosts: bool = False
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
         """Over the members, whose vectors have one size. Booleans are or-ed."""
@@ -65,6 +69,11 @@ class Group:
 
     def _sum(self, vector: tf.Tensor) -> tf.Tensor:
         if vector.shape[0] is not None:
+            if self.are_hosts and self.size * vector.shape[0] <= _FEW_VALUES:
+                # A gather goes round the ring once, not twice. A scan adds in one order everywhere.
+                wiring = self._wiring(self.keys.take(1))
+                everyones = tf.raw_ops.CollectiveGatherV2(input=vector, **wiring)
+                return tf.cumsum(tf.reshape(everyones, [self.size, -1]))[-1]
             return self._reduce(vector, self.keys.take(1))
         size = tf.size(vector)
         place = tf.reduce_sum(tf.cast(size > _SIZES, tf.int32))
@@ -73,15 +82,17 @@ class Group:
 
     def _reduce(self, vector: tf.Tensor, key: Any) -> tf.Tensor:
         return tf.raw_ops.CollectiveReduceV2(
-            input=vector,
-            group_size=self.size,
-            group_key=self.key,
-            instance_key=key,
-            ordering_token=[self.token],
-            merge_op="Add",
-            final_op="Id",
-            communication_hint=self.hint,
+            input=vector, merge_op="Add", final_op="Id", **self._wiring(key)
         )
+
+    def _wiring(self, key: Any) -> dict[str, Any]:
+        return {
+            "group_size": self.size,
+            "group_key": self.key,
+            "instance_key": key,
+            "ordering_token": [self.token],
+            "communication_hint": self.hint,
+        }
 
 
 class TPUGroup(Group):

@@ -17,7 +17,7 @@ from strategy_utils.runtime.context import TaskContext
 from strategy_utils.runtime.health import HealthMonitor
 
 _SLOT_BYTES = 256
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 4 << 20
 _HOST = "/device:CPU:0"
 _GROUP_KEY = 1_900_000_000  # Far above the keys that strategies count up from 1.
 _instance_keys = itertools.count(1_000_000_000)  # Likewise.
@@ -72,12 +72,18 @@ class Communicator:
         for rank, layout in enumerate(layouts):
             entries = [entry.split(" ", 2) for entry in tf.nest.flatten(layout)]
             counts = [int(count) for _, count, _ in entries]
-            data = np.concatenate([np.zeros(0, np.uint8), *raws]) if rank == self.rank else None
-            parts = np.split(self._broadcast_bytes(data, sum(counts), rank), np.cumsum(counts)[:-1])
-            tensors = [
-                _from_bytes(part, tf.as_dtype(dtype), json.loads(shape))
-                for part, (dtype, _, shape) in zip(parts, entries, strict=False)
-            ]
+            if rank == self.rank:
+                data = raws[0] if len(raws) == 1 else np.concatenate([np.zeros(0, np.uint8), *raws])
+                self._broadcast_bytes(data, rank)
+                with tf.device(_HOST):
+                    tensors = list(map(tf.identity, own))
+            else:
+                self._broadcast_bytes(data := np.empty(sum(counts), np.uint8), rank)
+                parts = np.split(data, np.cumsum(counts)[:-1])
+                tensors = [
+                    _from_bytes(part, tf.as_dtype(dtype), json.loads(shape))
+                    for part, (dtype, _, shape) in zip(parts, entries, strict=False)
+                ]
             results.append(tf.nest.pack_sequence_as(layout, tensors))
         return results
 
@@ -89,7 +95,7 @@ class Communicator:
             np.empty(shape, dtype) if array is None or self.rank else np.require(array, None, "C")
         )
         if self.size > 1:
-            self._broadcast_bytes(array.reshape(-1).view(np.uint8), array.nbytes, 0)
+            self._broadcast_bytes(array.reshape(-1).view(np.uint8), 0)
         return array
 
     def require_same(self, topic: str, settings: dict[str, str]) -> None:
@@ -108,13 +114,13 @@ class Communicator:
             "same flags and package versions, on every task."
         )
 
-    def _broadcast_bytes(self, data: np.ndarray | None, size: int, root: int) -> np.ndarray:
-        received = np.empty(size, np.uint8) if data is None else data
-        for start in range(0, size, _CHUNK_BYTES):
-            chunk = received[start : start + _CHUNK_BYTES]
+    def _broadcast_bytes(self, data: np.ndarray, root: int) -> None:
+        """Fills `data` with that of the task `root`."""
+        for start in range(0, len(data), _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
             count = -(-len(chunk) // 4)
             wiring = {"group_size": self.size, "group_key": _GROUP_KEY}
-            wiring["instance_key"] = next(_instance_keys)
+            wiring["instance_key"] = _instance_key("broadcast", root, count)
             with tf.device(_HOST):
                 if self.rank == root:
                     words = np.pad(chunk, (0, -len(chunk) % 4)).view(np.int32)
@@ -122,7 +128,6 @@ class Communicator:
                 else:
                     words = tf.raw_ops.CollectiveBcastRecvV2(shape=[count], T=tf.int32, **wiring)
                     chunk[:] = np.asarray(words).view(np.uint8)[: len(chunk)]
-        return received
 
     def _all_reduce(self, values: np.ndarray) -> np.ndarray:
         with tf.device(_HOST):
@@ -130,7 +135,7 @@ class Communicator:
                 input=values,
                 group_size=self.size,
                 group_key=_GROUP_KEY,
-                instance_key=next(_instance_keys),
+                instance_key=_instance_key("sum", values.shape),
                 ordering_token=[],
                 merge_op="Add",
                 final_op="Id",
@@ -144,7 +149,8 @@ class Communicator:
             return Group(0, 1)
         with tf.init_scope(), outside_scope(), tf.device(_HOST):
             self._token = tf.Variable(0.0, trainable=False)
-        return Group(self.rank, self.size, _GROUP_KEY + 1, self._token.handle, device=_HOST)
+        token = self._token.handle
+        return Group(self.rank, self.size, _GROUP_KEY + 1, token, device=_HOST, are_hosts=True)
 
     def on_chief(self, topic: str, action: Callable[[], Any]) -> Any:
         """Runs `action` on the chief. Every task gets its result, or its error."""
@@ -161,6 +167,12 @@ class Communicator:
         if "error" in outcome:
             raise getattr(errors, outcome["error"])(outcome["message"])
         return outcome["result"]
+
+
+@functools.cache
+def _instance_key(*kind: Any) -> int:
+    """TensorFlow keeps a record of each key for ever, and those would fragment the heap."""
+    return next(_instance_keys)
 
 
 def _as_bytes(tensor: tf.Tensor) -> np.ndarray:

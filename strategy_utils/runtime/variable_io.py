@@ -9,6 +9,7 @@ import tensorflow as tf
 from strategy_utils._compat import distribute
 from strategy_utils._compat.rows import Anchor
 
+# From this size up, glibc gives a freed block back to the system. Smaller ones fragment its heap.
 PIECE_BYTES = 32 << 20
 _HOST = "/device:CPU:0"
 
@@ -19,7 +20,7 @@ def size_in_bytes(variable: Any) -> int:
 
 
 def rows_per_piece(shape: list[int], dtype: tf.DType) -> int:
-    return max(1, PIECE_BYTES // max(1, math.prod(shape[1:]) * dtype.size))
+    return math.ceil(PIECE_BYTES / max(1, math.prod(shape[1:]) * dtype.size))
 
 
 def read_pieces(variable: Any) -> Iterator[tf.Tensor]:

@@ -7,6 +7,7 @@ import os
 import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_callbacks
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.storage import remove
@@ -46,7 +47,7 @@ class Backup:
 
         if not job.communicator.on_chief("looking for a backup", is_only_keras):
             return self.options
-        epoch = keras_compat.load_backup(self._model, callback)
+        epoch = keras_callbacks.load_backup(self._model, callback)
         job.communicator.require_same("loading a backup", {"the epoch in backup_dir": str(epoch)})
         return dataclasses.replace(self.options, initial_epoch=epoch or self.options.initial_epoch)
 

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_callbacks
 from strategy_utils._compat.patching import patched
 from strategy_utils._compat.rows import Anchor
 from strategy_utils.errors import UsageError, unsupported
@@ -56,12 +57,12 @@ class Callbacks:
         if not job.context.is_chief:
             own, verbose = [each for each in own if self._runs_beside_chief(each)], 0
         if like_keras and isinstance(given, self._kinds.CallbackList):  # Keras adds nothing to it.
-            self.list = keras_compat.in_order(copy.copy(given))
+            self.list = keras_callbacks.in_order(copy.copy(given))
             self.list.callbacks = own
         else:
             options = {"add_history": history, "add_progbar": verbose != 0, "verbose": verbose}
             made = self._kinds.CallbackList(own, model=model, **options, **params)
-            self.list = keras_compat.in_order(made)
+            self.list = keras_callbacks.in_order(made)
 
     def close(self) -> None:
         self._stack.close()
@@ -104,7 +105,7 @@ class Callbacks:
         if self._is(callback, "ModelCheckpoint") and callback.save_freq == "epoch":
             idle.append(self._kinds.ModelCheckpoint)
         if self._is(callback, "TensorBoard") and callback.update_freq == "epoch":
-            idle += [] if keras_compat.profiles(callback) else [self._kinds.TensorBoard]
+            idle += [] if keras_callbacks.profiles(callback) else [self._kinds.TensorBoard]
         names = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
         names += ["on_batch_begin", "on_batch_end"] if mode == "train" else []
         return any(
@@ -131,7 +132,7 @@ class Callbacks:
             elif self._is(callback, "EarlyStopping", "ReduceLROnPlateau", *_WRITERS):
                 own = vars(callback)
                 remembered[name] = {
-                    key: own[key] for key in keras_compat.CALLBACK_MEMORY if key in own
+                    key: own[key] for key in keras_callbacks.CALLBACK_MEMORY if key in own
                 }
         return remembered
 
@@ -142,7 +143,7 @@ class Callbacks:
                 callback.set_state(remembered[name]["state"])
             elif name in remembered:
                 if self._is(callback, "EarlyStopping"):
-                    keras_compat.start_monitoring(callback)
+                    keras_callbacks.start_monitoring(callback)
                 vars(callback).update(remembered[name])
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_metrics
 from strategy_utils._compat.tensorflow import outside_scope
 from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.runtime.jobs import job_of
@@ -65,7 +66,7 @@ def run_evaluation(
         )
         with contextlib.closing(watchers):
             logs = evaluation.run(watchers)
-    return logs if return_dict else keras_compat.metrics_in_order(model, logs)
+    return logs if return_dict else keras_metrics.metrics_in_order(model, logs)
 
 
 class Evaluation:

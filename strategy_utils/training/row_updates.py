@@ -1,8 +1,9 @@
 """Making an embedding table cost what a batch touches.
 
 Keras 3's `Embedding` reads the whole table to take rows, and its Adagrad takes the root of the
-whole accumulator. Here both work on rows, with the same result. A `ShardedEmbedding` goes further:
-whatever the optimizer, it sees a table of just the touched rows.
+whole accumulator. Keras 2's SGD adds a whole table of momentum, even of zeros. In both, a mirrored
+variable is read whole for any gather. Here all of these work on rows, with the same result.
+A `ShardedEmbedding` goes further: whatever the optimizer, it sees a table of just the touched rows.
 """
 
 import contextlib
@@ -37,9 +38,7 @@ def by_rows(model: keras_compat.Model, optimizers: list[Any]) -> Iterator[None]:
     """Around the trace of a step that applies these optimizers."""
     keras, row_wise = keras_compat.keras_of(model), set(map(id, row_wise_tables(model)))
     is_keras_3 = keras_compat.is_keras_3(model)
-    stock = [
-        x for x in keras_compat.layers(model) if is_keras_3 and type(x) is keras.layers.Embedding
-    ]
+    stock = [x for x in keras_compat.layers(model) if type(x) is keras.layers.Embedding]
 
     def is_row_wise(variable: Any) -> bool:
         return id(keras_compat.raw(variable)) in row_wise
@@ -68,12 +67,19 @@ def by_rows(model: keras_compat.Model, optimizers: list[Any]) -> Iterator[None]:
             options = ("weight_decay", "global_clipnorm", "loss_scale_factor")
             if not is_adagrad or any(getattr(optimizer, name) for name in options):
                 return functools.partial(_update, optimizer, gradient, variable)
-        is_ours = is_adagrad and isinstance(gradient, tf.IndexedSlices)
-        return is_ours and functools.partial(_adagrad, optimizer, gradient, variable)
+        is_sgd = not is_keras_3 and type(optimizer) is keras.optimizers.SGD and _is_plain(optimizer)
+        is_ours = (is_adagrad or is_sgd) and isinstance(gradient, tf.IndexedSlices)
+        update = _adagrad if is_adagrad else _descend
+        return is_ours and functools.partial(update, optimizer, gradient, variable)
 
     with contextlib.ExitStack() as stack:
         for layer in stock:
-            stack.enter_context(patched(layer, call=_gathering(layer)))
+            call = (_gathering if is_keras_3 else _on_own_copy)(layer)
+            stack.enter_context(patched(layer, call=do_not_convert(call)))
+        tables = keras_compat.tables(model)
+        slots = [v for each in optimizers if tables for v in optimizer_compat.variables_of(each)]
+        for variable in filter(distribute.is_distributed, keras_compat.distinct(tables + slots)):
+            stack.enter_context(distribute.gathering_locally(variable))
         cores = [core for core in map(optimizer_compat.inner, optimizers) if stock or row_wise]
         for core in (core for core in cores if hasattr(core, "update_step")):  # Not a legacy one.
             choose = functools.partial(updater, core)
@@ -96,9 +102,12 @@ def advice(model: keras_compat.Model, optimizers: list[Any]) -> list[str]:
         "strategy_utils.ShardedEmbedding updates only those that a batch touches."
         for core in map(optimizer_compat.inner, optimizers)
         for table in large
-        if type(core).__name__ not in ("SGD", "Adagrad")
-        or any(getattr(core, name, None) for name in ("momentum", "weight_decay", "use_ema"))
+        if type(core).__name__ not in ("SGD", "Adagrad") or not _is_plain(core)
     ][:1]
+
+
+def _is_plain(optimizer: Any) -> bool:
+    return not any(getattr(optimizer, x, None) for x in ("momentum", "weight_decay", "use_ema"))
 
 
 def _gathering(layer: Any) -> Any:
@@ -115,7 +124,17 @@ def _gathering(layer: Any) -> Any:
         )
         return tf.cast(found, layer.compute_dtype)
 
-    return do_not_convert(functools.wraps(original)(call))
+    return functools.wraps(original)(call)
+
+
+def _on_own_copy(layer: Any) -> Any:
+    original = layer.call
+
+    def call(inputs: Any) -> Any:
+        with patched(layer, embeddings=distribute.local_copy(layer.embeddings)):
+            return original(inputs)
+
+    return functools.wraps(original)(call)
 
 
 def _read(variable: Any, ids: tf.Tensor, everywhere: bool = False) -> tf.Tensor:
@@ -131,25 +150,29 @@ def _add(variable: Any, ids: tf.Tensor, values: tf.Tensor) -> None:
     distribute.local_copy(keras_compat.raw(variable)).scatter_add(tf.IndexedSlices(values, ids))
 
 
+def _descend(optimizer: Any, gradient: tf.IndexedSlices, table: Any) -> None:
+    values = tf.cast(gradient.values, table.dtype)
+    _add(table, gradient.indices, -values * tf.cast(optimizer.learning_rate, values.dtype))
+
+
 def _adagrad(optimizer: Any, gradient: tf.IndexedSlices, table: Any) -> None:
     """As in Keras 3, a row that is repeated counts with the sum of its squares."""
     (accumulator,) = rows.slots_of(optimizer, table).values()
-    ids, values = gradient.indices, tf.cast(gradient.values, table.dtype)
-    _add(accumulator, ids, tf.square(values))
-    root = tf.sqrt(_read(accumulator, ids) + optimizer.epsilon)
-    _add(table, ids, -tf.cast(optimizer.learning_rate, values.dtype) * values / root)
+    values = tf.cast(gradient.values, table.dtype)
+    ids, summed, squares = _without_repeats(gradient.indices, values, tf.square(values))
+    root = tf.sqrt(_read(accumulator, ids) + squares + optimizer.epsilon)
+    _add(accumulator, ids, squares)
+    _add(table, ids, -tf.cast(optimizer.learning_rate, values.dtype) * summed / root)
 
 
-def _without_repeats(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-    ids, places = tf.unique(gradient.indices)
-    return tf.IndexedSlices(
-        tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids)), ids
-    )
+def _without_repeats(ids: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
+    """Each id once, and the sums of its rows in each of `values`."""
+    ids, places = tf.unique(ids)
+    return [ids, *(tf.math.unsorted_segment_sum(x, places, tf.size(ids)) for x in values)]
 
 
 def _update(optimizer: Any, gradient: tf.IndexedSlices, table: Any) -> None:
-    gradient = _without_repeats(gradient)
-    ids, summed = gradient.indices, gradient.values
+    ids, summed = _without_repeats(gradient.indices, gradient.values)
     variables = {"": table, **rows.slots_of(optimizer, table)}
     kinds = {isinstance(keras_compat.raw(variable), rows.Anchor) for variable in variables.values()}
     is_keras_own = type(optimizer).__module__.startswith(("keras", "tf_keras"))

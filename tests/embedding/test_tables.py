@@ -19,6 +19,13 @@ def test_with_sgd_and_adagrad_a_table_equals_stock_embedding(cases, setting, cas
         assert_same(result, cases("stock", case)[0], 1e-5)
 
 
+@on(EVERYWHERE, "whole_tables_in_a_step")
+def test_no_op_of_a_step_reads_or_makes_a_whole_stock_table(cases, setting, case):
+    for name, (gathers, wholes) in cases(setting, case)[0].items():
+        assert len(gathers) >= 2, name
+        assert wholes == [], name
+
+
 @on(EVERYWHERE, "row_wise_adam")
 def test_adam_moves_only_touched_rows_and_each_task_holds_its_own(cases, setting, case):
     results = cases(setting, case)
@@ -39,6 +46,7 @@ def test_any_optimizer_gives_one_table_and_leaves_other_rows_alone(cases, settin
 
 
 @on(["workers2", "ps2"], "saved_whole")
+@pytest.mark.slow
 def test_saving_and_exporting_give_the_whole_table(cases, setting, case):
     for pairs in cases(setting, case):
         np.testing.assert_allclose(pairs[:, 0], pairs[:, 1], atol=1e-5)
@@ -57,6 +65,7 @@ def test_a_call_on_one_task_raises(cases, setting, case):
 
 
 @on(["workers2"], "slow_input", core=[])
+@pytest.mark.slow
 def test_workers_that_wait_for_decoding_are_shown_an_input_function(cases, setting, case):
     for warnings in cases(setting, case):
         assert warnings.count("context.input_pipeline_id") == 1
@@ -72,6 +81,13 @@ def test_workers_read_their_input_unless_they_cannot(cases, setting, case):
         (line,) = found[name][1]
         assert "through the chief" in line
         assert cause in line
+
+
+@on(["ps2"], "chiefs_traffic", core=[])
+def test_with_an_input_function_no_batch_passes_through_the_chief(cases, setting, case):
+    (traffic,) = cases(setting, case)
+    assert max(traffic["input function"]) < 20_000
+    assert traffic["dataset"][1] > 32_768 * 20
 
 
 @pytest.mark.system

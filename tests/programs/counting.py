@@ -6,6 +6,7 @@ import tensorflow as tf
 import strategy_utils as su
 from strategy_utils._compat import distribute
 from strategy_utils._compat.keras import raw
+from tests.programs.accelerators import operations
 from tests.programs.common import CLASSES, KERAS_3, X, compiled, dense, error_of, keras, layers
 
 COUNT = 23
@@ -145,6 +146,15 @@ def beyond_2_gb(c):
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(20)
     runs = c.fit(model, x, y, batch_size=20), c.fit(model, dataset)
     return [history.history["seen"][0].sum() for history in runs]
+
+
+def places_of_an_update(c):
+    """The jobs on which Adam takes its roots."""
+    model = compiled(c, optimizer=keras.optimizers.Adam)
+    c.fit(model, X[:4], X[:4, :1])
+    (runner,) = model.strategy_utils_cache.runners.values()
+    ops = operations(runner._work.get_concrete_function().graph)
+    return {tf.DeviceSpec.from_string(op.device).job for op in ops if op.type == "Sqrt"}
 
 
 def partitioned_embedding(c):

@@ -8,6 +8,8 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
+from strategy_utils.runtime import variable_io
+from strategy_utils.runtime.jobs import job_of
 from tests.programs.common import Messages, X, Y, compiled, dense, error_of, keras, layers
 from tests.programs.resuming import Crash, attempt
 
@@ -174,6 +176,15 @@ def decoding_on_resuming(c):
 
     run("parts", 20)
     return run("parts", 21), run("whole", 21)
+
+
+def memory_after_sending(c):
+    """What 0.8 GB, sent in the pieces of a checkpoint, leave behind in this task."""
+    piece, held = tf.ones(variable_io.PIECE_BYTES // 4), []
+    for _ in range(24):
+        job_of(c.strategy).communicator.all_gather_tensors("sending", [piece] * (1 - c.rank))
+        held.append(psutil.Process().memory_info().rss)
+    return held[-1] - held[3]
 
 
 def memory_of_a_large_model(c):

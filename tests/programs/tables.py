@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+import struct
 import time
 
 import numpy as np
@@ -10,6 +12,7 @@ import tensorflow as tf
 
 import strategy_utils as su
 from strategy_utils.runtime.jobs import job_of
+from tests.programs.accelerators import operations
 from tests.programs.common import (
     BATCH,
     KERAS_3,
@@ -63,6 +66,7 @@ def equals_embedding(c):
     sharded, results = layers.Embedding if c.stock else su.ShardedEmbedding, []
     for kind, optimizer, loss in (
         (layers.Embedding, lambda: optimizers.Adagrad(0.1), "mse"),
+        (layers.Embedding, lambda: optimizers.SGD(0.005), largest_error),
         (sharded, lambda: optimizers.SGD(0.05, clipnorm=0.5), "mse"),
         (sharded, lambda: optimizers.Adagrad(0.1, clipvalue=0.3), "mse"),
         (sharded, scaled, largest_error),
@@ -70,6 +74,23 @@ def equals_embedding(c):
         model = compiled(c, twice_called(kind), optimizer, loss=loss)
         results.append(trained(c, model, IDS, Y, **one_at_a_time(c)))
     return [results, c.predict(model, IDS, batch_size=BATCH), np.asarray(model(IDS))]
+
+
+def whole_tables_in_a_step(c):
+    """For each optimizer: the ops of its step that gather rows, and those that give a table."""
+    found = {}
+    for optimizer in (optimizers.SGD, optimizers.Adagrad):
+        model = compiled(c, twice_called(layers.Embedding), optimizer)
+        c.fit(model, IDS[:8], Y[:8])
+        (runner,) = model.strategy_utils_cache.runners.values()
+        is_remote = hasattr(runner, "_work")
+        step = runner._work.get_concrete_function() if is_remote else runner._call._traces[0][1]
+        ops = list(operations(step.graph))
+        found[optimizer.__name__] = (
+            [op.name for op in ops if op.type == "ResourceGather"],
+            [x.name for op in ops for x in op.outputs if x.shape == (ROWS, WIDTH)],
+        )
+    return found
 
 
 def row_wise_adam(c):
@@ -176,6 +197,38 @@ def where_input_is_read(c):
         with Messages() as lines:
             found[function.__name__] = c.fit(model, function, epochs=2).history["seen"], lines
     return found
+
+
+def own_traffic():
+    """The bytes that this process has sent and received over its open connections."""
+    total = 0
+    for connection in psutil.Process().net_connections("tcp"):
+        with socket.fromfd(connection.fd, connection.family, connection.type) as duplicate:
+            info = duplicate.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+        total += sum(struct.unpack_from("2Q", info, 120))  # tcpi_bytes_acked and _received.
+    return total
+
+
+def chiefs_traffic(c):
+    """Bytes a step, for batches of 32 and of 32,768 rows of 20 bytes."""
+
+    def measured(rows, as_function):
+        marks = []
+
+        def mark(epoch, logs):
+            marks.append(own_traffic())
+
+        data = tf.data.Dataset.from_tensors(rows).map(lambda n: (tf.ones([n, 4]), tf.ones([n, 1])))
+        x = (lambda context: data.repeat()) if as_function else data.repeat()
+        counting = keras.callbacks.LambdaCallback(on_epoch_end=mark)
+        c.fit(model, x, epochs=2, steps_per_epoch=20, callbacks=[counting])
+        return (marks[1] - marks[0]) / 20
+
+    model = compiled(c)
+    return {
+        name: [measured(rows, name == "input function") for rows in (32, 32_768)]
+        for name in ("dataset", "input function")
+    }
 
 
 def slow_input(c):

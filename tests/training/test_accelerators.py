@@ -15,7 +15,13 @@ MORE = ["custom_train_step", "synchronised_batch_norm", "sharded_embedding"]
 cases = cases_fixture("accelerators", AGREEING + MORE)
 
 
-@on(["collective", "workers2x2"], AGREEING, core=["collective"], core_names=AGREEING[:1])
+@on(
+    ["collective", "workers2x2"],
+    AGREEING,
+    core=["collective"],
+    core_names=AGREEING[:1],
+)
+@pytest.mark.slow
 def test_the_collectives_of_gpus_give_stock_keras_model(cases, setting, case):
     for result in cases(setting, case):
         assert_same(result, cases("stock", case)[0], 1e-5)
@@ -55,6 +61,7 @@ def test_a_metric_is_restored_whole_on_a_tpu(cases, setting, case):
 
 
 @on(["collective"], "without_gpu_kernel", core=[])
+@pytest.mark.slow
 def test_every_op_on_a_replica_has_a_gpu_kernel(cases, setting, case):
     for name, (count, lacking) in cases(setting, case)[0].items():
         assert count > 50, name
@@ -62,6 +69,7 @@ def test_every_op_on_a_replica_has_a_gpu_kernel(cases, setting, case):
 
 
 @on(["collective"], "placement_of_input", core=[])
+@pytest.mark.slow
 def test_input_is_read_on_the_host_and_waits_on_its_own_device(cases, setting, case):
     assert cases(setting, case) == [({"CPU:0"}, {"CPU:0", "CPU:1"})]
 
@@ -84,6 +92,7 @@ stand_ins.with_devices(1 + json.loads(os.environ["TF_CONFIG"])["task"]["index"])
 """
 
 
+@pytest.mark.slow
 def test_workers_with_unequal_numbers_of_devices_are_refused():
     output = run(under("workers2", [sys.executable, "-c", UNEQUAL]), 1)
     assert "the number of devices: worker 0 has 1, worker 1 has 2" in output

@@ -7,9 +7,10 @@ from tests.harness import KERAS_3, cases_fixture, on
 
 cases = cases_fixture("counting", ["stateful_metrics", "no_lost_update"])
 EVERYWHERE, EXTRA = ["mirrored3", "workers2", "ps2"], ["one_device", "workers3"]
+SLOW = ["mirrored3"]
 
 
-@on(EVERYWHERE, "every_example_once", extra=EXTRA)
+@on(EVERYWHERE, "every_example_once", extra=EXTRA, slow=SLOW)
 def test_each_example_is_used_once_an_epoch(cases, setting, case):
     for seen in cases(setting, case):
         assert len(seen) == 5
@@ -17,14 +18,14 @@ def test_each_example_is_used_once_an_epoch(cases, setting, case):
             np.testing.assert_array_equal(counts, np.ones((len(counts), 23)), form)
 
 
-@on(EVERYWHERE, "rows_in_order", extra=EXTRA)
+@on(EVERYWHERE, "rows_in_order", extra=EXTRA, slow=SLOW)
 def test_predict_returns_every_row_in_order(cases, setting, case):
     for predictions in cases(setting, case):
         for rows in predictions:
             np.testing.assert_array_equal(rows, np.arange(23)[:, None])
 
 
-@on(EVERYWHERE, "stateful_metrics", extra=EXTRA)
+@on(EVERYWHERE, "stateful_metrics", extra=EXTRA, slow=SLOW)
 def test_evaluate_equals_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
     for results in cases(setting, case):
@@ -61,6 +62,11 @@ def test_parameter_server_takes_arrays_and_datasets_beyond_2_gb(cases, setting, 
     assert cases(setting, case) == [[2200, 2200]]
 
 
+@on(["ps2"], "places_of_an_update")
+def test_an_optimizer_updates_where_its_slots_are(cases, setting, case):
+    assert cases(setting, case) == [{"ps"}]
+
+
 @on(["ps2"], "partitioned_embedding")
 def test_embeddings_are_partitioned_on_keras_2(cases, setting, case):
     (result,) = cases(setting, case)
@@ -76,7 +82,7 @@ def test_what_parameter_server_cannot_honour_is_refused(cases, setting, case):
     assert all("UsageError" in error and "cannot be honoured" in error for error in errors)
 
 
-@on(["mirrored3", "workers2", "ps2"], "files_written_once")
+@on(["mirrored3", "workers2", "ps2"], "files_written_once", slow=SLOW)
 def test_callbacks_write_on_the_chief_and_all_tasks_stop_together(cases, setting, case):
     chief, *others = cases(setting, case)
     assert chief["files"] == ["1.keras", "2.keras", *["alone.keras"] * KERAS_3, "board", "log.csv"]
@@ -91,7 +97,7 @@ def test_callbacks_write_on_the_chief_and_all_tasks_stop_together(cases, setting
             np.testing.assert_array_equal(ours, chiefs)  # BatchNorm's statistics too.
 
 
-@on(["mirrored3", "workers2"], "failed_output")
+@on(["mirrored3", "workers2"], "failed_output", slow=SLOW)
 def test_output_path_keeps_the_old_result_if_any_task_fails(cases, setting, case):
     for error, files in cases(setting, case):
         assert "disk on fire" in error

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from strategy_utils.runtime.jobs import job_of
+from strategy_utils.training.data.arrays import Arrays
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.sources import Arrays
 from strategy_utils.training.loop import Hooks, Loop
 from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.signals import Interrupted, signals_deferred

@@ -15,6 +15,11 @@ def test_a_setting_that_differs_is_named_with_each_value(cases, setting, case):
             assert expected in error
 
 
+@on(["workers2"], "memory_after_sending", core=[])
+def test_memory_does_not_grow_with_what_tasks_have_sent(cases, setting, case):
+    assert max(cases(setting, case)) < 200e6
+
+
 @on(["off"], "one_bad_batch", core=["off"])
 def test_a_diverged_state_displaces_no_checkpoint(cases, setting, case):
     (runs,) = cases(setting, case)

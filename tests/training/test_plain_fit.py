@@ -13,7 +13,8 @@ cases = cases_fixture("plain_fit", ["same_as_stock", "grouped_steps_and_limits"]
 @pytest.mark.parametrize(
     ("setting", "case"),
     [
-        *((setting, "same_as_stock") for setting in ("mirrored2", "workers2", "ps")),
+        *((setting, "same_as_stock") for setting in ("mirrored2", "workers2")),
+        pytest.param("ps", "same_as_stock", marks=pytest.mark.slow),
         ("mirrored2", "grouped_steps_and_limits"),
     ],
 )
@@ -24,7 +25,7 @@ def test_results_and_callbacks_are_stock_keras(cases, setting, case):
         assert_same([ours["results"], ours["weights"]], [stock["results"], stock["weights"]], 1e-5)
 
 
-@on(["workers2", "ps"], "backup_and_restore", core=[])
+@on(["workers2", "ps"], "backup_and_restore", core=[], slow=["ps"])
 def test_backup_and_restore_resumes_in_mid_epoch_and_cleans_up(cases, setting, case):
     for runs, folders in cases(setting, case):
         assert [steps for steps, _ in runs.values()] == [18, 10, 10]

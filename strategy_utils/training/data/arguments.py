@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_data
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils.errors import UsageError, unsupported
-from strategy_utils.training.data import batches, sources
+from strategy_utils.training.data import arrays, batches, datasets, generators, sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Data:
     def is_arrays(self) -> bool:
         x = self.x
         streams = (tf.data.Dataset, sources.Source, Iterator, tf.distribute.DistributedDataset)
-        is_loader = keras_compat.is_py_dataset(x) or keras_compat.is_foreign_dataset(x)
+        is_loader = keras_data.is_py_dataset(x) or keras_data.is_foreign_dataset(x)
         return not (isinstance(x, streams) or is_loader or callable(x))
 
     def labels_digest(self) -> list[int] | None:
@@ -111,7 +112,7 @@ def source_of(
         """What stock Keras makes of arrays, or of one batch from Python code."""
         is_packed_anew = data.is_arrays or not keras_compat.is_keras_3(model)
         with tf.device("/device:CPU:0"):
-            is_bare = isinstance(batch, np.ndarray) and keras_compat.is_py_dataset(x)
+            is_bare = isinstance(batch, np.ndarray) and keras_data.is_py_dataset(x)
             batch = (batch,) if is_bare else batch
             batch = _nest(tuple(batch) if type(batch) is list else batch)
             to_type = float_type if is_packed_anew else None
@@ -131,9 +132,9 @@ def source_of(
         is_for_all = weight is not None and tf.nest.is_nested(y) and not tf.nest.is_nested(weight)
         if is_for_all and keras_compat.is_keras_3(model):
             weight = tf.nest.map_structure(lambda _: weight, y)
-        arrays = prepare((x, y, weight))
-        size = data.batch_size or (math.ceil(int(batches.rows(arrays)) / steps) if steps else 32)
-        return sources.Arrays(arrays, int(size) or 1, data.shuffle)
+        whole = prepare((x, y, weight))
+        size = data.batch_size or (math.ceil(int(batches.rows(whole)) / steps) if steps else 32)
+        return arrays.Arrays(whole, int(size) or 1, data.shuffle)
 
     for name in ("y", "sample_weight", "batch_size"):
         if getattr(data, name) is not None:
@@ -146,23 +147,23 @@ def source_of(
     if isinstance(x, tf.distribute.DistributedDataset):
         raise unsupported("Pass the dataset or input function itself, not a distributed dataset.")
     loose = not keras_compat.is_keras_3(model) and model.built
-    if keras_compat.is_py_dataset(x):
-        source = sources.PyDataset(x, bool(data.shuffle), prepare, loose)
+    if keras_data.is_py_dataset(x):
+        source = generators.PyDataset(x, bool(data.shuffle), prepare, loose)
         if data.like_keras:
             x.on_epoch_end()  # Keras 3 begins so, and datasets that shuffle there rely on it.
         return source
     if isinstance(x, Iterator):
-        return sources.Generator(x, prepare, loose)
+        return generators.Generator(x, prepare, loose)
 
-    x = keras_compat.foreign_dataset(x) if keras_compat.is_foreign_dataset(x) else x
+    x = keras_data.foreign_dataset(x) if keras_data.is_foreign_dataset(x) else x
     if isinstance(x, tf.data.Dataset):
-        return sources.Dataset(_checked(x, pipelines[0].num_replicas_in_sync > 1, data, weigh))
+        return datasets.Dataset(_checked(x, pipelines[0].num_replicas_in_sync > 1, data, weigh))
     shares = [x(pipeline) for pipeline in pipelines]
     if not isinstance(shares[0], tf.data.Dataset):
         kind = type(shares[0]).__name__
         raise UsageError(f"The input function must return a tf.data.Dataset, not {kind}.")
     shares = [_checked(share, False, data, weigh) for share in shares]
-    return sources.Dataset(_in_turns(shares), shares)
+    return datasets.Dataset(_in_turns(shares), shares)
 
 
 def _checked(dataset: tf.data.Dataset, is_divided: bool, data: Data, weigh: Any) -> tf.data.Dataset:
@@ -181,13 +182,13 @@ def _checked(dataset: tf.data.Dataset, is_divided: bool, data: Data, weigh: Any)
     return dataset.map(do_not_convert(weigh)) if data.class_weight else dataset
 
 
-def _in_turns(datasets: list[tf.data.Dataset]) -> tf.data.Dataset:
-    if len(datasets) == 1:
-        return datasets[0]
-    mixed = tf.data.Dataset.from_tensor_slices(datasets).interleave(
-        do_not_convert(lambda dataset: dataset), cycle_length=len(datasets)
+def _in_turns(shares: list[tf.data.Dataset]) -> tf.data.Dataset:
+    if len(shares) == 1:
+        return shares[0]
+    mixed = tf.data.Dataset.from_tensor_slices(shares).interleave(
+        do_not_convert(lambda dataset: dataset), cycle_length=len(shares)
     )
-    return mixed.repeat() if any(map(sources.never_ends, datasets)) else mixed
+    return mixed.repeat() if any(map(datasets.never_ends, shares)) else mixed
 
 
 def _with_class_weight(batch: Any, class_weight: Mapping[int, float], float_type: str) -> Any:

@@ -4,6 +4,7 @@ import inspect
 from typing import Any, TypeVar
 
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_metrics
 from strategy_utils.errors import UsageError
 
 _Declared = TypeVar("_Declared")
@@ -70,7 +71,7 @@ def is_declared(thing: Any, method: str = "__call__") -> bool:
 
 
 def is_declared_loss_or_metric(thing: Any) -> bool:
-    function = keras_compat.wrapped_function(thing)
+    function = keras_metrics.wrapped_function(thing)
     return any(is_declared(thing, name) for name in ("call", "update_state")) or (
         function is not None and is_declared(function)
     )
@@ -92,8 +93,8 @@ def is_per_example(loss_or_metric: Any, rank: int | None) -> bool:
     """Whether it is one of Keras's that treats the rows of outputs of this rank separately."""
     if not is_keras_own(type(loss_or_metric)) or not rank:
         return False
-    options = {**vars(loss_or_metric), **keras_compat.function_options(loss_or_metric)}
-    function = keras_compat.wrapped_function(loss_or_metric)
+    options = {**vars(loss_or_metric), **keras_metrics.function_options(loss_or_metric)}
+    function = keras_metrics.wrapped_function(loss_or_metric)
     axes = options.get("axis", -1 if function or options.get("top_k") else ())
     axes = axes if isinstance(axes, (list, tuple)) else [axes]
     if None in axes or any(axis in (0, -rank) for axis in axes):

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute
+from strategy_utils._compat import distribute, keras_metrics
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils.training.data import batches
 from strategy_utils.training.replicas import known
@@ -124,7 +124,7 @@ def _split(
     unknown = [
         metric
         for metric in updated
-        if not keras_compat.is_plain_tracker(model, metric)
+        if not keras_metrics.is_plain_tracker(model, metric)
         and not known.is_declared_loss_or_metric(metric)
         and not known.is_per_example(metric, survey.metrics[id(metric)])
     ]

@@ -125,6 +125,7 @@ class ReplicatedStep:
         strategy, first_key = self.strategy, InstanceKeys.unused
         mine = distribute.local_replicas(strategy)
         assert strategy
+        are_hosts = len(mine) == 1 and "CPU" in strategy.extended.worker_devices[0]
 
         def run(*tensors: Any) -> Any:
             context = tf.distribute.get_replica_context()
@@ -135,7 +136,8 @@ class ReplicatedStep:
                 place = distribute.place_of(context)
                 kind = MergingGroup if tf.executing_eagerly() else Group  # Raw ops would block.
                 wiring = distribute.collective_group(strategy, place)
-                group = kind(mine[place], self._size, *wiring, InstanceKeys(first_key))
+                keys = InstanceKeys(first_key)
+                group = kind(mine[place], self._size, *wiring, keys, are_hosts=are_hosts)
             if not parts:
                 return function(group)
             return function(group, batches.from_components(parts[place], list(tensors)))

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, graphs
+from strategy_utils._compat import distribute, graphs, keras_metrics
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.patching import patched
@@ -34,7 +34,7 @@ class SplitStep(ReplicatedStep):
         self._top_level = graphs.current_graph()
         with (
             keras_compat.calls_wrapped(self.model, replica.marking_call),
-            keras_compat.losses_wrapped(
+            keras_metrics.losses_wrapped(
                 self.model, functools.partial(_whole_batch_loss, self.plan)
             ),
             optimizer_compat.intercepted(self.model, self._update, plain_only=True),
@@ -94,13 +94,13 @@ class SplitStep(ReplicatedStep):
         for optimizer in self.step.optimizers:
             if name := optimizer_compat.loss_scaling_method(optimizer):
                 yield optimizer, name, lambda scale, o=optimizer: self._scaling_loss(o, scale)  # type: ignore[misc]
-        for metric in keras_compat.per_example_loss_trackers(self.model):
+        for metric in keras_metrics.per_example_loss_trackers(self.model):
             yield metric, "update_state", _weighing_by_batch
         for metric in self.plan.summed_metrics:
-            if keras_compat.is_plain_tracker(self.model, metric):
+            if keras_metrics.is_plain_tracker(self.model, metric):
                 yield metric, "update_state", lambda f, m=metric: self._tracking(m, f)  # type: ignore[misc]
             elif known.is_declared_loss_or_metric(metric) and (
-                function := keras_compat.metric_function(self.model, metric)
+                function := keras_metrics.metric_function(self.model, metric)
             ):
                 yield metric, "update_state", lambda f, g=function: _weighing_means(g, f)  # type: ignore[misc]
 

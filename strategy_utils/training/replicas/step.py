@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, graphs, rows
+from strategy_utils._compat import distribute, graphs, keras_metrics, rows
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.patching import patched
@@ -122,7 +122,7 @@ class Step:
         result = self.call(batch)
         if self.method == "predict_step":
             return result
-        logs = keras_compat.flat_logs(result or {}) if self.has_own_logs else {}
+        logs = keras_metrics.flat_logs(result or {}) if self.has_own_logs else {}
         return {name: tf.cast(logs[name], tf.float32) for name in self.own_logs}
 
     def noting_logs(self, batch: batches.Batch) -> Any:
@@ -135,12 +135,12 @@ class Step:
 
                 def result(metric: Any = metric, read: Any = metric.result) -> Any:
                     value = read()
-                    for key, part in keras_compat.flat_logs({metric.name: value}).items():
+                    for key, part in keras_metrics.flat_logs({metric.name: value}).items():
                         results[id(part)] = (part, metric, key)
                     return value
 
                 stack.enter_context(patched(metric, result=do_not_convert(result)))
-            logs = keras_compat.flat_logs(self.call(batch) or {})
+            logs = keras_metrics.flat_logs(self.call(batch) or {})
         self._metric_logs = {n: results[id(v)][1:] for n, v in logs.items() if id(v) in results}
         own = {n: tf.cast(v, tf.float32) for n, v in logs.items() if id(v) not in results}
         self.own_logs = {
@@ -154,7 +154,7 @@ class Step:
 
     def logs(self, own: dict[str, Any]) -> dict[str, Any]:
         """What Keras would log after a step that returned `own`. Call it as one replica."""
-        results = keras_compat.metric_results(self.model)
+        results = keras_metrics.metric_results(self.model)
         if not self.has_own_logs:
             return results
         if {*own, *self._metric_logs} == set(results):
@@ -167,7 +167,7 @@ class Step:
                     results = {**results, "loss": tf.where(is_unused, loss, results["loss"])}
             return results
         read = {
-            name: keras_compat.flat_logs({metric.name: metric.result()})[key]
+            name: keras_metrics.flat_logs({metric.name: metric.result()})[key]
             for name, (metric, key) in self._metric_logs.items()
         }
         return {**read, **own}
@@ -177,7 +177,7 @@ class Step:
 def outputs_weighted_by_rows(model: keras_compat.Model, count: Any) -> Iterator[None]:
     """Each output's loss is a mean over `count()` examples, whatever the static shape."""
     with contextlib.ExitStack() as stack:
-        for metric in keras_compat.output_loss_trackers(model):
+        for metric in keras_metrics.output_loss_trackers(model):
 
             def update(
                 value: Any, sample_weight: Any = None, then: Any = metric.update_state

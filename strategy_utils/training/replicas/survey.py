@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import graphs
+from strategy_utils._compat import graphs, keras_metrics
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.patching import patched
 from strategy_utils._compat.tensorflow import do_not_convert
@@ -127,7 +127,7 @@ class Survey:
 
         with (
             keras_compat.calls_wrapped(self._step.model, self._watch_call),
-            keras_compat.losses_wrapped(self._step.model, watch_loss),
+            keras_metrics.losses_wrapped(self._step.model, watch_loss),
             graphs.watching_ops(watch_op),
         ):
             yield graphs.current_graph()

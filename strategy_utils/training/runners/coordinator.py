@@ -19,7 +19,8 @@ from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import checks
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.sources import Dataset, Source
+from strategy_utils.training.data.datasets import Dataset
+from strategy_utils.training.data.sources import Source
 from strategy_utils.training.replicas import replica
 from strategy_utils.training.replicas.step import Step, outputs_weighted_by_rows
 from strategy_utils.training.runners import graph_loop, packing

@@ -8,7 +8,7 @@ import tensorflow as tf
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.data import sources
+from strategy_utils.training.data import datasets
 from strategy_utils.training.data.cursor import Cursor
 
 
@@ -42,7 +42,9 @@ class Share:
             try:
                 self._graph = tf_compat.graph_of(self._dataset)
                 with tf_compat.own_executor(self.number), tf.device(self._worker):
-                    first = list(self._on_worker().take(1))
+                    graph = tf.identity(self._graph)  # It may hold data, so it is sent once.
+                    first = list(self._on_worker(graph).take(1))
+                    self._remote = self._on_worker(graph)  # One that no look has shuffled.
                     return first
             except tf.errors.OpError as error:
                 self.obstacle = error.message.split("\n")[0].rpartition("}} ")[2][:200]
@@ -54,9 +56,9 @@ class Share:
             with tf.device(self.device):
                 dataset = self._dataset
                 if self.device:
-                    self._remote = dataset = (
-                        self._on_worker() if self._remote is None else self._remote
-                    )
+                    if self._remote is None:
+                        self._remote = self._on_worker(self._graph)
+                    dataset = self._remote
                 for _ in range(self._passes):  # A shuffle's order follows from its starts.
                     iter(dataset)
                 self._passes = 0
@@ -65,7 +67,7 @@ class Share:
 
     def seek(self, passes: int, position: int) -> None:
         """Endless data begins again: going on would read every earlier epoch."""
-        self._passes, self.position = passes, 0 if sources.never_ends(self._dataset) else position
+        self._passes, self.position = passes, 0 if datasets.never_ends(self._dataset) else position
 
     def move_to_chief(self) -> None:
         """For the rest of the pass. Nothing says which examples were used, so it begins again."""
@@ -75,15 +77,15 @@ class Share:
     def end_pass(self) -> None:
         self.position, self.has_ended, self._iterator = 0, False, None
 
-    def _on_worker(self) -> tf.data.Dataset:
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=self._graph)
+    def _on_worker(self, graph: tf.Tensor) -> tf.data.Dataset:
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
         return tf.data.experimental.from_variant(variant, self._dataset.element_spec)
 
 
 class WorkerCursor(Cursor):
     """A position in each share. `position` counts the steps of all."""
 
-    def __init__(self, source: sources.Dataset) -> None:
+    def __init__(self, source: datasets.Dataset) -> None:
         super().__init__(source)
         self.shares = [Share(dataset, number) for number, dataset in enumerate(source.shares)]
         self.spec = source.shares[0].element_spec

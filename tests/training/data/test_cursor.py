@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training.data import sources
+from strategy_utils.training.data import arrays, datasets
 from strategy_utils.training.data.cursor import Cursor
 
 pytestmark = pytest.mark.stack
@@ -16,14 +16,14 @@ def shuffled():
 
 
 SOURCES = {
-    "arrays": lambda: sources.Arrays(tf.range(10), 3, True),
-    "dataset": lambda: sources.Dataset(shuffled().batch(3)),
-    "unknown length": lambda: sources.Dataset(shuffled().batch(3).filter(lambda _: True)),
-    "repeated": lambda: sources.Dataset(shuffled().repeat(2).batch(5)),
-    "cached": lambda: sources.Dataset(
+    "arrays": lambda: arrays.Arrays(tf.range(10), 3, True),
+    "dataset": lambda: datasets.Dataset(shuffled().batch(3)),
+    "unknown length": lambda: datasets.Dataset(shuffled().batch(3).filter(lambda _: True)),
+    "repeated": lambda: datasets.Dataset(shuffled().repeat(2).batch(5)),
+    "cached": lambda: datasets.Dataset(
         tf.data.Dataset.range(10).cache().shuffle(10, seed=1).batch(3)
     ),
-    "joined": lambda: sources.Dataset(shuffled().concatenate(shuffled()).batch(5)),
+    "joined": lambda: datasets.Dataset(shuffled().concatenate(shuffled()).batch(5)),
 }
 
 
@@ -59,6 +59,21 @@ def test_going_on_from_any_place_reads_what_would_have_followed(name, is_saved):
             place = cursor.passes, cursor.position, cursor.get_state(job_of(None))
             cursor = started(name, is_saved, *place)
         assert read(cursor, 14 - stop) == whole[stop + 2 :]
+
+
+@pytest.mark.parametrize("name", ["dataset", "unknown length"])
+def test_a_place_without_a_saved_iterator_is_found_and_can_then_be_saved(name):
+    whole = read(started(name, False), 8)
+    cursor = started(name, True, [], 1)
+    assert read(cursor, 1) == whole[1:2]
+    assert read(started(name, True, [], 2, cursor.get_state(job_of(None))), 6) == whole[2:]
+
+
+def test_a_place_after_the_last_batch_of_a_pass_still_has_a_sample():
+    last = read(started("unknown length", False), 4)[-1]
+    cursor = started("unknown length", False, [], 4)
+    assert cursor.samples[0].numpy().tolist() == last
+    assert list(cursor.next_iterator()) == []
 
 
 def test_named_specs_can_be_read():

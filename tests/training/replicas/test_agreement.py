@@ -41,7 +41,7 @@ def assert_same(ours, stock, tolerance, where="result"):
         np.testing.assert_allclose(ours, stock, rtol=tolerance, atol=tolerance, err_msg=where)
 
 
-@on(["off", "workers2"], CORE, extra=["mirrored2", "mirrored3", "workers3"])
+@on(["off", "workers2"], CORE, extra=["mirrored2", "mirrored3", "workers3"], slow=["off"])
 def test_equals_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
     for result in cases(setting, case):

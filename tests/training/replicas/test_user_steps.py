@@ -34,7 +34,7 @@ BY_HAND = {
 }
 
 
-@on(["workers2"], WRITTEN + GENERATED, extra=["mirrored3"])
+@on(["workers2"], WRITTEN + GENERATED, extra=["mirrored3"], slow=WRITTEN[4:] + GENERATED[2:])
 def test_equals_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
     for result in cases(setting, case):
@@ -46,12 +46,13 @@ def test_equals_stock_keras(cases, setting, case):
     ["generated_0", "generated_1", "masks_strings_and_sparse_gradients"],
     core=["mirrored3"],
     core_names=["generated_1"],
+    slow=["mirrored3"],
 )
 def test_so_it_does_on_three_replicas_of_one_task(cases, setting, case):
     assert_same(cases(setting, case), cases("stock", case), 1e-5)
 
 
-@on(["off", "mirrored3"], "small_programs", core=["off"])
+@on(["off", "mirrored3"], "small_programs", core=["off"], slow=["mirrored3"])
 def test_small_programs_give_the_values_worked_out_by_hand(cases, setting, case):
     for name, values in BY_HAND.items():
         found = cases(setting, case)[0][name]
@@ -69,7 +70,7 @@ def test_on_one_device_a_step_gets_what_stock_keras_gives_it(cases, setting, cas
     assert ours == stock
 
 
-@on(["mirrored3", "workers2"], "noise")
+@on(["mirrored3", "workers2"], "noise", slow=["mirrored3"])
 def test_each_replica_draws_its_own_noise(cases, setting, case):
     rows = cases(setting, case)[0]
     assert len({row[:64].tobytes() for row in rows}) == len(rows)

@@ -1,0 +1,30 @@
+"""The kinds of input that only Keras's own adapters know."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat.versions import private_import
+
+
+def is_py_dataset(x: Any) -> bool:
+    names = {(c.__module__.partition(".")[0], c.__name__) for c in type(x).__mro__}
+    return bool(names & {("keras", "PyDataset"), ("keras", "Sequence"), ("tf_keras", "Sequence")})
+
+
+def py_dataset_length(x: Any) -> int | None:
+    return x.num_batches if hasattr(type(x), "num_batches") and hasattr(x, "workers") else len(x)
+
+
+def is_foreign_dataset(x: Any) -> bool:
+    """Whether it is one of PyTorch's or Grain's loaders, or of Keras 3's own adapters."""
+    classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(x).__mro__}
+    is_grain = any(package == "grain" for package, _ in classes)
+    return is_grain or bool(classes & {("torch", "DataLoader"), ("keras", "DataAdapter")})
+
+
+def foreign_dataset(x: Any) -> tf.data.Dataset:
+    """What Keras 3 makes of such a loader."""
+    return private_import("keras.src.trainers.data_adapters", "get_data_adapter")(
+        x
+    ).get_tf_dataset()
