@@ -9,7 +9,7 @@ from absl import flags as absl_flags
 
 from strategy_utils.errors import UsageError, unknown_choice
 from strategy_utils.flags import define_flags, get_strategy_from_flags
-from strategy_utils.ranking.flags import define_settings, settings_from
+from strategy_utils.ranking.flags import define_settings, given_in, settings_from
 
 Path = str | os.PathLike[str]
 
@@ -45,7 +45,8 @@ def train(**flags: Any) -> dict[str, Any]:
             raise UsageError(str(error)) from None
     values.mark_as_parsed()
     settings = settings_from(values)
-    return pipeline.train(settings, strategy or get_strategy_from_flags(values), frames)
+    strategy = strategy or get_strategy_from_flags(values)
+    return pipeline.train(settings, strategy, frames, given_in(values))
 
 
 def evaluate(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -42,7 +43,7 @@ class Encoding:
             log.info("%s: %d values have an embedding.", name, len(vocabulary.tokens))
         if earlier:
             return cls(schema, earlier.columns, vocabularies, earlier.matches)
-        of_query = [name for name in schema.text_columns if _describes_query(lists, name)]
+        of_query = [n for n in schema.text_columns if describes_query(_some_cells(lists, n))]
         of_document = [name for name in schema.text_columns if name not in of_query]
         matches = tuple(itertools.product(of_query, of_document))
         for pair in matches:
@@ -127,10 +128,14 @@ class Encoder(tf.Module):
         )
 
 
-def _describes_query(lists: Lists, name: str) -> bool:
-    """Whether the column is the same throughout nearly every list of several documents."""
-    several = np.flatnonzero(lists.sizes > 1)
-    sample = several[:: len(several) // _LISTS_TO_INSPECT + 1]
-    cells = (lists.strings[name].strings(lists.starts[n], lists.sizes[n]) for n in sample)
-    is_constant = [len(set(own)) == 1 for own in cells if any(own)]
+def describes_query(lists: Iterable[np.ndarray]) -> bool:
+    """Whether a column, where it is filled, is the same throughout nearly every list."""
+    filled = (own for own in lists if len(own) > 1 and own.astype(bool).any())
+    is_constant = [(own == own[0]).all() for own in filled]
     return sum(is_constant) > 0.9 * len(is_constant)
+
+
+def _some_cells(lists: Lists, name: str) -> Iterator[np.ndarray]:
+    several = np.flatnonzero(lists.sizes > 1)
+    for n in several[:: len(several) // _LISTS_TO_INSPECT + 1]:
+        yield np.array(lists.strings[name].strings(lists.starts[n], lists.sizes[n]), object)

@@ -13,6 +13,7 @@ from strategy_utils.errors import InputError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.ranking import scoring
 from strategy_utils.ranking.data import Lists, Schema, read_lists
+from strategy_utils.ranking.data.limits import MAX_FEATURES
 from strategy_utils.ranking.data.reading import is_pattern
 from strategy_utils.ranking.data.schema import folded
 from strategy_utils.ranking.data.side_files import read_numbers
@@ -67,7 +68,7 @@ def compare(
     if other_scores is not None:
         judge(os.fspath(scores) if is_pattern(scores) else "scores", other_scores)
     if baseline_feature is not None:
-        name, schema = _with_feature(lists.schema, baseline_feature)
+        name, schema = _with_feature(lists, baseline_feature)
         judge(f"feature {baseline_feature}", _feature(reread(schema), name))
 
     report = _report(systems, lists)
@@ -128,14 +129,25 @@ def _given_scores(scores: Any, lists: Lists) -> np.ndarray:
     return values if lists.order is None else values[lists.order]
 
 
-def _with_feature(schema: Schema, given: str) -> tuple[str, Schema]:
+def _with_feature(lists: Lists, given: str) -> tuple[str, Schema]:
     """The feature's name, and a schema that has it: the model's, unless that leaves it out."""
+    schema = lists.schema
     known = {folded(name): name for name, _ in schema.features}
     for spelling in (given, schema.prefix + given):
         if folded(spelling) in known:
             return known[folded(spelling)], schema
     if folded(given) in map(folded, schema.strings):
         raise UsageError(f"--baseline_feature={given} is categorical or text. Name a number.")
+    number = given.removeprefix(schema.prefix)
+    if number.isdecimal() and (schema.count or lists.is_unnamed):
+        if not schema.first_index <= int(number) <= MAX_FEATURES:
+            raise UsageError(f"--baseline_feature={given} is not the number of a feature.")
+        count = max(schema.count, int(number) + 1 - schema.first_index)
+        return f"{schema.prefix}{int(number)}", dataclasses.replace(
+            schema, count=count, selected=True
+        )
+    if lists.is_unnamed:
+        raise UsageError(f"--baseline_feature={given}: LETOR text has no names. Give a number.")
     ignored = tuple(name for name in schema.ignore_columns if folded(name) != folded(given))
     return given, dataclasses.replace(
         schema, named=(*schema.named, (given, 1)), ignore_columns=ignored

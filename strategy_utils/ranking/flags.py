@@ -53,3 +53,8 @@ def settings_from(values: flags.FlagValues) -> Settings:
     """The settings that parsed flags give."""
     given = {field.name: values[field.name].value for field in dataclasses.fields(Settings)}
     return Settings(**given | {"optimizer": given["optimizer"].lower()})
+
+
+def given_in(values: flags.FlagValues) -> list[str]:
+    """The names of the flags that were given."""
+    return [name for name in values if values[name].present]

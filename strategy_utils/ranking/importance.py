@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils.ranking.data import Lists
+from strategy_utils.ranking.encoding import describes_query
 from strategy_utils.ranking.intervals import mean_with_interval
 from strategy_utils.ranking.metrics import measure_lists
 from strategy_utils.ranking.scoring import Scorer
@@ -67,7 +68,7 @@ def _batches(lists: Lists, width: int, random: np.random.Generator) -> Iterator[
 
 def _shuffled(values: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Within each list, or among the lists if the column describes the query."""
-    owners, firsts = np.repeat(np.arange(len(sizes)), sizes), values[np.cumsum(sizes) - sizes]
-    if (values == firsts[owners]).all():
-        return random.permutation(firsts)[owners]
+    owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
+    if describes_query(np.split(values, starts[1:])):
+        return random.permutation(values[starts])[owners]
     return values[np.argsort(owners + random.random(len(owners)))]

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +17,6 @@ from strategy_utils.logs import log
 from strategy_utils.ranking import export, losses, run_record
 from strategy_utils.ranking.batching import ListBatches, synthetic_lists
 from strategy_utils.ranking.data import Lists, Schema, files, read_lists
-from strategy_utils.ranking.data.schema import ROLES
 from strategy_utils.ranking.encoding import Encoder, Encoding
 from strategy_utils.ranking.metrics import RankingMetrics
 from strategy_utils.ranking.model import Ranker, Scaling
@@ -34,11 +33,15 @@ _LONGEST_WITHOUT_BLOCKS = 10_000
 
 
 def train(
-    settings: Settings, strategy: Strategy, frames: Mapping[str, Any] | None = None
+    settings: Settings,
+    strategy: Strategy,
+    frames: Mapping[str, Any] | None = None,
+    given: Collection[str] = (),
 ) -> dict[str, Any]:
     """Every task calls it. Returns the contents of metrics.json.
 
-    `frames` are DataFrames that stand in for the input patterns of the same names.
+    `frames` are DataFrames that stand in for the input patterns of the same names. `given` names
+    the settings that `init_from` must not replace, even if they have their default values.
     """
     job, static = job_of(strategy), is_tpu(strategy)
     on_chief = job.communicator.on_chief
@@ -47,9 +50,10 @@ def train(
         devices.local_device(settings.eval_device)
     model_dir = settings.model_dir or on_chief("choosing model_dir", _unused_path)
     first_format = on_chief("reading settings", lambda: run_record.first_format(model_dir))
+    on_chief("checking model_dir", lambda: run_record.check_folders(model_dir))
     if settings.serving_dir:
         on_chief("preparing serving_dir", lambda: make_serving_dir(str(settings.serving_dir)))
-    start = WarmStart(settings) if settings.init_from else None
+    start = WarmStart(settings, given) if settings.init_from else None
     settings = start.settings if start else settings
 
     raw = read_data(settings, frames, start.schema if start else None, first_format > 1)
@@ -120,7 +124,7 @@ def read_data(
         label_feature=settings.label_feature,
         feature_prefix=settings.feature_prefix,
         weight_files=weight_files,
-        **{role: getattr(settings, role) or getattr(Settings, role) for role in ROLES},
+        **settings.roles,
     )
     if not weight_files and not frames:
         for path in files.find_files(settings.train_input_pattern):
@@ -215,7 +219,6 @@ def build_model(
     return model
 
 
-@su.per_example
 @su.per_example
 class _ListLoss(tf.keras.losses.Loss):
     def __init__(self, key: str, in_blocks: bool) -> None:

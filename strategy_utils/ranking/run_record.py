@@ -16,6 +16,17 @@ from strategy_utils.training.checkpoint.files import Checkpoints
 _NAME = "settings.json"
 
 
+def check_folders(model_dir: str) -> None:
+    """Refuses a file, such as training data named `train`, where the run needs a folder."""
+    for name in ("train", "validation", "checkpoints", "export"):
+        path = os.path.join(model_dir, name)
+        if tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path):
+            raise UsageError(
+                f"{path} is a file, and the run needs a folder of that name. Move the file, or "
+                "use another --model_dir."
+            )
+
+
 def first_format(model_dir: str) -> int:
     """The format in which the run in `model_dir` began. It goes on by that format's rules."""
     stored = _stored(model_dir) or {"format_version": FORMAT_VERSION}

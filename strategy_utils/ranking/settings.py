@@ -105,6 +105,11 @@ class Settings:
         """An epoch has at least one step."""
         return min(self.num_epochs, self.num_train_steps or self.num_epochs)
 
+    @property
+    def roles(self) -> dict[str, Any]:
+        """The columns' roles, as `Schema` takes them. An empty flag gives no column."""
+        return {role: getattr(self, role) or getattr(Settings, role) for role in ROLES}
+
     def to_json(self) -> dict[str, Any]:
         """Plain values, equal to themselves after a trip through JSON."""
         return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}

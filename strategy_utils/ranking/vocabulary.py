@@ -10,6 +10,7 @@ from strategy_utils.ranking.data import Lists
 
 MIN_COUNT = 2  # Documents. Rarer values share one embedding with unseen ones, and so train it.
 MAX_SIZE = 5_000_000
+_SPACES = r"[\t-\r\x{85}\pZ]+"
 _SPELLED_WITHOUT_SPACES = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]\pM*)"
 
 
@@ -19,11 +20,13 @@ def tokenize(cells: tf.Tensor, is_text: bool) -> tf.RaggedTensor:
     A category is spelled as it would be in any format: 7.0 is 7, and TRUE is true.
     """
     distinct, places = tf.unique(cells)
+    # As a table's reader leaves them, so that a request may have the raw cell.
+    values = tf.strings.regex_replace(distinct, f"^{_SPACES}|{_SPACES}$", "")
+    values = tf.strings.regex_replace(values, r"^(-?\d+)\.0$", r"\1")
     if is_text:
-        text = tf.strings.regex_replace(tf.strings.lower(distinct, "utf-8"), r"[^\pL\pN\pM ]+", " ")
+        text = tf.strings.regex_replace(tf.strings.lower(values, "utf-8"), r"[^\pL\pN\pM ]+", " ")
         words = tf.strings.split(tf.strings.regex_replace(text, _SPELLED_WITHOUT_SPACES, r" \1 "))
         return tf.gather(words, places)
-    values = tf.strings.regex_replace(tf.strings.strip(distinct), r"^(-?\d+)\.0$", r"\1")
     is_truth = tf.strings.regex_full_match(values, "(?i)true|false")
     values = tf.gather(tf.where(is_truth, tf.strings.lower(values), values), places)
     return tf.RaggedTensor.from_row_splits(values, tf.range(tf.size(values, tf.int64) + 1), False)

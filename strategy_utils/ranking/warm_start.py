@@ -5,6 +5,7 @@ import hashlib
 import io
 import itertools
 import os
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ class WarmStart:
       digest: Tells whether a resumed run still starts from the same model.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, given: Collection[str] = ()) -> None:
+        """`given`: the flags that were given, which count even at their default values."""
         self._source = source = str(settings.init_from)
         folder, description = export.find(source)
         own = settings.model_dir and os.path.join(
@@ -73,8 +75,8 @@ class WarmStart:
         for array in (*state.values(), self._table):
             digest.update(array.tobytes())
         self.digest = digest.hexdigest()
-        self.settings = self._merged(settings, description["settings"])
-        roles = {role: getattr(self.settings, role) or getattr(Settings, role) for role in ROLES}
+        self.settings = self._merged(settings, description["settings"], given)
+        roles = self.settings.roles
         self.schema = dataclasses.replace(schema, label=self.settings.label_feature, **roles)
         self.schema.check_roles()
         self.encoding = Encoding(
@@ -125,11 +127,13 @@ class WarmStart:
             places = [own + start for own, start in zip(rows, self.encoding.offsets, strict=False)]
             model.embedding.set_weights([self._table[np.concatenate(places)]])
 
-    def _merged(self, settings: Settings, stored: dict[str, Any]) -> Settings:
+    def _merged(
+        self, settings: Settings, stored: dict[str, Any], given: Collection[str]
+    ) -> Settings:
         then: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
         }
-        names = (*ROLES, *_NAMES, *_SHAPE)
+        names = [name for name in (*ROLES, *_NAMES, *_SHAPE) if name not in given]
         inherited = {n: then[n] for n in names if getattr(settings, n) == getattr(Settings, n)}
         for name in _FEATURES:
             if set(getattr(settings, name)) == set(then[name]):

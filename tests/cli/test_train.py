@@ -197,6 +197,17 @@ def test_a_feature_of_letor_text_is_a_baseline_by_its_number(trained, capsys):
     assert re.search(f"feature 2\n.*\n.*\n  ndcg_10  {expected:.4f} ", capsys.readouterr().out)
 
 
+def test_a_baseline_may_be_a_feature_that_num_features_left_out(tmp_path, capsys):
+    lines = (f"{n % 2} qid:{n // 2} 1:{n} 2:{1 - n % 2} 3:1 4:{n % 2}\n" for n in range(8))
+    (tmp_path / "data").write_text("".join(lines))
+    model, data = f"--model_dir={tmp_path}/model", f"input_pattern={tmp_path}/data"
+    assert main(["train", model, f"--train_{data}", "--num_features=1", "--num_epochs=1"]) == 0
+    assert main(["evaluate", model, f"--{data}", "--baseline_feature=4"]) == 0
+    assert "feature 4\n  ndcg_1   1.0000" in capsys.readouterr().out
+    assert main(["evaluate", model, f"--{data}", "--baseline_feature=bm25"]) == 2
+    assert "LETOR text has no names" in capsys.readouterr().err
+
+
 def test_one_high_index_adds_one_input_to_the_model(trained, tmp_path):
     (tmp_path / "wide").write_text((trained / "test.txt").read_text() + " 20000:1\n")
     flags = [f"--train_input_pattern={tmp_path}/wide", f"--model_dir={tmp_path}/model"]

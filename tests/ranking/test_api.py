@@ -167,6 +167,13 @@ def test_a_baseline_may_be_a_column_that_the_model_never_saw(trained):
     assert report["systems"][1]["ndcg_10"]["mean"] == pytest.approx(1)
 
 
+def test_lists_may_be_formed_by_a_column_that_is_also_a_feature(trained):
+    frame = TEST.with_columns(pl.col(PRICE).ceil() * 1000)
+    by_price = frame.with_columns(qid=PRICE)
+    report = ranking.evaluate(trained, frame, query_column=PRICE, baseline_feature=PRICE)
+    assert report == ranking.evaluate(trained, by_price, baseline_feature=PRICE)
+
+
 @pytest.mark.stack
 def test_no_metric_depends_on_the_order_of_rows(trained):
     """Twins that the model cannot tell apart must tie, wherever they are in a batch."""
@@ -182,7 +189,8 @@ def test_no_metric_depends_on_the_order_of_rows(trained):
 
 
 def test_importance_finds_the_columns_that_matter(trained):
-    rows = ranking.evaluate(trained, TEST, importance=True)["importance"]
+    one_cell_differs = pl.concat([TEST[:-1], TEST[-1:].with_columns(query=pl.lit("buy"))])
+    rows = ranking.evaluate(trained, one_cell_differs, importance=True)["importance"]
     assert {row["column"] for row in rows[:3]} == {"item", "query", "title"}
     assert {row["column"] for row in rows[3:]} == {PRICE, "vector"}
     assert min(row["low"] for row in rows[:3]) > 0.02 > max(abs(row["mean"]) for row in rows[3:])
@@ -244,6 +252,7 @@ def test_tomorrow_starts_from_today_and_takes_in_new_ids(trained, tmp_path):
     ("flags", "cause"),
     [
         ({"hidden_layer_dims": "8,8"}, "has --hidden_layer_dims=16,"),
+        ({"hidden_layer_dims": "256,64"}, "has --hidden_layer_dims=16,"),  # The default.
         ({"text_columns": ["title"]}, "has --text_columns=query,title,"),
         ({"ignore_columns": [PRICE]}, "a feature of --init_from"),
         ({"position_column": "rank"}, "no column 'rank'"),
@@ -261,7 +270,8 @@ def test_a_start_that_does_not_fit_is_refused(trained, tmp_path, flags, cause):
     assert not (tmp_path / "model").exists()
 
 
-def test_weights_decide_between_lists_that_contradict_each_other(tmp_path):
+@pytest.mark.parametrize("in_side_file", [False, True])
+def test_weights_decide_between_lists_that_contradict_each_other(tmp_path, in_side_file):
     """The only feature is a category. A quarter of the lists weigh nine times as much."""
     heavy = np.arange(128) // 2 % 4 == 0
     first = np.arange(128) % 2 == 0
@@ -269,6 +279,13 @@ def test_weights_decide_between_lists_that_contradict_each_other(tmp_path):
     frame = pl.DataFrame(columns | {"w": 1 + 8 * heavy})
     roles = {"weight_column": "w", "categorical_columns": "first"}
     flags = {"train_input_pattern": frame, "test_input_pattern": frame, "num_epochs": 8}
+    if in_side_file:
+        frame.write_csv(tmp_path / "log")
+        np.savetxt(tmp_path / "log.weight", frame["w"])
+        flags["train_input_pattern"], roles["ignore_columns"] = (
+            tmp_path / "log",
+            roles.pop("weight_column"),
+        )
     report = ranking.train(model_dir=tmp_path, **flags, **roles, **SMALL | {"train_batch_size": 64})
     assert report["test"]["ndcg_1"] == 0.25
 
@@ -339,3 +356,12 @@ def test_constant_scores_on_trecqa_give_the_mean_over_all_orders(tmp_path):
     assert report["test"]["queries_without_relevant"] == 6
     for system in ranking.evaluate(tmp_path, path, scores=np.ones(1517))["systems"]:
         assert system["ndcg_10"]["mean"] == pytest.approx(0.55947, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["train", "validation", "checkpoints", "export"])
+def test_a_file_in_the_place_of_a_folder_is_refused_and_kept(tmp_path, name):
+    TEST.write_parquet(tmp_path / name)
+    with pytest.raises(UsageError, match=f"{name} is a file.*another --model_dir"):
+        ranking.train(model_dir=tmp_path, train_input_pattern=tmp_path / name, **ROLES)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert pl.read_parquet(tmp_path / name).equals(TEST)

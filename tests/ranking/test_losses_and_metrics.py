@@ -149,3 +149,9 @@ def test_metrics_equal_tf_rankings():
     ours.update_state(*map(tf.constant, lists()))
     for name, metric in theirs.items():
         assert float(ours.result()[name]) == pytest.approx(float(metric(*lists())), abs=1e-6)
+
+
+def test_the_released_import_paths_work():
+    from strategy_utils.ranking import measures, metrics, objectives
+
+    assert (objectives.get_loss, measures.RankingMetrics) == (get_loss, metrics.RankingMetrics)

@@ -8,7 +8,12 @@ from tests.harness import cases_fixture, on
 cases = cases_fixture("ranker")
 
 
-@on(["off", "mirrored3", "workers2", "ps"], "every_flag", core=["off"])
+@on(
+    ["off", "mirrored3", "workers2", "ps"],
+    "every_flag",
+    core=["off"],
+    slow=["mirrored3", "workers2", "ps"],
+)
 def test_every_flag_gives_one_model_on_every_synchronous_strategy(cases, setting, case):
     (alone,) = cases("off", case)
     assert alone["report"]["test"]["map"] > 0.75  # Random scores give 0.55.
@@ -67,7 +72,7 @@ def test_the_ranker_equals_keras_layers_on_the_documents_alone(cases, setting, c
         np.testing.assert_allclose(mine, reference, atol=1e-5)
 
 
-@on(["mirrored3"], "mixed_precision")
+@on(["mirrored3"], "mixed_precision", slow=["mirrored3"])
 def test_mixed_precision_follows_float32(cases, setting, case):
     ((exact, *mixed),) = cases(setting, case)
     for losses in mixed:

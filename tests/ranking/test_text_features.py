@@ -23,6 +23,8 @@ pytestmark = pytest.mark.stack
         ("東京 tower", True, ["東", "京", "tower"]),
         (" ?", True, []),
         (" New York ", False, ["New York"]),
+        ("\u3000Aldra\xa0", False, ["Aldra"]),
+        ("3.0", True, ["3"]),
         ("7.0", False, ["7"]),
         ("007", False, ["007"]),
         ("TRUE", False, ["true"]),

@@ -110,6 +110,7 @@ class Collector:
             order=order,
             query_names=ids,
             names=grouped(self._names),
+            is_unnamed=self._columns.met_text,
         )
 
     def _group(self, block: Block) -> None:

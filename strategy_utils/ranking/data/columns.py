@@ -45,7 +45,7 @@ class Columns:
         self._named: dict[str, np.ndarray] = {}
         self._all_integers: dict[str, bool] = {}  # For each ELWC feature in use.
         self._warned: set[str] = set()
-        self.has_values = False
+        self.has_values = self.met_text = False
         for name, width in schema.named:
             self._add_named(name, width)
 
@@ -120,6 +120,10 @@ class Columns:
                     f"{table} has none of the model's features, such as "
                     f"{self._schema.features[0][0]!r}. Name the columns as those."
                 )
+            present = set(map(folded, used))
+            if absent := [n for n, _ in self._schema.features if folded(n) not in present]:
+                listed = ", ".join(absent[:5]) + ", ..." * (len(absent) > 5)
+                self.warn_once(listed, f"{table} lacks the model's {listed}: taken as 0.")
             if others := ", ".join(repr(name) for name in names if folded(name) not in known):
                 self.warn_once(others, f"{table}: the model never saw {others}. Left out.")
             return used
@@ -143,6 +147,7 @@ class Columns:
 
     def slots_of_indices(self, indices: np.ndarray) -> np.ndarray:
         """The slots of a text file's indices, which go on counting through named columns."""
+        self.met_text = True
         if not (self.fixed and self._named):
             return indices
         schema = self._schema

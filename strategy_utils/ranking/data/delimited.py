@@ -82,6 +82,7 @@ class _Rows:
     def __init__(self, path: str, mark: str, width: int, row: int) -> None:
         self._path, self._mark, self._width = path, mark, width
         self._row = row  # The number of the next one, as a spreadsheet counts them.
+        self._warned = False
         cell = f'(?:{_QUOTED}|[^"{mark}]*)'
         self._well_quoted = f"^{cell}(?:[{mark}]{cell})*$"
 
@@ -121,8 +122,20 @@ class _Rows:
                 if "end of data" in str(error):
                     return rows, lines[place:]
                 cells, done = self._loosely(lines[place]), place + 1
+            if done > place + 1:
+                self._warn_if_rows(lines[place:done], self._row + len(rows))
             rows.append(self._rewritten(cells, self._row + len(rows)))
         return rows + lines[done:], []
+
+    def _warn_if_rows(self, lines: list[str], row: int) -> None:
+        """In a file that quotes nothing, a text that starts with a quote takes in later rows."""
+        if not self._warned and all(line.count(self._mark) == self._width - 1 for line in lines):
+            self._warned = True
+            log.warning(
+                "%s, row %d: a quoted cell runs over %d lines that each look like a row. They are "
+                'read as one. If they are rows, quote their cells, and write a quote inside as "".',
+                *(self._path, row, len(lines)),
+            )
 
     def _loosely(self, line: str) -> list[str]:
         """A line with more after a closing quote: spaces, or text that merely starts with one."""

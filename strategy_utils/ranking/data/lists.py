@@ -37,6 +37,7 @@ class Lists:
       token_offsets: Where each column's rows start in that table, and where the last end.
       order: `positions`, unless the documents are in input order.
       query_names, names: What the input calls the queries and the documents.
+      is_unnamed: Whether some of the input was text, whose features have only numbers.
     """
 
     schema: Schema
@@ -53,6 +54,7 @@ class Lists:
     order: np.ndarray | None = None
     query_names: RaggedSpool | None = None
     names: RaggedSpool | None = None
+    is_unnamed: bool = False
 
     def __post_init__(self) -> None:
         self.starts = np.cumsum(self.sizes) - self.sizes

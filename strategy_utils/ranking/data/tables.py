@@ -18,7 +18,9 @@ from strategy_utils.ranking.data.schema import folded
 _WORDS = {"true": "1", "false": "0"} | dict.fromkeys(
     ("", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n"), "nan"
 )
+_INDEX_OF_PANDAS = re.compile(r"Unnamed: [\d.]+|__index_level_\d+__")
 _TOTALS = ("total", "totals", "grand total", "sum")
+_MISSING_QUERIES = ["NULL", "\\N", "None", "NaN", "nan", "NA", "N/A", "#N/A", "<NA>"]
 _LIST_WITHOUT_QUERY = 1000  # Rows, when they are only to be scored.
 
 
@@ -66,7 +68,11 @@ class _Reader:
             if columns.fixed and folded(name) not in self._places:
                 raise self._absent(name, "the training data has")
         taken = {folded(name) for _, name in self._schema.roles}
+        taken -= {folded(name) for name, _ in self._schema.named if columns.fixed}
         others = [table.header[p].strip() for name, p in self._places.items() if name not in taken]
+        for name in list(filter(_INDEX_OF_PANDAS.fullmatch, others)):
+            columns.warn_once(name, f"{table.name}: {name!r} is pandas's index, and is left out.")
+            others.remove(name)
         self._numeric = sorted(columns.admit_table(table.name, others), key=natural_order)
 
     def block(self, chunk: Chunk) -> Block:
@@ -86,7 +92,7 @@ class _Reader:
         self._warn_of_unnamed(chunk.frame)
         queries: list[QueryKey]
         if schema.query_column:
-            queries = list(cells(schema.query_column).keys())
+            queries = list(cells(schema.query_column).keys(self._columns.warn_once))
         else:
             queries = [(self._table.name, n) for n in (chunk.rows // _LIST_WITHOUT_QUERY).tolist()]
         labels = numbers(schema.label_column) if self._columns.labelled else None
@@ -141,11 +147,15 @@ class _Cells:
         """As text. The items of a list are joined by spaces, and a missing value is empty."""
         return self._text().cast(pl.Binary).to_list()
 
-    def keys(self) -> list[bytes]:
+    def keys(self, warn_once: Callable[[str, str], None]) -> list[bytes]:
         """As query ids."""
         text = self._text()
         if (text == "").any():
             raise self._error((text == "").arg_max(), "the cell is empty. Each row needs a query.")
+        if (unsure := text.is_in(_MISSING_QUERIES)).any():
+            row = unsure.arg_max() or 0
+            message = f"the rows with the query {text[row]!r} form one list. If that means none,"
+            warn_once("<no query>", f"{self._where(row)}: {message} remove them.")
         if text[-1].lower() in _TOTALS and (text == text[-1]).sum() == 1:
             where, name = self._where(len(text) - 1), text[-1]
             log.warning(

@@ -106,6 +106,10 @@ def test_spellings_give_the_clean_result(write, caplog, monkeypatch, data, block
         (b"Clicks, March 3: all shops\n\n" + CLEAN, "the header is in row 3"),
         (b"sep=;\n" + written(delimiter=";"), "the header is in row 2"),
         (written([[n or "", *row] for n, row in enumerate(ROWS)]), "column 1 has no name"),
+        *(
+            (written([[n or name, *row] for n, row in enumerate(ROWS)]), "is pandas's index")
+            for name in ("Unnamed: 0", "__index_level_0__")
+        ),
     ],
 )
 def test_a_title_or_an_index_is_left_out_with_a_warning(write, caplog, data, warning):
@@ -116,6 +120,17 @@ def test_a_title_or_an_index_is_left_out_with_a_warning(write, caplog, data, war
 def test_a_row_of_sums_is_named(write, caplog):
     read_lists(write(CLEAN + b"Total,3,-2.5,2,10,,\n"), **ROLES)
     assert "row 5 is read as the query 'Total'" in caplog.text
+
+
+def test_rows_without_a_query_that_form_a_list_are_named(write, caplog):
+    assert read_lists(write(b"qid,label,f\n1,0,2\nNULL,1,1\nNULL,0,3\n")).sizes.tolist() == [1, 2]
+    assert "row 3: the rows with the query 'NULL' form one list" in caplog.text
+
+
+def test_rows_that_a_stray_quote_takes_in_are_named(write, caplog):
+    data = b'qid\tlabel\ttitle\n1\t1\t"Best TV\n1\t0\tlamp\n2\t1\tMonitor 27"\n'
+    read_lists(write(data), text_columns=("title",))
+    assert "row 2: a quoted cell runs over 3 lines that each look like a row" in caplog.text
 
 
 def typed():
@@ -246,10 +261,12 @@ def test_a_models_columns_are_required_and_others_left_out(write, caplog):
             read_lists(typed().drop(name), schema=schema)
 
 
-def test_a_table_may_hold_the_features_of_letor_text(write):
+def test_a_table_may_hold_the_features_of_letor_text(write, caplog):
     text = read_lists(write(b"1 qid:1 1:2 2:3\n0 qid:1 2:4\n"))
     table = write(b"custom_features_2,qid,label,Custom_Features_1\n3,1,1,2\n4,1,0,\n")
     assert read_lists(table, schema=text.schema).digest == read_lists(table).digest == text.digest
+    read_lists(write(b"qid,label,custom_features_1\n1,1,2\n"), schema=text.schema)
+    assert "lacks the model's custom_features_2: taken as 0" in caplog.text
     with pytest.raises(InputError, match="none of the model's features"):
         read_lists(write(b"qid,label,x\n1,1,2\n"), schema=text.schema)
 
