@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import runpy
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -189,6 +191,20 @@ def test_bad_cluster_is_a_finding(host, run):
     assert finding["id"] == "cluster-invalid"
     assert "out of range" in finding["cause"]
     assert finding["fix"].startswith("Use an index")
+
+
+def test_what_a_real_driver_and_bus_gave(host, capsys):
+    recorded = Path(__file__).parent / "h200"
+    host.smi(f"exec /bin/cat '{recorded / 'nvidia-smi.csv'}'")
+    for line in (recorded / "pci.txt").read_text().splitlines():
+        host.pci(*line.split()[1:])
+    found = machine.read_machine()
+    assert (found.pci_gpus, found.smi_error, machine.has_tpu()) == (1, None, False)
+    host.tensorflow()
+    cli.main(["doctor"])
+    out = capsys.readouterr().out
+    assert "GPU 0     NVIDIA H200, compute capability 9.0, driver 580.178.04\n" in out
+    assert re.findall(r"problem \[(.+)\]", out) == ["cuda-libraries-missing"]
 
 
 def test_old_nvidia_smi_has_no_compute_capability(host):
