@@ -3,6 +3,7 @@
 Run as `python -m benchmarks.checkpoints [pause|large_model|large_table]`.
 """
 
+import functools
 import pickle
 import statistics
 import sys
@@ -10,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import strategy_utils as su
 from tests.harness import program, run, under
 
 
@@ -21,25 +23,48 @@ def result_of(setting, module, case, *launch_flags):
     return result
 
 
-def pause():
+def timings():
+    """On two workers with 200 MB of weights: median seconds, as the chief sees them."""
+    strategy = su.get_strategy("auto")
     import tensorflow as tf
 
     from strategy_utils.runtime.jobs import job_of
+    from strategy_utils.training import consistency
     from strategy_utils.training.checkpoint import files, saver
 
-    weights, times = [tf.Variable(tf.random.normal([5000, 1000])) for _ in range(10)], []
+    with su.strategy_scope(strategy):
+        wide = [tf.keras.layers.Dense(2236, use_bias=False) for _ in range(10)]
+        model = tf.keras.Sequential([tf.keras.Input((2236,)), *wide])
+        model.compile()
+    job, weights = job_of(strategy), [weight.value for weight in model.weights]
+
+    def update():
+        for weight in weights if job.context.is_chief else ():
+            weight.values[0].assign_sub(nothing)
+
+    def seconds(*actions):
+        job.communicator.all_gather_object("timing")
+        start = time.perf_counter()
+        return [action() or time.perf_counter() - start for action in actions]
+
+    nothing, times = tf.zeros(weights[0].shape), []
     with tempfile.TemporaryDirectory() as folder:
-        writer = saver.Saver(files.Checkpoints(folder), job_of(None), None)
-        for step in range(7):
-            start = time.perf_counter()
-            writer.save(step, 0, {"weights": weights}, [])
-            for weight in weights:  # A step's update, which must copy what the writer still holds.
-                weight.assign_add(weight)
-            stopped = time.perf_counter() - start
-            writer.wait()
-            times.append((stopped, time.perf_counter() - start))
-    stopped, written = map(statistics.median, zip(*times, strict=True))
-    print(f"200 MB: training stops for {stopped:.2f} s of a write of {written:.2f} s")
+        writer = saver.Saver(files.Checkpoints(folder), job, None)
+        writer.watch(weights, [])
+        for step in range(9):
+            save = functools.partial(writer.save, step, 0, {"weights": weights}, [])
+            # The update after a save must copy what the writer still holds.
+            _, stopped, _ = seconds(save, update, writer.wait)
+            _, written = seconds(save, writer.wait)
+            (compared,) = seconds(functools.partial(consistency.compare_weights, job, model))
+            times.append((stopped - seconds(update)[0], written, compared))
+    return [statistics.median(each) for each in zip(*times, strict=True)]
+
+
+def pause():
+    stopped, written, compared = su.launch(timings)
+    print(f"200 MB: training stops for {stopped:.2f} s, and the write takes {written:.2f} s")
+    print(f"200 MB: comparing two workers' weights takes {compared:.2f} s")
 
 
 def large_model():

@@ -1,4 +1,4 @@
-"""Random kills and preemptions, and the time that each kind of fault takes to be reported.
+"""Random kills, preemptions and mishaps, and the time that a fault takes to be reported.
 
 Run as `python -m benchmarks.faults [trials|reports]`.
 """
@@ -31,28 +31,75 @@ for number in range(10**9):
 PATIENCE = 150
 
 
-def trial(seed, folder):
-    """One fault, at a random moment of start-up, training or saving. Returns the result.
+def two_workers(command, restarts=0):
+    return under("workers2", command, f"--max_restarts={restarts}")
 
-    Every fourth trial begins with what a kill in the middle of a write has left.
+
+# Each mishap befalls a job that was stopped before `step`, and the job is then run to its end.
+
+
+def kill_in_mid_write(command, step, model_dir):
+    run(two_workers([*command, f"--kill_in_save={step}"]), 1)
+    assert (model_dir / "checkpoints/partial.tmp").exists()
+    run(two_workers(command))
+
+
+def flags_that_differ(command, step, model_dir):
+    output = run(two_workers([*command, "--checkpoint_steps=4,5"]), 1)
+    assert "checkpoint_steps: worker 0 has 4, worker 1 has 5" in output
+    run(two_workers(command))
+
+
+def nan_in_the_data(command, step, model_dir):
+    assert "NaN or infinite between steps" in run(two_workers([*command, "--nan"]))
+    run(two_workers(command))
+
+
+def full_disk(command, step, model_dir):
+    assert "could not be saved" in run(two_workers(["prlimit", "--fsize=16384", *command]))
+    run(two_workers(command))
+
+
+def stalled_callback(command, step, model_dir):
+    output = run(two_workers([*command, f"--fault=WAIT,1,{step}", "--stall_timeout=30"], 1))
+    assert "the others wait for worker 1" in output
+
+
+def second_job(command, step, model_dir):
+    with Process(two_workers([*command, f"--fault=WAIT,1,{step}"])) as job:
+        job.wait_for(f"step {step} done")
+        assert "Another job is training" in run(under("off", command), 1)
+        Path(f"{model_dir}.go").touch()
+        assert job.wait(PATIENCE) == 0, job.output[-4000:]
+
+
+MISHAPS = (
+    *(None, kill_in_mid_write, flags_that_differ, nan_in_the_data),
+    *(None, kill_in_mid_write, full_disk, stalled_callback, second_job),
+)
+
+
+def trial(seed, folder):
+    """A signal at a random moment of start-up, training or saving. Returns the job's result.
+
+    Either `launch` restarts the job, or an operator does and a mishap follows.
     """
-    chance = random.Random(seed)
+    chance, mishap = random.Random(seed), MISHAPS[seed % len(MISHAPS)]
     number, victim = chance.choice([signal.SIGKILL, signal.SIGTERM]), chance.randrange(2)
-    step, delay = chance.randrange(-4, 44), chance.uniform(0, 0.2)
-    flags = [f"--model_dir={folder}/model{seed}", f"--result={folder}/result{seed}"]
-    if seed % 4 == 0:
-        with Process(under("workers2", [*JOB, *flags, "--kill_in_save=8"])) as job:
-            assert job.wait(PATIENCE) != 0
-        step = max(step, 9)
-    with Process(under("workers2", [*JOB, *flags], "--max_restarts=1")) as job:
+    step, delay = chance.randrange(-4, 28 if mishap else 44), chance.uniform(0, 0.2)
+    model_dir, result = folder / f"model{seed}", folder / f"result{seed}"
+    command = [*JOB, f"--model_dir={model_dir}", f"--result={result}"]
+    with Process(two_workers(command, int(not mishap))) as job:
         job.wait_for(f"step {step} done" if step > 0 else "Cluster from")
         time.sleep(delay)
         job.task("worker", victim).send_signal(number)
-        assert job.wait(PATIENCE) == 0, job.output[-4000:]
+        assert bool(job.wait(PATIENCE)) == bool(mishap), job.output[-4000:]
         job.assert_nothing_left()
-        restarted = "Restarting" in job.output
-    print(f"Trial {seed}: {number.name} to worker {victim} after step {max(step, 0)}, {restarted=}")
-    return pickle.loads((folder / f"result{seed}").read_bytes())
+    if mishap:
+        mishap(command, chance.choice([40, 44]), model_dir)
+    then = mishap.__name__.replace("_", " ") if mishap else "a restart by launch"
+    print(f"Trial {seed}: {number.name} to worker {victim} after step {max(step, 0)}, then {then}")
+    return pickle.loads(result.read_bytes())
 
 
 def trials():
@@ -60,12 +107,12 @@ def trials():
         folder = Path(name)
         run(under("workers2", [*JOB, f"--result={folder}/whole"]))
         whole = pickle.loads((folder / "whole").read_bytes())
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(3) as pool:
             results = list(pool.map(lambda seed: trial(seed, folder), range(20)))
     for key, values in whole.items():
         worst = max(np.abs(np.subtract(result[key], values)).max() for result in results)
         print(f"{key}: largest difference over {len(results)} trials {worst:.1e}")
-        assert worst <= 1e-6
+        assert worst <= (0 if key == "weights" else 1e-6)
 
 
 def report(command, number):

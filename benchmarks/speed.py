@@ -4,10 +4,12 @@ Run from the repository root as `python -m benchmarks.speed`, after `make stacks
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,6 +22,7 @@ from strategy_utils.bench.report import environment
 from tests.ranking.data import writers
 
 CLUSTERS = {"Two workers": ["--workers=2"], "Parameter server": ["--workers=2", "--ps=1"]}
+note = functools.partial(print, file=sys.stderr)  # For figures that are not rows of the table.
 
 
 def python(stack, *arguments, **variables):
@@ -67,7 +70,7 @@ def one_device(folder):
             yield work, "Keras 3, defaults", ms["ours"], ms["keras 1"], "ms"
         yield work, "Keras 3, tuned", best(ms, "ours"), best(ms, "keras"), "ms"
         yield work, "bare loop", best(ms, "ours"), best(ms, "floor"), "ms"
-        print(f"{work}, ms a step:", {name: round(v, 2) for name, v in ms.items()})
+        note(f"{work}, ms a step:", {name: round(v, 2) for name, v in ms.items()})
 
 
 def clusters(folder):
@@ -86,25 +89,34 @@ def clusters(folder):
                     "ms",
                 )
             else:
-                print(f"Cost model, {model}:", {name: round(v, 2) for name, v in ms.items()})
+                note(f"Cost model, {model}:", {name: round(v, 2) for name, v in ms.items()})
 
 
 def custom(folder):
     models = "--models=custom loss,custom loss with per_example,custom step"
+    models += ",custom step without metrics"
     results = measured(folder, "keras2", "workloads", models, launch=CLUSTERS["Two workers"])
     for model, ms in results.items():
         yield f"Two workers, {model}", "tf-keras, tuned", ms["ours"], best(ms, "keras"), "ms"
 
 
 def tables(folder):
-    for cluster, launch in {"One device": (), **CLUSTERS}.items():
-        stock = [] if launch else ["--stock"]  # Keras 3 runs on no cluster.
-        ms = measured(folder, "current", "tables", *stock, launch=launch)
-        print(f"{cluster}, ms a step:", {name: round(v, 2) for name, v in ms.items()})
-        if stock:
-            work, ours = "One device, 1,000,000 rows", ms["Embedding, Adagrad, 1000000"]
+    two_servers = ["--workers=2", "--ps=2"]
+    places = {"One device": (), "Two workers": ["--workers=2"], "Two ps tasks": two_servers}
+    for place, launch in places.items():
+        found = measured(folder, "current", "tables", "--rounds=7", launch=launch)
+        for unit, values in found.items():
+            note(f"{place}, {unit} a step:", {name: round(v, 2) for name, v in values.items()})
+        if not launch:
+            ms, work = found["ms"], "One device, 1,000,000 rows"
+            ours = ms["Embedding, Adagrad, 1000000"]
             yield work, "Keras 3, defaults", ours, ms["stock"], "ms"
-            yield work, "bare loop", ours, ms["floor"], "ms"
+            yield work, "bare loop", ours, ms["floor, 1000000"], "ms"
+    ms = measured(folder, "keras2", "tables", "--rounds=7", "--partitioned", launch=two_servers)[
+        "ms"
+    ]
+    work = "Two ps tasks, 1,000,000 rows"
+    yield work, "tf-keras, partitioned and tuned", ms["ours"], best(ms, "keras"), "ms"
 
 
 def whole_jobs(folder, repeats=3):
@@ -125,7 +137,7 @@ def whole_jobs(folder, repeats=3):
         record = json.loads((folder / "record.json").read_text())
         step = record["seconds"] / record["examples"] * 32 * 1000
         runs.append((step, float(output.split("ms a step:")[1]), seconds, theirs))
-        print("ELWC, ms a step and seconds a job:", [round(value, 2) for value in runs[-1]])
+        note("ELWC, ms a step and seconds a job:", [round(value, 2) for value in runs[-1]])
     medians = [statistics.median(values) for values in zip(*runs, strict=True)]
     yield "Ranker from ELWC, a step", "TF-Ranking's pipeline", *medians[:2], "ms"
     yield "Ranker from ELWC, whole job", "TF-Ranking's pipeline", *medians[2:], "s"
@@ -165,14 +177,15 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--chart", help="a PNG file")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        rows = [row for name in args.parts for row in parts[name](Path(folder))]
     print(json.dumps(environment()))
     print("| Work | Peer | Ours | Peer's | Ratio |\n|---|---|--:|--:|--:|")
-    for work, peer, ours, theirs, unit in rows:
-        print(
-            f"| {work} | {peer} | {ours:.2f} {unit} | {theirs:.2f} {unit} | {theirs / ours:.2f}x |"
-        )
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for row in (row for name in args.parts for row in parts[name](Path(folder))):
+            work, peer, ours, theirs, unit = row
+            times = f"{ours:.2f} {unit} | {theirs:.2f} {unit}"
+            print(f"| {work} | {peer} | {times} | {theirs / ours:.2f}x |", flush=True)
+            rows.append(row)
     if args.chart:
         chart(rows, args.chart)
 

@@ -34,13 +34,33 @@ def own_loss(y, logits):
 
 
 class OwnStep(keras.Sequential):
+    """It logs what the stock step does: the mean loss and the compiled metrics."""
+
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            logits = self(x, training=True)
+            loss = self.compute_loss(x, y, logits)
+        self.descend(tape, loss)
+        return self.compute_metrics(x, y, logits, None)
+
+    def descend(self, tape, loss):
+        weights = self.trainable_weights
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+
+class StepWithoutMetrics(OwnStep):
+    """Under tf-keras it needs one all-reduce, and logs the first replica's part of the loss."""
+
     def train_step(self, data):
         x, y = data
         with tf.GradientTape() as tape:
             loss = tf.nn.compute_average_loss(own_loss(y, self(x, training=True)))
-        weights = self.trainable_weights
-        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        self.descend(tape, loss)
         return {"loss": loss}
+
+
+KINDS = {"custom step": OwnStep, "custom step without metrics": StepWithoutMetrics}
 
 
 def ranking_lists(count):
@@ -71,8 +91,7 @@ def build(name, strategy, steps_per_execution=1, jit_compile=False):
         else:
             hidden = [layers.Conv2D(n, 3, 2, activation="relu") for n in (16, 32)]
             hidden.append(layers.Flatten())
-        kind = OwnStep if name == "custom step" else keras.Sequential
-        model = kind([keras.Input(shape), *hidden, layers.Dense(10)])
+        model = KINDS.get(name, keras.Sequential)([keras.Input(shape), *hidden, layers.Dense(10)])
         loss = {
             "custom loss": own_loss,
             "custom loss with per_example": su.per_example(lambda y, z: own_loss(y, z)),
