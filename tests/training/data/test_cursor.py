@@ -64,9 +64,12 @@ def test_going_on_from_any_place_reads_what_would_have_followed(name, is_saved):
 @pytest.mark.parametrize("name", ["dataset", "unknown length"])
 def test_a_place_without_a_saved_iterator_is_found_and_can_then_be_saved(name):
     whole = read(started(name, False), 8)
-    cursor = started(name, True, [], 1)
-    assert read(cursor, 1) == whole[1:2]
-    assert read(started(name, True, [], 2, cursor.get_state(job_of(None))), 6) == whole[2:]
+    cursor = started(name, True, [], 2)  # Far enough for the iterator to begin with a `skip`.
+    assert read(cursor, 1) == whole[2:3]
+    state = cursor.get_state(job_of(None))
+    assert read(started(name, True, [], 3, state), 5) == whole[3:]
+    # Reading the pass again would give those batches too, but not from a wrong position.
+    assert read(started(name, True, [], 1, state), 1) == whole[3:4]
 
 
 def test_a_place_after_the_last_batch_of_a_pass_still_has_a_sample():
