@@ -135,7 +135,7 @@ def no_lost_update(c):
 
 
 def beyond_2_gb(c):
-    x = np.ones((2200, 250_000), "float32")
+    x = np.zeros((2200, 250_000), "float32")  # Zeros take no memory until they are copied.
     y = np.arange(len(x), dtype="float32")[:, None] % COUNT
 
     def make():
@@ -143,8 +143,8 @@ def beyond_2_gb(c):
         return keras.Sequential([keras.Input(x.shape[1:]), first, layers.Dense(1)])
 
     model = compiled(c, make, metrics=lambda: [Seen()])
-    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(20)
-    runs = c.fit(model, x, y, batch_size=20), c.fit(model, dataset)
+    runs = [c.fit(model, x, y, batch_size=20)]
+    runs.append(c.fit(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(20)))
     return [history.history["seen"][0].sum() for history in runs]
 
 
