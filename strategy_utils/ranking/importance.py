@@ -32,8 +32,8 @@ def importances(scorer: Scorer, lists: Lists, labels: np.ndarray) -> list[dict[s
             own = places.get(name, [0])
             original = column[:, own]
             if (original != original[0]).any():
-                for _ in range(REPEATS):
-                    column[:, own] = _shuffled(original, batch.sizes, random)
+                for shuffled in _shuffles(original, batch.sizes, random):
+                    column[:, own] = shuffled
                     fall[queries] += (before - batch.quality()) / REPEATS
                 column[:, own] = original
     rows: list[dict[str, Any]] = [
@@ -66,9 +66,14 @@ def _batches(lists: Lists, width: int, random: np.random.Generator) -> Iterator[
     return iter(np.array_split(order, min(count, len(lists))))
 
 
-def _shuffled(values: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Within each list, or among the lists if the column describes the query."""
+def _shuffles(
+    values: np.ndarray, sizes: np.ndarray, random: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """`REPEATS` of them: within each list, or among the lists if the column describes the query."""
     owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
-    if describes_query(np.split(values, starts[1:])):
-        return random.permutation(values[starts])[owners]
-    return values[np.argsort(owners + random.random(len(owners)))]
+    is_of_query = describes_query(np.split(values, starts[1:]))
+    for _ in range(REPEATS):
+        if is_of_query:
+            yield random.permutation(values[starts])[owners]
+        else:
+            yield values[np.argsort(owners + random.random(len(owners)))]
