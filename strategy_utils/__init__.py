@@ -14,47 +14,30 @@ from strategy_utils.errors import (
     StrategyUtilsError,
     UsageError,
 )
+from strategy_utils.runtime.names import MIRRORED_STRATEGY, MWMS_STRATEGY, PS_STRATEGY, TPU_STRATEGY
+from strategy_utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from strategy_utils.api.functions import evaluate, fit, predict
     from strategy_utils.embedding.layer import ShardedEmbedding
     from strategy_utils.flags import define_flags, get_strategy_from_flags
-    from strategy_utils.launching.function import launch
+    from strategy_utils.launcher.function import launch
     from strategy_utils.outputs import get_output_filepath, is_chief, output_path
-    from strategy_utils.strategies import (
-        NullContextManager,
-        get_strategy,
-        patch_tensorflow_ranking,
-        strategy_scope,
-    )
-    from strategy_utils.training.evaluate import evaluate
-    from strategy_utils.training.fit import fit
-    from strategy_utils.training.predict import predict
-    from strategy_utils.training.replicas.known import per_example
-    from strategy_utils.training.replicas.replica import all_gather, own_rows
-
-__version__ = "0.1.0"
-
-MIRRORED_STRATEGY = "MirroredStrategy"
-MWMS_STRATEGY = "MultiWorkerMirroredStrategy"
-TPU_STRATEGY = "TPUStrategy"
-PS_STRATEGY = "ParameterServerStrategy"
+    from strategy_utils.strategies import NullContextManager, get_strategy, strategy_scope
+    from strategy_utils.tf_ranking import patch_tensorflow_ranking
+    from strategy_utils.training.planning.known import per_example
+    from strategy_utils.training.replica import all_gather, own_rows
 
 _MODULES = {
+    "api.functions": ["evaluate", "fit", "predict"],
     "embedding.layer": ["ShardedEmbedding"],
     "flags": ["define_flags", "get_strategy_from_flags"],
-    "launching.function": ["launch"],
+    "launcher.function": ["launch"],
     "outputs": ["get_output_filepath", "is_chief", "output_path"],
-    "strategies": [
-        "NullContextManager",
-        "get_strategy",
-        "patch_tensorflow_ranking",
-        "strategy_scope",
-    ],
-    "training.evaluate": ["evaluate"],
-    "training.fit": ["fit"],
-    "training.predict": ["predict"],
-    "training.replicas.known": ["per_example"],
-    "training.replicas.replica": ["all_gather", "own_rows"],
+    "strategies": ["NullContextManager", "get_strategy", "strategy_scope"],
+    "tf_ranking": ["patch_tensorflow_ranking"],
+    "training.planning.known": ["per_example"],
+    "training.replica": ["all_gather", "own_rows"],
 }
 
 __all__ = [

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from strategy_utils import hooks
+from strategy_utils.bench.trial import Trial
 from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.names import alone_in_cluster, short_name
@@ -63,8 +63,8 @@ def strategy_arguments(flag_values: flags.FlagValues) -> dict[str, Any]:
     }
     if _ALIAS in flag_values and flag_values[_ALIAS].present:
         values["strategy"] = flag_values[_ALIAS].value
-    if benchmark := hooks.benchmark():
-        values = benchmark.strategy_flags(values)
+    if trial := Trial.from_environment():
+        values = trial.strategy_flags(values)
     values["strategy"] = name = short_name(values["strategy"] or None)
     if values["tpu"] and name not in ("tpu", "auto"):
         raise UsageError(f"--tpu={values['tpu']} does not apply to the {name} strategy.")

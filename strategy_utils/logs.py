@@ -2,6 +2,9 @@
 
 import logging
 import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 log = logging.getLogger("strategy_utils")
 
@@ -21,3 +24,14 @@ class _UnlessConfigured(logging.Handler):
 log.addHandler(_UnlessConfigured())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+_said: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def not_yet_said(model: object, messages: Iterable[str]) -> list[str]:
+    """Those of the messages that are new for this model. From now on they are not."""
+    said = _said.setdefault(model, set())
+    new = [message for message in messages if message not in said]
+    said.update(new)
+    return new

@@ -12,12 +12,14 @@ import tensorflow as tf
 from rich.console import Console
 from rich.table import Table
 
-import strategy_utils as su
 from strategy_utils._compat import distribute
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils.api.functions import evaluate, fit, predict
+from strategy_utils.embedding.layer import ShardedEmbedding
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.strategies import strategy_scope
 
 keras, layers = tf.keras, tf.keras.layers
 _VALUES = 1 << 22  # In the timed all-reduce.
@@ -34,7 +36,7 @@ _CASES: dict[str, tuple[Callable[[], list[Any]], Any]] = {
         "mse",
     ),
     "Embedding": (lambda: [layers.Embedding(9, 4), layers.Flatten()], "mse"),
-    "ShardedEmbedding": (lambda: [su.ShardedEmbedding(9, 4), layers.Flatten()], "mse"),
+    "ShardedEmbedding": (lambda: [ShardedEmbedding(9, 4), layers.Flatten()], "mse"),
     "A loss over the whole batch": (lambda: [layers.Dense(8, "tanh")], _largest_errors),
 }
 
@@ -74,7 +76,7 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
         case: str, epochs: int = 2, is_reference: bool = False, **saving: Any
     ) -> np.ndarray:
         middle, loss = _CASES[case]
-        with su.strategy_scope(None if is_reference else strategy):
+        with strategy_scope(None if is_reference else strategy):
             model = keras.Sequential([keras.Input((3,)), *middle(), layers.Dense(1)])
             model.compile(keras.optimizers.SGD(0.01), loss, jit_compile=False)
         start = np.random.default_rng(1)
@@ -90,8 +92,8 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
             loss = model.fit(x, y, size, **options).history["loss"][-1]
             found = [loss, model.evaluate(x, y, size, 0), model.predict(x, size, 0)]
         else:
-            loss = su.fit(model, x, y, size, **options, **saving).history["loss"][-1]
-            found = [loss, su.evaluate(model, x, y, size, 0), su.predict(model, x, size, 0)]
+            loss = fit(model, x, y, size, **options, **saving).history["loss"][-1]
+            found = [loss, evaluate(model, x, y, size, 0), predict(model, x, size, 0)]
         return np.concatenate([np.ravel(each) for each in (*found, *model.get_weights())])
 
     with tf.device("/device:CPU:0"):

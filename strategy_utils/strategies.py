@@ -1,14 +1,13 @@
 """From a name to a `tf.distribute.Strategy`."""
 
-import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
-import strategy_utils
-from strategy_utils import hooks
-from strategy_utils._compat import dispatch
+from strategy_utils._patches import model_dispatch
+from strategy_utils.api import model_methods
 from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
@@ -95,35 +94,22 @@ class _Scope:
         self._strategy, self._scope = strategy, strategy.scope()
 
     def __enter__(self) -> tf.distribute.Strategy:
-        dispatch.install(hooks.model_method)
+        model_dispatch.install(model_methods.call)
         entered = self._scope.__enter__()
-        dispatch.open_scopes.append(self._strategy)
+        model_dispatch.open_scopes.append(self._strategy)
         return entered
 
     def __exit__(self, *exception: Any) -> None:
-        dispatch.open_scopes.remove(self._strategy)
+        model_dispatch.open_scopes.remove(self._strategy)
         self._scope.__exit__(*exception)
 
 
-def strategy_scope(strategy: tf.distribute.Strategy | None) -> Any:
+def strategy_scope(strategy: tf.distribute.Strategy | None) -> AbstractContextManager[Any]:
     """`strategy.scope()`, or a `NullContextManager` for None.
 
     `fit`, `evaluate` and `predict` of a Keras 3 model that is made in it are this package's.
     """
     return NullContextManager() if strategy is None else _Scope(strategy)
-
-
-def patch_tensorflow_ranking() -> None:
-    """Makes `tfr.keras.pipeline`, which binds its own copy of these helpers, use ours."""
-    try:
-        import tensorflow_ranking as tfr
-    except ImportError as error:
-        raise ImportError(
-            f"tensorflow-ranking does not import ({error}). It needs TensorFlow 2.15: in a "
-            'checkout of strategy_utils, on Python 3.11, run pip install ".[ranking]"'
-        ) from error
-    pipeline = sys.modules[tfr.keras.pipeline.ModelFitPipeline.__module__]
-    vars(pipeline)["strategy_utils"] = strategy_utils
 
 
 def _create(

@@ -1,4 +1,5 @@
-"""Fails on a private name of another library anywhere in the package but `_compat/`."""
+"""Fails on a private name of another library anywhere in the package but `_compat/`
+and `_patches/`."""
 
 import ast
 import re
@@ -50,9 +51,9 @@ def base_modules(path: Path) -> str:
 
 if __name__ == "__main__":
     found = [
-        f"{path}:{line}: {name} is private, so its use belongs in _compat/"
+        f"{path}:{line}: {name} is private, so its use belongs in _compat/ or _patches/"
         for path in sorted(Path("strategy_utils").rglob("*.py"))
-        if "_compat" not in path.parts
+        if not {"_compat", "_patches"} & set(path.parts)
         for line, name in private_names(path.read_text(encoding="utf-8"), base_modules(path))
     ]
     sys.exit("\n".join(found) or None)

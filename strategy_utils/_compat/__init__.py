@@ -1,1 +1,1 @@
-"""Every private TensorFlow and Keras name that the package uses, and every version difference."""
+"""Reading the private names of TensorFlow and Keras, and hiding how their releases differ."""

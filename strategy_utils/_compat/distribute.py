@@ -1,18 +1,13 @@
 """The private names of `tf.distribute`: strategies, replica contexts and distributed variables."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.patching import overridden, patched, replace
-from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Variable
 from strategy_utils._compat.versions import private, private_import
 
 _group_keys: dict[tuple[str, ...], int] = {}
-_thread = threading.local()
 
 # Strategies.
 
@@ -33,37 +28,6 @@ def local_replicas(strategy: tf.distribute.Strategy | None) -> range:
 
 def worker_count(strategy: tf.distribute.ParameterServerStrategy) -> int:
     return private(strategy.extended, "_num_workers")
-
-
-def unpartitioned(strategy: Any) -> Any:
-    """A context in which a new variable stays in one piece."""
-    if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
-        return contextlib.nullcontext()
-    return patched(strategy.extended, _variable_partitioner=None)
-
-
-def create_without_broadcast(strategy: Any, then: Callable[[Any], None]) -> None:
-    """From now on a multi-worker variable that is made eagerly starts from this task's own value,
-    and is given to `then`. TensorFlow would send the chief's in one message of at most 2 GB."""
-    extended = strategy.extended
-    original = private(extended, "_create_variable")
-
-    def create(next_creator: Any, **arguments: Any) -> Any:
-        if not tf.executing_eagerly():
-            return original(next_creator, **arguments)
-        with patched(extended, _num_workers=1):
-            variable = original(next_creator, **arguments)
-        then(variable)
-        return variable
-
-    def validate(variable: Any) -> None:
-        """A sharded table's slots may be made beside it, as when a model is loaded."""
-        check(variable if is_distributed(variable) else getattr(variable, "stand_in", variable))
-
-    check = private(extended, "_validate_colocate_with_variable")
-    replace(
-        extended, _create_variable=do_not_convert(create), _validate_colocate_with_variable=validate
-    )
 
 
 def reduction_of(strategy: tf.distribute.Strategy) -> tf.distribute.CrossDeviceOps:
@@ -98,64 +62,18 @@ def place_of(context: Any) -> int:
     return private(context, "_replica_id")
 
 
-@contextlib.contextmanager
-def replicas_kept_apart(strategy: tf.distribute.Strategy) -> Iterator[None]:
-    """Around a trace. In a replica the count reads 1, and optimizers sum nothing and update that
-    replica's variables only. They may then branch, as accumulation and loss scaling do."""
-    extended, count = strategy.extended, replica_count(strategy)
-
-    def in_replica() -> bool:
-        return (
-            getattr(_thread, "in_replica", False) and not tf.distribute.in_cross_replica_context()
-        )
-
-    def update(variable: Any, function: Any, args: Any, kwargs: Any, group: bool) -> Any:
-        # On its ps task, so that the gradient travels and the optimizer's slots do not.
-        is_remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-        with tf.device(variable.device) if is_remote else contextlib.nullcontext():
-            return function(local_copy(variable), *args, **kwargs)
-
-    with (
-        overridden(strategy, num_replicas_in_sync=property(lambda _: 1 if in_replica() else count)),
-        patched(
-            extended,
-            _use_merge_call=lambda: not in_replica(),
-            _replica_ctx_update=do_not_convert(update),
-            _replica_ctx_all_reduce=do_not_convert(lambda operation, value, options=None: value),
-        ),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def presented_alone(context: Any, **methods: Callable[..., Any]) -> Iterator[None]:
-    """On a replica's thread: it calls itself replica 0 of 1, and has these methods."""
-    before, _thread.in_replica = getattr(_thread, "in_replica", False), True
-    try:
-        with patched(context, **{name: do_not_convert(f) for name, f in methods.items()}):
-            yield
-    finally:
-        _thread.in_replica = before
-
-
-def numbered(context: Any, number: Callable[[], Any]) -> Any:
-    """A context in which the replica's public number is `number()`. Its variables stay its own."""
-    shown = property(lambda _: tf.convert_to_tensor(number(), tf.int32))
-    return overridden(context, replica_id_in_sync_group=shown)
-
-
 # Variables.
 
 
-def strategy_of_variable(variable: Any) -> tf.distribute.Strategy | None:
+def strategy_of_variable(variable: Variable) -> tf.distribute.Strategy | None:
     return private(variable, "_distribute_strategy")
 
 
-def is_distributed(variable: Any) -> bool:
+def is_distributed(variable: Variable) -> bool:
     return isinstance(variable, tf.distribute.DistributedValues)
 
 
-def partitions_of(variable: Any) -> list[Any]:
+def partitions_of(variable: Variable) -> list[Any]:
     """The parts of a variable that Keras 2's partitioner has divided, or else the variable.
 
     Asking a distributed variable for an attribute that it lacks would be a collective.
@@ -164,12 +82,12 @@ def partitions_of(variable: Any) -> list[Any]:
     return variable.variables if isinstance(variable, kind) else [variable]
 
 
-def copies_of(variable: Any) -> tuple[Any, ...]:
+def copies_of(variable: Variable) -> tuple[Any, ...]:
     """This task's copies."""
     return private(variable, "_values") if is_distributed(variable) else (variable,)
 
 
-def local_copy(variable: Any) -> Any:
+def local_copy(variable: Variable) -> Any:
     """The current replica's copy. In a TPU's computation, the variable itself stands for it."""
     on_tpu = private_import("tensorflow.python.distribute.tpu_util", "enclosing_tpu_context")()
     if on_tpu is not None or not is_distributed(variable):
@@ -177,12 +95,12 @@ def local_copy(variable: Any) -> Any:
     return copies_of(variable)[place_of(tf.distribute.get_replica_context())]
 
 
-def container_of(copy: Any) -> Any:
+def container_of(copy: Variable) -> Any:
     """The distributed variable of which this is a copy, or else the variable itself."""
     return private_import("tensorflow.python.distribute.distribute_utils", "value_container")(copy)
 
 
-def handles_of(variable: Any) -> list[Any]:
+def handles_of(variable: Variable) -> list[Any]:
     """Every resource through which a graph may reach the variable."""
     packed = private(variable, "_packed_var") if is_distributed(variable) else None
     return [copy.handle for copy in copies_of(variable)] + (
@@ -190,57 +108,20 @@ def handles_of(variable: Any) -> list[Any]:
     )
 
 
-@contextlib.contextmanager
-def aggregating(variable: Any, aggregation: tf.VariableAggregation) -> Iterator[None]:
-    """A context in which a distributed variable combines its copies in another way."""
-    with (
-        patched(variable, _aggregation=aggregation),
-        patched(private(variable, "_policy") or variable, _aggregation=aggregation),
-    ):
-        yield
-
-
-def set_aggregation(variable: Any, aggregation: tf.VariableAggregation) -> None:
-    """The same for good."""
-    replace(private(variable, "_policy") or variable, _aggregation=aggregation)
-
-
-def aggregation(variable: Any) -> tf.VariableAggregation:
+def aggregation(variable: Variable) -> tf.VariableAggregation:
     return private(private(variable, "_policy") or variable, "_aggregation")
 
 
-def declared_aggregation(variable: Any) -> tf.VariableAggregation:
+def declared_aggregation(variable: Variable) -> tf.VariableAggregation:
     """The one that the variable was made with, whatever has been set since."""
     return copies_of(variable)[0].aggregation
 
 
-def read_without_copy(copy: Any) -> tf.Tensor:
+def read_without_copy(copy: Variable) -> tf.Tensor:
     """After one sparse update, TensorFlow's own read copies the whole variable."""
     return private(copy, "_read_variable_op")(no_copy=True)
 
 
-def gathering_locally(variable: Any) -> Any:
-    """A context in which `tf.gather` takes rows of the replica's copy, without reading it whole."""
-
-    def sparse_read(indices: Any, name: str | None = None) -> tf.Tensor:
-        if (copy := local_copy(variable)) is variable:
-            return type(variable).sparse_read(variable, indices, name)
-        return copy.sparse_read(indices, name)
-
-    return patched(variable, sparse_read=do_not_convert(sparse_read))
-
-
-def reading_as(copy: Any, value: Callable[[Callable[[], tf.Tensor]], tf.Tensor]) -> Any:
-    """A context in which every read of the variable is of `value(a real read)`."""
-    real = private(copy, "_read_variable_op")
-    return patched(
-        copy,
-        _read_variable_op=do_not_convert(lambda no_copy=False: value(real)),
-        sparse_read=do_not_convert(lambda indices, name=None: tf.gather(value(real), indices)),
-        gather_nd=do_not_convert(lambda indices, name=None: tf.gather_nd(value(real), indices)),
-    )
-
-
-def redirected(variable: tf.Variable, other: tf.Variable) -> Any:
-    """A context in which reads and writes of `variable` go to `other`."""
-    return patched(variable, _handle=other.handle)
+def is_summed_on_read(variable: Variable) -> bool:
+    on_read = tf.VariableSynchronization.ON_READ
+    return is_distributed(variable) and variable.synchronization == on_read

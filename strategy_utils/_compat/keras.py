@@ -3,22 +3,16 @@
 The version is told from the model, because one process can hold both.
 """
 
-import contextlib
-import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.patching import patched
-from strategy_utils._compat.tensorflow import autograph_if_enabled, do_not_convert
-from strategy_utils._compat.versions import private, private_import, supported
+from strategy_utils._compat.types import Layer, Model, Variable
+from strategy_utils._compat.versions import private, supported
 from strategy_utils.errors import UsageError
-
-Model = Any
-Variable = Any
 
 
 def keras_of(model: Model) -> Any:
@@ -79,20 +73,6 @@ def overridden_methods(model: Model, *names: str) -> list[str]:
     return [n for n in names if function_of(model, n) is not inspect.getattr_static(base, n)]
 
 
-@contextlib.contextmanager
-def as_compiled(model: Model) -> Iterator[None]:
-    """Keras 2 trains the layers that were trainable at `compile`; Keras 3, those that are now."""
-    if is_keras_3(model) or compilation(model) is None:
-        yield
-        return
-    now = private(model, "_get_trainable_state")()
-    private(model, "_set_trainable_state")(private(model, "_compiled_trainable_state"))
-    try:
-        yield
-    finally:
-        private(model, "_set_trainable_state")(now)
-
-
 # Layers and variables.
 
 
@@ -143,7 +123,7 @@ def operations(model: Model) -> list[Any]:
     return list({id(each): each for each in found}.values())
 
 
-def own_attributes(layer: Any) -> list[Any]:
+def own_attributes(layer: Layer) -> list[Any]:
     """The values of a layer's attributes, with containers opened, but not its added losses."""
     values = [value for name, value in vars(layer).items() if name != "_losses"]
     opened = (
@@ -158,48 +138,6 @@ def tables(model: Model) -> list[Variable]:
     kind = keras_of(model).layers.Embedding
     found = (x for x in layers(model) if isinstance(x, kind) or hasattr(x, "updates_rows_only"))
     return distinct(weight for layer in found for weight in layer.weights)
-
-
-@contextlib.contextmanager
-def calls_wrapped(model: Model, around: Callable[[Model, Any, Any, Any], Any]) -> Iterator[None]:
-    """`call` of the model, and of each model in it, becomes `around(it, call, args, kwargs)`."""
-
-    def wrapped(inner: Model) -> Any:
-        original = inner.call
-
-        @do_not_convert
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            is_plain = is_keras_3(model) or type(inner).__module__.startswith(("keras", "tf_keras"))
-            run = original if is_plain else autograph_if_enabled(original)
-            return around(inner, run, args, kwargs)
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for inner in layers(model):
-            if isinstance(inner, keras_of(model).Model):
-                stack.enter_context(patched(inner, call=wrapped(inner)))
-        yield
-
-
-@contextlib.contextmanager
-def own_global_seeds(model: Model, holder: Any) -> Iterator[None]:
-    """Keras 3's unseeded draws use `holder.seed_generator`, which is made if one happens.
-
-    Keras has a global generator for each thread, and so would have another for each replica.
-    """
-    if not is_keras_3(model):
-        yield
-        return
-    state, name = private_import("keras.src.backend.common.global_state"), "global_seed_generator"
-    before = state.get_global_attribute(name)
-    state.set_global_attribute(name, holder.seed_generator)
-    try:
-        yield
-    finally:
-        holder.seed_generator = state.get_global_attribute(name)
-        state.set_global_attribute(name, before)
 
 
 def seed_generators(model: Model) -> list[Any]:
@@ -255,28 +193,6 @@ def unknown_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name != "_use_cached_eval_dataset"}
 
 
-@contextlib.contextmanager
-def masked_moments_synchronised(model: Model) -> Iterator[None]:
-    """Keras 3's BatchNormalization ignores `synchronized=True` when it gets a mask."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers(model):
-            is_batch_norm = isinstance(layer, keras_of(model).layers.BatchNormalization)
-            if is_batch_norm and layer.synchronized and is_keras_3(model):
-                moments = functools.partial(_masked_moments, layer, private(layer, "_moments"))
-                stack.enter_context(patched(layer, _moments=do_not_convert(moments)))
-        yield
-
-
-def _masked_moments(layer: Any, unmasked: Any, x: tf.Tensor, mask: Any) -> Any:
-    if mask is None:
-        return unmasked(x, mask)
-    axes, context = private(layer, "_reduction_axes"), tf.distribute.get_replica_context()
-    kept = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(x))
-
-    def total(values: tf.Tensor) -> tf.Tensor:
-        own = tf.reduce_sum(tf.where(kept, values, tf.zeros_like(x)), axes, keepdims=True)
-        return context.all_reduce("SUM", own)
-
-    count = total(tf.ones_like(x)) + importlib.import_module("keras").config.epsilon()
-    mean = total(x) / count
-    return tf.squeeze(mean, axes), tf.squeeze(total(tf.square(x - mean)) / count, axes)
+def all_variables(model: Model) -> list[Any]:
+    """Its weights and its metrics' state."""
+    return model_variables(model) + metric_variables(model)

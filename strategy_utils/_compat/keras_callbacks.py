@@ -4,7 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.keras import Model, strategy_of
+from strategy_utils._compat.keras import strategy_of
+from strategy_utils._compat.types import Callback, Model
 from strategy_utils._compat.versions import private
 
 
@@ -16,7 +17,7 @@ def in_order(callbacks: Any) -> Any:
     return callbacks
 
 
-def load_backup(model: Model, callback: Any) -> int | None:
+def load_backup(model: Model, callback: Callback) -> int | None:
     """Loads what Keras 3's own `BackupAndRestore` has written. Returns its epoch."""
     callback.set_model(model)
     with (strategy_of(model) or tf.distribute.get_strategy()).scope():
@@ -25,11 +26,11 @@ def load_backup(model: Model, callback: Any) -> int | None:
     return epoch
 
 
-def profiles(tensorboard: Any) -> bool:
+def profiles(tensorboard: Callback) -> bool:
     return bool(private(tensorboard, "_should_trace"))
 
 
-def start_monitoring(early_stopping: Any) -> None:
+def start_monitoring(early_stopping: Callback) -> None:
     """Some releases of Keras 3 do this after the first epoch, and reset the best value with it."""
     if early_stopping.monitor_op is None:
         private(early_stopping, "_set_monitor_op")()

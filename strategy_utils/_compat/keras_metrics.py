@@ -1,15 +1,14 @@
 """Compiled losses and metrics, and the logs that they give, in Keras 2 and Keras 3."""
 
-import contextlib
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.keras import Model, is_keras_3, keras_of
-from strategy_utils._compat.patching import patched
-from strategy_utils._compat.tensorflow import autograph, do_not_convert
+from strategy_utils._compat.keras import is_keras_3, keras_of
+from strategy_utils._compat.tensorflow import autograph
+from strategy_utils._compat.types import Logs, Metric, Model
 from strategy_utils._compat.versions import private
 
 
@@ -21,7 +20,7 @@ def metric_results(model: Model) -> dict[str, Any]:
     return results
 
 
-def flat_logs(logs: dict[str, Any]) -> dict[str, Any]:
+def flat_logs(logs: Logs) -> dict[str, Any]:
     """A metric may give a dictionary of values."""
     flat = {}
     for name, value in logs.items():
@@ -40,7 +39,7 @@ def per_example_loss_trackers(model: Model) -> list[Any]:
     return [] if is_keras_3(model) or not model.compiled_loss else model.compiled_loss.metrics
 
 
-def metric_function(model: Model, metric: Any) -> Callable[[Any, Any], Any] | None:
+def metric_function(model: Model, metric: Metric) -> Callable[[Any, Any], Any] | None:
     """The function whose mean the metric is, if it is no more than that."""
     wrapper = keras_of(model).metrics.MeanMetricWrapper
     if type(metric).update_state is not wrapper.update_state:
@@ -58,7 +57,7 @@ def metric_function(model: Model, metric: Any) -> Callable[[Any, Any], Any] | No
     return function
 
 
-def is_plain_tracker(model: Model, metric: Any) -> bool:
+def is_plain_tracker(model: Model, metric: Metric) -> bool:
     """Whether the metric is a `Mean` or `Sum` of the values that it is given."""
     kinds = keras_of(model).metrics
     return type(metric).update_state in (kinds.Mean.update_state, kinds.Sum.update_state)
@@ -75,46 +74,7 @@ def function_options(loss_or_metric: Any) -> dict[str, Any]:
     return private(loss_or_metric, "_fn_kwargs") if wrapped_function(loss_or_metric) else {}
 
 
-class _WrappedLoss:
-    autograph_info__ = None
-
-    def __init__(self, loss: Any, around: Callable[..., Any]) -> None:
-        self._loss, self._around = loss, around
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loss, name)
-
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        loss, call, unreduced = self._loss, self._loss.call, [None]
-
-        def watched(*args: Any) -> Any:
-            unreduced[0] = autograph(call)(*args)
-            return unreduced[0]
-
-        def run() -> Any:
-            with patched(loss, call=do_not_convert(watched)):
-                return loss(y_true, y_pred, sample_weight), unreduced[0]
-
-        return self._around(loss, run, y_pred, sample_weight)
-
-
-def losses_wrapped(model: Model, around: Callable[[Any, Any, Any, Any], Any]) -> Any:
-    """A context in which each compiled loss is `around(loss, run, y_pred, sample_weight)`.
-
-    `run()` gives the loss's value, and its values before their reduction.
-    """
-    holder = private(model, "_compile_loss") if is_keras_3(model) else model.compiled_loss
-    if holder is None or not holder.built:
-        return contextlib.nullcontext()
-    if is_keras_3(model):
-        entries = private(holder, "_flat_losses")
-        wrapped = [entry._replace(loss=_WrappedLoss(entry.loss, around)) for entry in entries]
-        return patched(holder, _flat_losses=wrapped)
-    losses = private(holder, "_losses")
-    return patched(holder, _losses=[loss and _WrappedLoss(loss, around) for loss in losses])
-
-
-def metrics_in_order(model: Model, logs: dict[str, Any]) -> Any:
+def metrics_in_order(model: Model, logs: Logs) -> Any:
     """What `Model.evaluate` returns without `return_dict`."""
     if is_keras_3(model):
         return private(model, "_flatten_metrics_in_order")(logs)

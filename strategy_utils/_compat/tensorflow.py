@@ -1,14 +1,13 @@
 """TensorFlow's private names: its runtime, graphs, AutoGraph and tf.data."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.patching import replace
 from strategy_utils._compat.versions import private, private_import
 
 # The runtime.
@@ -38,12 +37,7 @@ def in_collective_op() -> bool:
     return any(frame.f_code.co_filename.endswith("gen_collective_ops.py") for frame in frames)
 
 
-def never_free_functions() -> None:
-    """Freeing a function waits for every worker, a frozen one too, and holds the GIL meanwhile."""
-    replace(_runtime(), remove_function=lambda name: None)
-
-
-def own_executor(worker: int) -> Any:
+def own_executor(worker: int) -> AbstractContextManager[Any]:
     """A context in which an op on that worker fails where it is called, and fails no other."""
     return private_import("tensorflow.python.eager.context", "executor_scope")(_executor(worker))
 
@@ -97,22 +91,6 @@ def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return module.tf_convert(function, type(current)(type(current.status).ENABLED))
 
 
-@contextlib.contextmanager
-def outside_scope() -> Iterator[None]:
-    """Our calls work the same whether or not the user makes them inside the strategy's scope."""
-    graph = tf.compat.v1.get_default_graph()
-    scopes = private(graph, "_distribution_strategy_stack")
-    creators = private(graph, "_variable_creator_stack")
-    graph._distribution_strategy_stack = []
-    if scopes:
-        graph._variable_creator_stack = []
-    try:
-        yield
-    finally:
-        graph._distribution_strategy_stack = scopes
-        graph._variable_creator_stack = creators
-
-
 # tf.data.
 
 
@@ -147,3 +125,8 @@ def graph_of(dataset: tf.data.Dataset) -> tf.Tensor:
 
 def resource_of(iterator: tf.data.Iterator) -> tf.Tensor:
     return private(iterator, "_iterator_resource")
+
+
+def is_taped() -> bool:
+    """Whether a `GradientTape` is recording."""
+    return private_import("tensorflow.python.eager.record", "could_possibly_record")()

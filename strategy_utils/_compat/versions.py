@@ -1,5 +1,6 @@
 """The releases in use, the tested ones, and what happens when a private name has moved."""
 
+import functools
 import importlib
 import sys
 from types import ModuleType
@@ -8,12 +9,18 @@ from typing import Any
 from packaging.version import Version
 
 from strategy_utils.errors import UsageError
+from strategy_utils.logs import log
 
 TESTED = (
     "TensorFlow 2.22 with Keras 3.16 or tf-keras 2.22, TensorFlow 2.19 with Keras 3.10, and "
     "TensorFlow 2.15.1 with Keras 2.15"
 )
 OLDEST_KERAS_3 = "3.10"
+NEWEST_KERAS_3 = "3.16"
+
+
+class MovedNameError(UsageError):
+    """A private name that this release of TensorFlow or Keras does not have."""
 
 
 def keras_refusal(version: str) -> str | None:
@@ -30,7 +37,19 @@ def supported(keras: ModuleType) -> ModuleType:
     """`keras`, unless it is a release that cannot work."""
     if refusal := keras_refusal(keras.__version__):
         raise UsageError(f"{refusal} Run pip install 'keras>={OLDEST_KERAS_3}'.")
+    _note_if_untested(keras.__version__)
     return keras
+
+
+@functools.cache
+def _note_if_untested(version: str) -> None:
+    if Version(version).release[:2] > Version(NEWEST_KERAS_3).release:
+        log.info(
+            "Keras %s is newer than the tested %s. To check it here: strategy-utils doctor "
+            "--selftest",
+            version,
+            NEWEST_KERAS_3,
+        )
 
 
 def in_use() -> dict[str, str]:
@@ -39,13 +58,21 @@ def in_use() -> dict[str, str]:
     return {name: sys.modules[name].__version__ for name in loaded}
 
 
-def moved(name: str) -> UsageError:
-    """The error for a private name that this release of TensorFlow or Keras does not have."""
+def moved(name: str) -> MovedNameError:
+    """The error for `name`, with the releases in use and the tested ones."""
     found = ", ".join(f"{package} {version}" for package, version in in_use().items())
-    return UsageError(
+    return MovedNameError(
         f"strategy_utils needs {name}, which is not there with {found}. It is tested on {TESTED}. "
         "Install one of those, or a newer strategy_utils."
     )
+
+
+def raise_if_moved(error: BaseException | None) -> None:
+    """For a broad `except` around the user's code. Keras and AutoGraph wrap what passes them."""
+    while error is not None:
+        if isinstance(error, MovedNameError):
+            raise error from None
+        error = error.__context__
 
 
 def private(owner: Any, *path: str) -> Any:

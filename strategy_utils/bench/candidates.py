@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from strategy_utils.bench import trial
-from strategy_utils.cluster.launcher import Launcher
-from strategy_utils.cluster.processes import LocalCluster
 from strategy_utils.errors import Preempted, UsageError
+from strategy_utils.launcher.processes import LocalCluster
+from strategy_utils.launcher.supervisor import Launcher
 
 _NOT_OURS = (
     "bench needs a script that calls strategy_utils.get_strategy_from_flags() and trains with "

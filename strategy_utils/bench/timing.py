@@ -2,23 +2,38 @@
 
 import json
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils.hooks import BENCH_VARIABLE
+from strategy_utils._compat.types import DataIterator, Model
+from strategy_utils.bench.trial import BENCH_VARIABLE, FORMAT_VERSION, Trial
 from strategy_utils.logs import log
+from strategy_utils.training import checks
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.loop import Hooks, Loop
+from strategy_utils.training.fit import open_data, training_context
+from strategy_utils.training.loop import BatchCallbacks, Loop
+from strategy_utils.training.options import FitOptions
 from strategy_utils.training.runners.base import LoopResult, Runner
-from strategy_utils.training.runners.selection import built
+from strategy_utils.training.runners.selection import built, runner_for
 
 _WARM_UP_STEPS = 20
 
 
-def time_steps(
+def time_fit(model: Model, options: FitOptions, trial: Trial) -> NoReturn:
+    """Stands in for `fit`."""
+    checks.check_model(model, "fit")
+    runner = runner_for(model, "train_step")
+    with training_context(model, runner.job, options):
+        source = open_data(runner, options.data()[0], options)
+        labels = {"format_version": FORMAT_VERSION, "from_flags": trial.flags_were_read}
+        _time_steps(runner, source, trial.steps, trial.output, labels)
+    raise SystemExit(0)
+
+
+def _time_steps(
     runner: Runner, source: Source, count: int, output: str, labels: dict[str, Any]
 ) -> None:
     """No callback runs and no checkpoint is read or written, so the user's files are safe."""
@@ -30,14 +45,14 @@ def time_steps(
     cursor = runner.cursor(source)
     cursor.start(job)
     loop = Loop(built(runner, cursor), cursor)
-    hooks = Hooks(steps_per_loop=steps_per_loop)
+    on_batch = BatchCallbacks(steps_per_loop=steps_per_loop)
     with loop.runner.session():
-        _, batch = _take(loop, hooks, 1)
+        _, batch = _take(loop, on_batch, 1)
         ready = time.time()
-        _take(loop, hooks, _WARM_UP_STEPS)
+        _take(loop, on_batch, _WARM_UP_STEPS)
         runner.step.model.reset_metrics()
         start = time.perf_counter()
-        steps, examples = _take(loop, hooks, count)
+        steps, examples = _take(loop, on_batch, count)
         seconds = time.perf_counter() - start
     record = {
         **labels,
@@ -71,12 +86,12 @@ def time_steps(
     job.communicator.all_gather_object("the end of the trial")
 
 
-def _take(loop: Loop, hooks: Hooks, count: int) -> tuple[int, int]:
+def _take(loop: Loop, on_batch: BatchCallbacks, count: int) -> tuple[int, int]:
     """Steps and examples, going round the data as often as it takes."""
     steps = examples = 0
     while steps < count:
         was_new, before = not loop.cursor.position, steps
-        for event in loop.steps(hooks, steps, count):
+        for event in loop.steps(on_batch, steps, count):
             if isinstance(event, LoopResult):
                 steps, examples = steps + event.steps, examples + event.examples
         if loop.ran_out:
@@ -90,7 +105,7 @@ def _input_seconds(loop: Loop, steps: int) -> float | None:
     """The time that a step's batches take to arrive when nothing else runs."""
 
     @tf.function
-    def drain(iterator: Any, count: tf.Tensor) -> tf.Tensor:
+    def drain(iterator: DataIterator, count: tf.Tensor) -> tf.Tensor:
         read = 0
         for _ in tf.range(count):
             read += tf.cast(iterator.get_next_as_optional().has_value(), tf.int32)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from typing import Any, ClassVar, NoReturn
+import os
+from typing import Any, ClassVar
 
 from strategy_utils.errors import UsageError
-from strategy_utils.hooks import BENCH_VARIABLE
 
+BENCH_VARIABLE = "STRATEGY_UTILS_BENCH"
 FORMAT_VERSION = 1
 
 
@@ -21,8 +22,11 @@ class Trial:
     flags_were_read: ClassVar[bool] = False
 
     @classmethod
-    def parse(cls, text: str) -> "Trial":
-        """From the variable, which may also be just the output path."""
+    def from_environment(cls) -> "Trial | None":
+        """The one that the variable asks for, if any. It may also be just the output path."""
+        text = os.environ.get(BENCH_VARIABLE)
+        if not text:
+            return None
         try:
             return cls(**json.loads(text)) if text.startswith("{") else cls(text)
         except (ValueError, TypeError) as error:
@@ -38,10 +42,3 @@ class Trial:
         Trial.flags_were_read = True
         keeps_cpu = values["num_gpus"] == 0 and self.flags.get("strategy") != "mirrored"
         return {**values, **self.flags, **({"num_gpus": 0} if keeps_cpu else {})}
-
-    def run(self, runner: Any, source: Any) -> NoReturn:
-        from strategy_utils.bench.timing import time_steps  # It imports TensorFlow.
-
-        labels = {"format_version": FORMAT_VERSION, "from_flags": self.flags_were_read}
-        time_steps(runner, source, self.steps, self.output, labels)
-        raise SystemExit(0)

@@ -1,14 +1,13 @@
 """The `strategy-utils` command. Each subcommand is a module with `main(argv) -> int`."""
 
 import argparse
-import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from strategy_utils import __version__
 from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.logs import log
+from strategy_utils.version import __version__
 
 COMMANDS = {
     "train": "train, evaluate and export a ranker",
@@ -37,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command in ("train", "evaluate", "predict"):
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
-        return importlib.import_module(f"{__name__}.{command}").main(argv[1:])
+        return _main_of(command)(argv[1:])
     except StrategyUtilsError as error:
         print(f"strategy-utils {command}: {error}", file=sys.stderr)
         # As for an uncaught error: a parameter-server chief tells its servers how the job ended.
@@ -47,3 +46,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"strategy-utils {command}: interrupted.", file=sys.stderr)
         sys.last_value = interrupt
         return 1
+
+
+def _main_of(command: str) -> Callable[[list[str]], int]:
+    """Only the chosen command is imported: some load TensorFlow, and `doctor` must not."""
+    match command:
+        case "train":
+            from strategy_utils.cli.train import main
+        case "evaluate":
+            from strategy_utils.cli.evaluate import main
+        case "predict":
+            from strategy_utils.cli.predict import main
+        case "launch":
+            from strategy_utils.cli.launch import main
+        case "doctor":
+            from strategy_utils.cli.doctor import main
+        case _:
+            from strategy_utils.cli.bench import main
+    return main

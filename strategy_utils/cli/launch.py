@@ -3,7 +3,7 @@
 import argparse
 
 from strategy_utils.cli.arguments import at_least, split_command
-from strategy_utils.cluster.launcher import MAX_LOCAL_TASKS, Launcher
+from strategy_utils.launcher.supervisor import MAX_LOCAL_TASKS, Launcher
 
 
 def main(argv: list[str]) -> int:

@@ -1,1 +1,1 @@
-"""The cluster: its description, its peers and its local processes. No TensorFlow here."""
+"""Describing the cluster, finding it, and probing its tasks. No TensorFlow here."""

@@ -6,10 +6,10 @@ import sys
 
 from strategy_utils.doctor.build import read_build
 from strategy_utils.doctor.finding import Finding
-from strategy_utils.doctor.findings import tpu_build_overwritten
 from strategy_utils.doctor.gpu_findings import gpu_findings
 from strategy_utils.doctor.machine import Machine, has_tpu, read_machine
 from strategy_utils.doctor.packages import read_packages
+from strategy_utils.doctor.setup_findings import tpu_build_overwritten
 
 
 def explain_gpus(seen: int) -> str:

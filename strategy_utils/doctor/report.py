@@ -5,17 +5,17 @@ import platform
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from strategy_utils import __version__
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.cluster.spec import Cluster, Task
 from strategy_utils.doctor.finding import Finding
-from strategy_utils.doctor.findings import cluster_findings, package_findings, probe_findings
 from strategy_utils.doctor.gpu_findings import gpu_findings
 from strategy_utils.doctor.machine import Machine, read_machine
 from strategy_utils.doctor.packages import Package, read_packages
 from strategy_utils.doctor.probe import Probe, run_probe
+from strategy_utils.doctor.setup_findings import cluster_findings, package_findings, probe_findings
 from strategy_utils.errors import UsageError
+from strategy_utils.version import __version__
 
 FORMAT_VERSION = 1
 

@@ -7,12 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat import rows
+from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Variable
+from strategy_utils._patches import variable_creation, virtual_variable
 from strategy_utils.embedding.tables import sharded_table
 from strategy_utils.errors import BAD_INPUT, UsageError
 from strategy_utils.runtime import variable_io
-from strategy_utils.training.replicas import replica
+from strategy_utils.training import replica
 
 # What these give for a run of rows does not depend on the size of the table.
 _BY_RUNS = ("RandomUniform", "RandomNormal", "TruncatedNormal", "Zeros", "Ones")
@@ -67,7 +69,10 @@ class ShardedEmbedding(tf.keras.layers.Layer):
             with tf.init_scope():
                 for start, piece in self._first_values(table.held_runs()):
                     table.write_piece(start, piece)
-            with rows.creating_at_once(), tf.variable_creator_scope(lambda _, **__: table):
+            with (
+                variable_creation.creating_at_once(),
+                tf.variable_creator_scope(lambda _, **__: table),
+            ):
                 self.embeddings = self.add_weight(initializer="zeros", **options)
         self.built = True
 
@@ -99,7 +104,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
         check = tf.debugging.Assert(is_valid, [message, tf.where(lowest < 0, lowest, highest)])
         with tf.control_dependencies([check]):
             found = tf.gather(keras_compat.raw(self.embeddings), tf.identity(ids))
-        if replica.current() is None and self.trainable and rows.is_taped():
+        if replica.current() is None and self.trainable and tf_compat.is_taped():
             return _untrainable(found, keras_compat.raw(self.embeddings))
         return found
 
@@ -121,7 +126,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
         }
 
 
-def _untrainable(found: tf.Tensor, table: Any) -> tf.Tensor:
+def _untrainable(found: tf.Tensor, table: Variable) -> tf.Tensor:
     """`found`, with a gradient that refuses to reach the table."""
 
     def refuse(upstream: Any) -> None:
@@ -130,5 +135,5 @@ def _untrainable(found: tf.Tensor, table: Any) -> tf.Tensor:
             "strategy_utils.fit(model, ...)."
         )
 
-    leads = [table.carrier()] if isinstance(table, rows.Anchor) else []
+    leads = [table.carrier()] if isinstance(table, virtual_variable.VirtualVariable) else []
     return tf.custom_gradient(lambda x, *_: (tf.identity(x), refuse))(found, *leads)

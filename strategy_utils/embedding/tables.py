@@ -8,16 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
-from strategy_utils._compat.rows import Anchor
-from strategy_utils._compat.tensorflow import outside_scope
+from strategy_utils._compat.types import Variable
+from strategy_utils._patches import variable_creation
+from strategy_utils._patches.eager_context import outside_scope
+from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training.replicas import operations, replica
+from strategy_utils.training import replica
+from strategy_utils.training.replicas import operations
 
 _HOST = "/device:CPU:0"
 
 
-class ShardedTable(Anchor):
+class ShardedTable(VirtualVariable):
     """To Keras it is one variable. Reading or setting it whole is for every task to do together.
 
     Attributes:
@@ -25,7 +28,7 @@ class ShardedTable(Anchor):
         shards: Those that this task can reach, by number.
     """
 
-    def __init__(self, stand_in: Any, bounds: list[int], name: str, trainable: bool) -> None:
+    def __init__(self, stand_in: Variable, bounds: list[int], name: str, trainable: bool) -> None:
         """It starts as zeros."""
         self.bounds, self.shards = bounds, {}
         self._job = job_of(distribute.strategy_of_variable(stand_in))
@@ -73,7 +76,7 @@ class ShardedTable(Anchor):
             (everyones,) = operations.gather(me.group, own, [ids])
             whole = self.lookup(everyones)
             if not me.is_split:  # There the optimizer gathers the gradient.
-                whole = operations.shared(me.group, [self._with_gradient(whole, everyones)])[0]
+                whole = operations.broadcast(me.group, [self._with_gradient(whole, everyones)])[0]
             found = whole[own.start : own.start + own.count] if not own.is_even else own.take(whole)
             found = tf.pad(found, [[0, tf.size(ids) - tf.shape(found)[0]], [0, 0]])
             found = self._with_gradient(found, ids) if me.is_split else found
@@ -229,7 +232,7 @@ def sharded_table(shape: tuple[int, int], dtype: str, name: str) -> ShardedTable
     elif count == 1:
         return None
     with tf.init_scope(), outside_scope():
-        with strategy.scope(), distribute.unpartitioned(strategy):
+        with strategy.scope(), variable_creation.unpartitioned(strategy):
             stand_in = tf.Variable(tf.zeros([shape[1] + 1, shape[1]], dtype), name=name)
         return kind(
             stand_in, [-(-shape[0] * part // count) for part in range(count + 1)], name, True

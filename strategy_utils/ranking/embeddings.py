@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils import ShardedEmbedding
+from strategy_utils.embedding.layer import ShardedEmbedding
 from strategy_utils.ranking.data.limits import LAST_POSITION
 
 WIDTH = 16

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils import per_example
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.losses import labels_and_weights, relative_gains
 from strategy_utils.ranking.settings import METRICS
+from strategy_utils.training.planning.known import per_example
 
 _BATCH_CELLS = 1 << 20
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-import strategy_utils as su
+from strategy_utils.api.functions import fit
 from strategy_utils.errors import CheckpointError, InputError, StrategyUtilsError
 from strategy_utils.logs import log
 from strategy_utils.ranking import export, losses, run_record
@@ -26,6 +26,8 @@ from strategy_utils.ranking.warm_start import WarmStart
 from strategy_utils.runtime import devices
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.strategies import strategy_scope
+from strategy_utils.training.planning.known import per_example
 
 Strategy: TypeAlias = tf.distribute.Strategy | None
 
@@ -76,7 +78,7 @@ def train(
         start.apply(model, encoding)
     best = _KeepBest(settings.best_metric)
     try:
-        su.fit(
+        fit(
             model,
             ListBatches(data["train"], settings, True, static),
             epochs=settings.epochs,
@@ -200,7 +202,7 @@ def build_model(
     precision = {"off": "float32", "on": "float16" if devices.count_gpus() else "bfloat16"}.get(
         settings.mixed_precision, settings.mixed_precision
     )
-    with su.strategy_scope(strategy):
+    with strategy_scope(strategy):
         offsets, has_positions = lists.token_offsets.tolist(), lists.shown is not None
         model = Ranker(settings, lists.schema.width, precision, static, offsets, has_positions)
         kinds = {name.lower(): name for name in dir(tf.keras.optimizers) if name[0].isupper()}
@@ -219,7 +221,7 @@ def build_model(
     return model
 
 
-@su.per_example
+@per_example
 class _ListLoss(tf.keras.losses.Loss):
     def __init__(self, key: str, in_blocks: bool) -> None:
         super().__init__(name=key)

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils import errors
-from strategy_utils._compat.tensorflow import outside_scope
+from strategy_utils._compat.types import Nest
+from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.context import TaskContext
 from strategy_utils.runtime.health import HealthMonitor
@@ -57,7 +58,7 @@ class Communicator:
             )
         return list(values)
 
-    def all_gather_tensors(self, topic: str, nest: Any) -> list[Any]:
+    def all_gather_tensors(self, topic: str, nest: Nest) -> list[Any]:
         """Every task's nested lists of dense tensors, by rank."""
         if self.size == 1:
             return [nest]

@@ -4,12 +4,12 @@ import functools
 import re
 import signal
 import threading
-from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import Variable
+from strategy_utils._patches import eager_context, variable_creation
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices, variable_io
@@ -56,7 +56,7 @@ def join(
         settings = {"the number of devices": len(strategy.extended.worker_devices)}
         settings |= {"--all_reduce_alg": options.implementation.name, "TensorFlow": tf.__version__}
         job.communicator.require_same("get_strategy", {k: str(v) for k, v in settings.items()})
-    distribute.create_without_broadcast(strategy, functools.partial(_take_chiefs_value, job))
+    variable_creation.create_without_broadcast(strategy, functools.partial(_take_chiefs_value, job))
     # Without a global seed, each worker would shuffle an unseeded dataset its own way. This is
     # the one that TensorFlow pairs with an op's own seed, so a seeded shuffle keeps its order.
     if tf_compat.global_seed() is None:
@@ -68,10 +68,10 @@ def join(
     return remember(cluster, strategy, job)
 
 
-def _take_chiefs_value(job: Job, variable: Any) -> None:
+def _take_chiefs_value(job: Job, variable: Variable) -> None:
     """A new variable is compared, and sent in pieces if it differs."""
     communicator = job.communicator
-    with job.health.guard("making a variable"), tf_compat.outside_scope():
+    with job.health.guard("making a variable"), eager_context.outside_scope():
         own = [
             _hash(piece) if piece.shape.num_elements() else 0
             for piece in variable_io.read_pieces(variable)

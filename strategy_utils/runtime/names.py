@@ -1,8 +1,12 @@
 """The strategies' names. Checking one does not need TensorFlow."""
 
-from strategy_utils import MIRRORED_STRATEGY, MWMS_STRATEGY, PS_STRATEGY, TPU_STRATEGY
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import unknown_choice
+
+MIRRORED_STRATEGY = "MirroredStrategy"
+MWMS_STRATEGY = "MultiWorkerMirroredStrategy"
+TPU_STRATEGY = "TPUStrategy"
+PS_STRATEGY = "ParameterServerStrategy"
 
 ONE_MACHINE = ("off", "one_device", "mirrored")
 

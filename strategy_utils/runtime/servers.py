@@ -17,6 +17,7 @@ import psutil
 import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._patches import eager_context
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.heartbeat import Heartbeat, lost_message
 from strategy_utils.cluster.spec import Cluster, Task
@@ -107,7 +108,7 @@ def coordinate(job: Job) -> None:
         )
         return {task: cause for task, cause in lost.items() if task.role == "ps" or deserted}
 
-    tf_compat.never_free_functions()
+    eager_context.never_free_functions()
     job.health.start(vital)
     atexit.register(_dismiss, job, os.getpid())
 

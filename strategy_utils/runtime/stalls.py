@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._patches import eager_context
 from strategy_utils.cluster import peers
 from strategy_utils.errors import Preempted
 from strategy_utils.logs import log
@@ -60,7 +61,7 @@ class StallWatchdog:
     def count_batch(self) -> None:
         """The same within a graph, once a batch has been read."""
         if self._batches is None:
-            with tf.init_scope(), tf_compat.outside_scope(), tf.device("/device:CPU:0"):
+            with tf.init_scope(), eager_context.outside_scope(), tf.device("/device:CPU:0"):
                 self._batches = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._batches.assign_add(1, read_value=False)
 

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils import doctor
+from strategy_utils._compat.types import Strategy
 from strategy_utils.errors import UsageError
 
 _tpus: dict[Any, tf.distribute.Strategy] = {}
@@ -16,7 +17,7 @@ def is_tpu(strategy: tf.distribute.Strategy | None) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy)
 
 
-def is_remote(strategy: Any) -> bool:
+def is_remote(strategy: Strategy) -> bool:
     """Whether the TPU's host is another machine than this one."""
     return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).job not in (
         None,

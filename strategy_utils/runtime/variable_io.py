@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
-from strategy_utils._compat.rows import Anchor
+from strategy_utils._compat.types import Variable
+from strategy_utils._patches.virtual_variable import VirtualVariable
 
 # From this size up, glibc gives a freed block back to the system. Smaller ones fragment its heap.
 PIECE_BYTES = 32 << 20
 _HOST = "/device:CPU:0"
 
 
-def size_in_bytes(variable: Any) -> int:
+def size_in_bytes(variable: Variable) -> int:
     shards = distribute.partitions_of(variable)
     return sum(math.prod(_shape(shard)) for shard in shards) * tf.as_dtype(variable.dtype).size
 
@@ -23,9 +23,9 @@ def rows_per_piece(shape: list[int], dtype: tf.DType) -> int:
     return math.ceil(PIECE_BYTES / max(1, math.prod(shape[1:]) * dtype.size))
 
 
-def read_pieces(variable: Any) -> Iterator[tf.Tensor]:
+def read_pieces(variable: Variable) -> Iterator[tf.Tensor]:
     """Runs of rows, on this task's CPU. They keep their values when the variable changes."""
-    if isinstance(variable, Anchor):
+    if isinstance(variable, VirtualVariable):
         yield from variable.read_pieces()
         return
     for shard in distribute.partitions_of(variable):  # Keras 2 may have partitioned it.
@@ -39,10 +39,10 @@ def read_pieces(variable: Any) -> Iterator[tf.Tensor]:
             yield piece
 
 
-def write_piece(variable: Any, start: int, piece: tf.Tensor) -> None:
+def write_piece(variable: Variable, start: int, piece: tf.Tensor) -> None:
     """Sets the rows from `start` on, in each of this task's copies."""
     piece = tf.cast(piece, variable.dtype) if piece.dtype != variable.dtype else piece
-    if isinstance(variable, Anchor):
+    if isinstance(variable, VirtualVariable):
         variable.write_piece(start, piece)
     elif len(shards := distribute.partitions_of(variable)) > 1:
         for shard in shards:
@@ -66,7 +66,7 @@ def write_piece(variable: Any, start: int, piece: tf.Tensor) -> None:
                 tf.raw_ops.DisableCopyOnRead(resource=copy.handle)  # The op above turned it on.
 
 
-def magnitude(variable: Any) -> float:
+def magnitude(variable: Variable) -> float:
     """The sum of squares, computed where the variable is. Not finite if any value is not."""
     total = 0.0
     for shard in distribute.partitions_of(variable):
@@ -77,7 +77,7 @@ def magnitude(variable: Any) -> float:
     return total
 
 
-def _value(variable: Any) -> tf.Tensor:
+def _value(variable: Variable) -> tf.Tensor:
     copy = distribute.copies_of(variable)[0]
     with tf.device(copy.device):
         if tf.DeviceSpec.from_string(copy.device).device_type == "TPU":
@@ -85,7 +85,7 @@ def _value(variable: Any) -> tf.Tensor:
         return distribute.read_without_copy(copy)
 
 
-def _shape(variable: Any) -> list[int]:
+def _shape(variable: Variable) -> list[int]:
     known = variable.shape.is_fully_defined()
     return variable.shape.as_list() if known else _value(variable).shape.as_list()
 

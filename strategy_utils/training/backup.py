@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_callbacks
+from strategy_utils._compat.types import Model
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.storage import remove
@@ -21,7 +22,7 @@ _KERAS_FILES = ("latest.weights.h5", "training_metadata.json")
 class Backup:
     """`options` are those given, with such a callback's folder and frequency as their own."""
 
-    def __init__(self, model: keras_compat.Model, options: FitOptions) -> None:
+    def __init__(self, model: Model, options: FitOptions) -> None:
         kind = keras_compat.keras_of(model).callbacks.BackupAndRestore
         found = [each for each in listed(options.callbacks) if isinstance(each, kind)]
         if len(found) + bool(options.model_dir) > 1:

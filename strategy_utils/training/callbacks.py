@@ -14,11 +14,12 @@ import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_callbacks
-from strategy_utils._compat.patching import patched
-from strategy_utils._compat.rows import Anchor
+from strategy_utils._compat.types import Callback, Logs, Model
+from strategy_utils._patches.attributes import patched
+from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.loop import Hooks
+from strategy_utils.training.loop import BatchCallbacks
 
 _WRITERS = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -34,7 +35,7 @@ class Callbacks:
 
     def __init__(
         self,
-        model: keras_compat.Model,
+        model: Model,
         given: Any,
         job: Job,
         verbose: Any,
@@ -67,10 +68,12 @@ class Callbacks:
     def close(self) -> None:
         self._stack.close()
 
-    def _runs_beside_chief(self, callback: Any) -> bool:
+    def _runs_beside_chief(self, callback: Callback) -> bool:
         """A sharded table is saved by all tasks together, so then the others write to scratch."""
         variables = keras_compat.model_variables(self._model)
-        if self._is(callback, "ModelCheckpoint") and any(isinstance(v, Anchor) for v in variables):
+        if self._is(callback, "ModelCheckpoint") and any(
+            isinstance(v, VirtualVariable) for v in variables
+        ):
             scratch = self._stack.enter_context(tempfile.TemporaryDirectory())
             ending = os.path.basename(callback.filepath).rpartition("}")[2]
             self._stack.enter_context(
@@ -79,7 +82,7 @@ class Callbacks:
             return True
         return not self._is(callback, *_WRITERS)
 
-    def hooks(self, mode: str) -> Hooks:
+    def for_batches(self, mode: str) -> BatchCallbacks:
         """For "train", "test" or "predict"."""
         flag = _STOP_FLAGS[mode]
         setattr(self._model, flag, False)
@@ -89,17 +92,17 @@ class Callbacks:
         steps = 1 if each_batch and not self._like_keras else steps
         end = getattr(self.list, f"on_{mode}_batch_end")
 
-        def end_like_keras(step: int, logs: dict[str, Any]) -> None:
+        def end_like_keras(step: int, logs: Logs) -> None:
             end(step - step % steps + steps - 1, logs)  # Even where the data ended sooner.
 
-        return Hooks(
+        return BatchCallbacks(
             begin=getattr(self.list, f"on_{mode}_batch_begin"),
             end=end_like_keras if self._like_keras and each_batch else end,
             wants_stop=lambda: bool(getattr(self._model, flag)),
             steps_per_loop=steps if each_batch or steps > 1 else None,
         )
 
-    def _acts_on_batches(self, callback: Any, mode: str) -> bool:
+    def _acts_on_batches(self, callback: Callback, mode: str) -> bool:
         """Several of Keras's callbacks define batch hooks even when they act only on epochs."""
         idle = [self._kinds.Callback, self._kinds.ProgbarLogger]
         if self._is(callback, "ModelCheckpoint") and callback.save_freq == "epoch":
@@ -114,7 +117,7 @@ class Callbacks:
             for name in names
         )
 
-    def _is(self, callback: Any, *names: str) -> bool:
+    def _is(self, callback: Callback, *names: str) -> bool:
         return any(isinstance(callback, getattr(self._kinds, name, ())) for name in names)
 
     def _named(self) -> Iterator[tuple[str, Any]]:

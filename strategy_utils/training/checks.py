@@ -1,8 +1,6 @@
 """Mistakes that are refused by name before any step runs."""
 
 import warnings
-import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -10,23 +8,24 @@ import tensorflow as tf
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.types import Model, Spec, Strategy, Variable
 from strategy_utils.errors import UsageError, unsupported
-from strategy_utils.logs import log
+from strategy_utils.logs import log, not_yet_said
 from strategy_utils.runtime import jobs
 from strategy_utils.runtime.devices import require_even_hierarchy
-from strategy_utils.runtime.tpu import is_remote, is_tpu
+from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import row_updates
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.replicas.plan import Plan
-from strategy_utils.training.replicas.replica_count import captured_count
-from strategy_utils.training.replicas.step import Step
+from strategy_utils.training.planning.plan import Plan
+from strategy_utils.training.planning.replica_count import captured_count
+from strategy_utils.training.step import Step
+from strategy_utils.training.tpu_rules import check_tpu_input, check_tpu_step
 
 _IN_SCOPE = "inside `with strategy_scope(strategy):`"
-_said: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
 
-def check_model(model: keras_compat.Model, call: str) -> None:
+def check_model(model: Model, call: str) -> None:
     """For `fit`, `evaluate` and `predict`."""
     if (backend := keras_compat.backend_of(model)) != "tensorflow":
         raise UsageError(
@@ -69,7 +68,7 @@ def check_model(model: keras_compat.Model, call: str) -> None:
         )
 
 
-def _check_variable(model: keras_compat.Model, what: str, variable: Any, strategy: Any) -> None:
+def _check_variable(model: Model, what: str, variable: Variable, strategy: Strategy) -> None:
     shards = distribute.partitions_of(variable)
     if len(shards) > 1 and keras_compat.is_keras_3(model):
         raise UsageError(
@@ -87,7 +86,7 @@ def _check_variable(model: keras_compat.Model, what: str, variable: Any, strateg
         )
 
 
-def _mixed_message(what: str, other: Any, strategy: Any) -> str:
+def _mixed_message(what: str, other: Any, strategy: Strategy) -> str:
     return (
         f"{what} under one strategy object ({type(other).__name__}), and the model was built under "
         f"another ({type(strategy).__name__}). Each call of get_strategy may make a new one: call "
@@ -108,21 +107,11 @@ def check_asynchronous(step: Step) -> None:
 
 def check_synchronous_input(step: Step, cursor: Cursor) -> None:
     """Before a step is built for several replicas."""
-    if not is_tpu(step.strategy):
+    if is_tpu(step.strategy):
+        check_tpu_input(step, cursor)
+    else:
         size = distribute.replica_count(step.strategy)
         require_even_hierarchy(distribute.reduction_of(step.strategy), size)
-        return
-    for part in batches.leaves(cursor.spec):
-        if not isinstance(part, tf.TensorSpec) or part.dtype == tf.string:
-            raise unsupported(
-                f"A TPU takes dense numbers only, and a batch holds a {part}. Convert it in the "
-                "input pipeline."
-            )
-    if cursor.source.runs_python() and is_remote(step.strategy):
-        raise UsageError(
-            "This data is made by Python code, which a remote TPU's host cannot run. Pass arrays "
-            "or a tf.data.Dataset without from_generator and py_function, or use a TPU VM."
-        )
 
 
 def require_traceable(step: Step) -> None:
@@ -150,7 +139,7 @@ def check_step(step: Step) -> None:
         )
 
 
-def check_plan(step: Step, plan: Plan, spec: Any) -> None:
+def check_plan(step: Step, plan: Plan, spec: Spec) -> None:
     """Once it is known how several replicas will share the step."""
     model, strategy = step.model, step.strategy
     size, is_training = distribute.replica_count(strategy), step.method == "train_step"
@@ -167,7 +156,7 @@ def check_plan(step: Step, plan: Plan, spec: Any) -> None:
             "keras.random with a SeedGenerator, or draw inside call."
         )
     if is_tpu(strategy):
-        _check_for_tpu(step)
+        check_tpu_step(step)
     if not is_training or size == 1:
         return
     if keras_compat.wants_xla(model) and not is_tpu(strategy):
@@ -187,31 +176,10 @@ def check_plan(step: Step, plan: Plan, spec: Any) -> None:
         )
 
 
-def _check_for_tpu(step: Step) -> None:
-    if step.model.run_eagerly:
-        raise UsageError("A TPU cannot run a step eagerly. Compile without run_eagerly.")
-    for op in step.graph.get_operations():
-        types = {x.dtype for x in op.outputs} & {tf.string, tf.float64}
-        if op.type.endswith("PyFunc") or (types and op.type not in ("Const", "StringFormat")):
-            what = f"computes in {types.pop().name}" if types else "calls Python"
-            raise unsupported(
-                f"The step {what} (in {op.name}), which a TPU cannot. Move that into the input "
-                "pipeline, or use 32-bit numbers."
-            )
-
-
-def has_unshared_statistics(model: keras_compat.Model) -> bool:
+def has_unshared_statistics(model: Model) -> bool:
     batch_norm = keras_compat.keras_of(model).layers.BatchNormalization
     layers = (layer for layer in keras_compat.layers(model) if isinstance(layer, batch_norm))
     return any(layer.trainable and not layer.synchronized for layer in layers)
-
-
-def not_yet_said(model: keras_compat.Model, messages: Iterable[str]) -> list[str]:
-    """Those of the messages that are new for this model. From now on they are not."""
-    said = _said.setdefault(model, set())
-    new = [message for message in messages if message not in said]
-    said.update(new)
-    return new
 
 
 def _warn(message: str) -> None:

@@ -8,30 +8,29 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import strategy_utils
 from strategy_utils._compat import distribute, graphs, versions
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.types import Model
 from strategy_utils.errors import ClusterError
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.replicas import known
-from strategy_utils.training.replicas.step import Step
+from strategy_utils.training.planning import known
+from strategy_utils.training.step import Step
+from strategy_utils.version import __version__
 
 _HARMLESS = re.compile(r".*(name|seed|initializer|module|keras_history|layers)$")
 
 
-def compare_calls(
-    job: Job, call: str, model: keras_compat.Model, arguments: dict[str, Any]
-) -> None:
+def compare_calls(job: Job, call: str, model: Model, arguments: dict[str, Any]) -> None:
     """At the start of `fit`, `evaluate` or `predict`. It is also a barrier."""
     if job.context.size > 1:
         settings = {**arguments, **dict(_settings_of(model, call))}
         job.communicator.require_same(call, {name: str(value) for name, value in settings.items()})
 
 
-def _settings_of(model: keras_compat.Model, call: str) -> Iterator[tuple[str, Any]]:
-    packages = {"strategy_utils": strategy_utils.__version__, "tensorflow": tf.__version__}
+def _settings_of(model: Model, call: str) -> Iterator[tuple[str, Any]]:
+    packages = {"strategy_utils": __version__, "tensorflow": tf.__version__}
     keras = keras_compat.keras_of(model).__name__
     for name, version in {**packages, keras: versions.in_use()[keras]}.items():
         yield f"the version of {name}", version
@@ -113,7 +112,7 @@ def _is_number(op: tf.Operation) -> bool:
     return op.type == "Const" and op.outputs[0].dtype.is_floating and op.outputs[0].shape == []
 
 
-def compare_weights(job: Job, model: keras_compat.Model) -> None:
+def compare_weights(job: Job, model: Model) -> None:
     """A callback that changes the model on some tasks only would split the job silently."""
     if distribute.replica_count(keras_compat.strategy_of(model)) == 1 or job.context.size == 1:
         return

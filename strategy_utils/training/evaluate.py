@@ -10,42 +10,21 @@ import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_metrics
-from strategy_utils._compat.tensorflow import outside_scope
+from strategy_utils._compat.types import Model
+from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.data.arguments import Data, source_of
+from strategy_utils.training.data.arguments import DataArguments, source_of
 from strategy_utils.training.data.cursor import require_end
 from strategy_utils.training.loop import Loop
 from strategy_utils.training.runners.selection import built, runner_for
 
 
-def evaluate(
-    model: keras_compat.Model,
-    x: Any = None,
-    y: Any = None,
-    batch_size: int | None = None,
-    verbose: int | str = "auto",
-    sample_weight: Any = None,
-    steps: int | None = None,
-    callbacks: Any = None,
-    return_dict: bool = False,
-    *,
-    device: str | None = None,
-) -> Any:
-    """`Model.evaluate` under the model's strategy. Every example counts exactly once.
-
-    Every task calls it, and gets the same result. `x` is as for `fit`. With `device`, such as
-    "CPU", the computation runs there and the weights stay where they are.
-    """
-    data = Data(x, y, sample_weight, batch_size)
-    return run_evaluation(model, data, steps, verbose, callbacks, return_dict, device)
-
-
 def run_evaluation(
-    model: keras_compat.Model,
-    data: Data,
+    model: Model,
+    data: DataArguments,
     steps: int | None,
     verbose: Any,
     callbacks: Any,
@@ -74,8 +53,8 @@ class Evaluation:
 
     def __init__(
         self,
-        model: keras_compat.Model,
-        data: Data,
+        model: Model,
+        data: DataArguments,
         steps: int | None,
         device: str | None,
         in_fit: bool,
@@ -108,7 +87,7 @@ class Evaluation:
             callbacks.list.on_test_begin()
             self._model.reset_metrics()
             loop.logs = {}
-            for _ in loop.steps(callbacks.hooks("test"), 0, self._steps):
+            for _ in loop.steps(callbacks.for_batches("test"), 0, self._steps):
                 pass
             if loop.ran_out and loop.cursor.position < (self._steps or 1):
                 message = f"Your input ran out of data after {loop.cursor.position} steps."

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from strategy_utils import logs
+from strategy_utils._compat.types import Logs
 from strategy_utils.errors import BAD_INPUT, InputError
-from strategy_utils.training import checks
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.data.digests import compare_digests
 from strategy_utils.training.runners.base import LoopResult, Runner
@@ -21,7 +22,7 @@ _INPUT_SECONDS = 2.0  # Over which the wait for input is judged.
 
 
 @dataclasses.dataclass
-class Hooks:
+class BatchCallbacks:
     """What the loop asks of its callbacks."""
 
     begin: Callable[[int], None] = lambda step: None
@@ -45,7 +46,7 @@ class Loop:
     def __init__(self, runner: Runner, cursor: Cursor) -> None:
         self.runner, self.cursor, self.job = runner, cursor, runner.job
         runner.steps_per_loop = min(runner.steps_per_loop, 64)  # This data may come more slowly.
-        self.logs: dict[str, Any] = {}
+        self.logs: Logs = {}
         self.ran_out = False
         self._digest = (0, 0, 0)
         self._warned = False
@@ -53,7 +54,7 @@ class Loop:
 
     def steps(
         self,
-        hooks: Hooks,
+        on_batch: BatchCallbacks,
         step: int,
         limit: int | None,
         room: Callable[[], int] = lambda: MAX_STEPS,
@@ -61,13 +62,13 @@ class Loop:
     ) -> Iterator[LoopResult | Agreement]:
         """From `step` to `limit`, or to the end of the pass. Yields each call and agreement.
 
-        `room` bounds the next call. The hooks enclose `hooks.steps_per_loop` steps, if that is set.
+        `room` bounds the next call. The callbacks enclose their `steps_per_loop`, if set.
         """
         first, self.ran_out = step, False
         begun: int | None = None
-        group = hooks.steps_per_loop
+        group = on_batch.steps_per_loop
         while True:
-            stop = hooks.wants_stop()
+            stop = on_batch.wants_stop()
             size = group - step % group if group else self.runner.steps_per_loop
             # As in Keras, a stop is noticed after a step.
             agreed = self.agree(
@@ -76,12 +77,12 @@ class Loop:
             self.ran_out = self.ran_out or self.cursor.left == 0
             if agreed.stop or self.ran_out or (limit and step >= limit):
                 if begun is not None and step > begun:
-                    hooks.end(step - 1, dict(self.logs))
+                    on_batch.end(step - 1, dict(self.logs))
                 return
             yield agreed
             count = self.cursor.bounded(min(agreed.steps, limit - step) if limit else agreed.steps)
             if begun is None:
-                hooks.begin(begun := step)
+                on_batch.begin(begun := step)
             self.job.health.stalls.pass_point()
             start = time.monotonic()
             result = self._run(count)
@@ -97,7 +98,7 @@ class Loop:
                 yield result
                 if not group or step % group == 0:
                     begun = None
-                    hooks.end(step - 1, dict(self.logs))
+                    on_batch.end(step - 1, dict(self.logs))
 
     def _run(self, count: int) -> LoopResult:
         try:
@@ -118,7 +119,7 @@ class Loop:
                 "context: files.shard(context.num_input_pipelines, context.input_pipeline_id)"
                 ".map(decode).batch(context.get_per_replica_batch_size(batch_size))."
             )
-            if share > 0.75 and checks.not_yet_said(self.runner.step.model, [message]):
+            if share > 0.75 and logs.not_yet_said(self.runner.step.model, [message]):
                 warnings.warn(message, stacklevel=2)
 
     def agree(self, steps: int = 1, stop: bool = False, save: bool = False) -> Agreement:

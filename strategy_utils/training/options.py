@@ -7,7 +7,7 @@ from typing import Any
 from strategy_utils.errors import UsageError
 from strategy_utils.training import checks
 from strategy_utils.training.data import batches
-from strategy_utils.training.data.arguments import Data
+from strategy_utils.training.data.arguments import DataArguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +49,13 @@ class FitOptions:
         if self.validation_device and self.validation_data is None and not self.validation_split:
             raise UsageError("validation_device needs validation_data or validation_split.")
 
-    def data(self) -> tuple[Data, Data | None]:
+    def data(self) -> tuple[DataArguments, DataArguments | None]:
         """For training, and for validation."""
         given = (self.x, self.y, self.sample_weight, self.batch_size, self.shuffle)
-        data = Data(*given, self.class_weight, self.like_keras)
+        data = DataArguments(*given, self.class_weight, self.like_keras)
         if self.validation_data is not None:
             is_tuple = type(self.validation_data) in (tuple, list)
-            held_out = Data(
+            held_out = DataArguments(
                 *batches.unpack(self.validation_data) if is_tuple else [self.validation_data]
             )
         elif self.validation_split:

@@ -5,39 +5,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat.tensorflow import outside_scope
+from strategy_utils._compat.types import AnyTensor, Model
+from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.data import batches
-from strategy_utils.training.data.arguments import Data, source_of
+from strategy_utils.training.data.arguments import DataArguments, source_of
 from strategy_utils.training.data.cursor import require_end
 from strategy_utils.training.loop import Loop
 from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.runners.selection import built, runner_for
 
 
-def predict(
-    model: keras_compat.Model,
-    x: Any,
-    batch_size: int | None = None,
-    verbose: int | str = "auto",
-    steps: int | None = None,
-    callbacks: Any = None,
-    *,
-    device: str | None = None,
-) -> Any:
-    """`Model.predict` under the model's strategy: every row, in input order, on every task.
-
-    With an input function, each step's batches follow each other in the order of the replicas.
-    `device` is as for `evaluate`.
-    """
-    return run_prediction(model, Data(x, batch_size=batch_size), steps, verbose, callbacks, device)
-
-
 def run_prediction(
-    model: keras_compat.Model,
-    data: Data,
+    model: Model,
+    data: DataArguments,
     steps: int | None,
     verbose: Any,
     callbacks: Any,
@@ -62,7 +44,7 @@ def run_prediction(
         watchers.list.on_predict_begin()
         outputs: list[Any] = []
         with loop.runner.session():
-            for event in loop.steps(watchers.hooks("predict"), 0, steps):
+            for event in loop.steps(watchers.for_batches("predict"), 0, steps):
                 outputs += event.outputs if isinstance(event, LoopResult) else []
         cursor.end_pass()
         watchers.list.on_predict_end()
@@ -70,5 +52,5 @@ def run_prediction(
         return batches.map_parts(_to_numpy, batches.concatenate(outputs))
 
 
-def _to_numpy(part: Any) -> Any:
+def _to_numpy(part: AnyTensor) -> Any:
     return part.numpy() if isinstance(part, tf.Tensor) else part

@@ -13,11 +13,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, rows
+from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.patching import patched
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Gradient, Layer, Model, Optimizer, Variable
+from strategy_utils._patches import (
+    optimizer_updates,
+    row_optimizers,
+    variable_access,
+    virtual_variable,
+)
+from strategy_utils._patches.attributes import patched
 from strategy_utils.errors import UsageError
 
 LARGE_TABLE = 1 << 22  # Values, beyond which an update of every row is worth a log line.
@@ -27,25 +34,27 @@ _ELEMENTWISE = (
 )
 
 
-def row_wise_tables(model: keras_compat.Model) -> list[Any]:
+def row_wise_tables(model: Model) -> list[Any]:
     """Those of the model's `ShardedEmbedding` layers."""
     layers = (x for x in keras_compat.layers(model) if getattr(x, "updates_rows_only", False))
     return keras_compat.distinct(weight for layer in layers for weight in layer.weights)
 
 
 @contextlib.contextmanager
-def by_rows(model: keras_compat.Model, optimizers: list[Any]) -> Iterator[None]:
+def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
     """Around the trace of a step that applies these optimizers."""
     keras, row_wise = keras_compat.keras_of(model), set(map(id, row_wise_tables(model)))
     is_keras_3 = keras_compat.is_keras_3(model)
     stock = [x for x in keras_compat.layers(model) if type(x) is keras.layers.Embedding]
 
-    def is_row_wise(variable: Any) -> bool:
+    def is_row_wise(variable: Variable) -> bool:
         return id(keras_compat.raw(variable)) in row_wise
 
     touched: dict[int, tf.Tensor] = {}  # For each such table, the ids in the update under way.
 
-    def as_values(optimizer: Any, gradients: list[Any], weights: list[Any], apply: Any) -> Any:
+    def as_values(
+        optimizer: Optimizer, gradients: list[Gradient], weights: list[Variable], apply: Any
+    ) -> Any:
         """Keras 3's clipping and loss scaling would make the gradient as large as its table."""
         for place, (gradient, weight) in enumerate(zip(gradients, weights, strict=True)):
             if gradient is not None and is_row_wise(weight):
@@ -59,7 +68,7 @@ def by_rows(model: keras_compat.Model, optimizers: list[Any]) -> Iterator[None]:
                 gradients[place] = gradient.values
         return apply(gradients)
 
-    def updater(optimizer: Any, gradient: Any, variable: Any) -> Any:
+    def updater(optimizer: Optimizer, gradient: Gradient, variable: Variable) -> Any:
         is_adagrad = is_keras_3 and type(optimizer) is keras.optimizers.Adagrad
         if is_row_wise(variable):
             gradient = tf.IndexedSlices(gradient, touched[id(keras_compat.raw(variable))])
@@ -79,17 +88,17 @@ def by_rows(model: keras_compat.Model, optimizers: list[Any]) -> Iterator[None]:
         tables = keras_compat.tables(model)
         slots = [v for each in optimizers if tables for v in optimizer_compat.variables_of(each)]
         for variable in filter(distribute.is_distributed, keras_compat.distinct(tables + slots)):
-            stack.enter_context(distribute.gathering_locally(variable))
+            stack.enter_context(variable_access.gathering_locally(variable))
         cores = [core for core in map(optimizer_compat.inner, optimizers) if stock or row_wise]
         for core in (core for core in cores if hasattr(core, "update_step")):  # Not a legacy one.
             choose = functools.partial(updater, core)
-            stack.enter_context(rows.updates_diverted(core, choose, is_row_wise))
+            stack.enter_context(row_optimizers.updates_diverted(core, choose, is_row_wise))
         if row_wise and optimizers:
-            stack.enter_context(optimizer_compat.intercepted(model, as_values))
+            stack.enter_context(optimizer_updates.intercepted(model, as_values))
         yield
 
 
-def advice(model: keras_compat.Model, optimizers: list[Any]) -> list[str]:
+def advice(model: Model, optimizers: list[Optimizer]) -> list[str]:
     """A line if a large stock table is trained by an optimizer that moves all of its rows."""
     row_wise, trained = (
         set(map(id, row_wise_tables(model))),
@@ -106,11 +115,11 @@ def advice(model: keras_compat.Model, optimizers: list[Any]) -> list[str]:
     ][:1]
 
 
-def _is_plain(optimizer: Any) -> bool:
+def _is_plain(optimizer: Optimizer) -> bool:
     return not any(getattr(optimizer, x, None) for x in ("momentum", "weight_decay", "use_ema"))
 
 
-def _gathering(layer: Any) -> Any:
+def _gathering(layer: Layer) -> Any:
     original = layer.call
 
     def call(inputs: Any) -> Any:
@@ -127,7 +136,7 @@ def _gathering(layer: Any) -> Any:
     return functools.wraps(original)(call)
 
 
-def _on_own_copy(layer: Any) -> Any:
+def _on_own_copy(layer: Layer) -> Any:
     original = layer.call
 
     def call(inputs: Any) -> Any:
@@ -137,27 +146,27 @@ def _on_own_copy(layer: Any) -> Any:
     return functools.wraps(original)(call)
 
 
-def _read(variable: Any, ids: tf.Tensor, everywhere: bool = False) -> tf.Tensor:
+def _read(variable: Variable, ids: tf.Tensor, everywhere: bool = False) -> tf.Tensor:
     """Unless `everywhere`, rows that another worker holds may be given as zeros."""
     variable = keras_compat.raw(variable)
-    if isinstance(variable, rows.Anchor):
+    if isinstance(variable, virtual_variable.VirtualVariable):
         return variable.lookup(ids) if everywhere else variable.held_rows(ids)
     return tf.gather(distribute.local_copy(variable), ids)
 
 
-def _add(variable: Any, ids: tf.Tensor, values: tf.Tensor) -> None:
+def _add(variable: Variable, ids: tf.Tensor, values: tf.Tensor) -> None:
     """Adding, rather than writing, loses no update of another parameter-server worker."""
     distribute.local_copy(keras_compat.raw(variable)).scatter_add(tf.IndexedSlices(values, ids))
 
 
-def _descend(optimizer: Any, gradient: tf.IndexedSlices, table: Any) -> None:
+def _descend(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
     values = tf.cast(gradient.values, table.dtype)
     _add(table, gradient.indices, -values * tf.cast(optimizer.learning_rate, values.dtype))
 
 
-def _adagrad(optimizer: Any, gradient: tf.IndexedSlices, table: Any) -> None:
+def _adagrad(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
     """As in Keras 3, a row that is repeated counts with the sum of its squares."""
-    (accumulator,) = rows.slots_of(optimizer, table).values()
+    (accumulator,) = optimizer_compat.slots_of(optimizer, table).values()
     values = tf.cast(gradient.values, table.dtype)
     ids, summed, squares = _without_repeats(gradient.indices, values, tf.square(values))
     root = tf.sqrt(_read(accumulator, ids) + squares + optimizer.epsilon)
@@ -171,17 +180,20 @@ def _without_repeats(ids: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
     return [ids, *(tf.math.unsorted_segment_sum(x, places, tf.size(ids)) for x in values)]
 
 
-def _update(optimizer: Any, gradient: tf.IndexedSlices, table: Any) -> None:
+def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
     ids, summed = _without_repeats(gradient.indices, gradient.values)
-    variables = {"": table, **rows.slots_of(optimizer, table)}
-    kinds = {isinstance(keras_compat.raw(variable), rows.Anchor) for variable in variables.values()}
+    variables = {"": table, **optimizer_compat.slots_of(optimizer, table)}
+    kinds = {
+        isinstance(keras_compat.raw(variable), virtual_variable.VirtualVariable)
+        for variable in variables.values()
+    }
     is_keras_own = type(optimizer).__module__.startswith(("keras", "tf_keras"))
     everywhere = len(kinds) > 1 or not (is_keras_own and type(optimizer).__name__ in _ELEMENTWISE)
     taken = {
-        name: rows.Rows(keras_compat.raw(variable), _read(variable, ids, everywhere))
+        name: row_optimizers.Rows(keras_compat.raw(variable), _read(variable, ids, everywhere))
         for name, variable in variables.items()
     }
     slots = {name: own for name, own in taken.items() if name}
-    rows.update_rows(optimizer, table, tf.cast(summed, table.dtype), taken[""], slots)
+    row_optimizers.update_rows(optimizer, table, tf.cast(summed, table.dtype), taken[""], slots)
     for name, variable in variables.items():
         _add(variable, ids, taken[name].value - taken[name].before)

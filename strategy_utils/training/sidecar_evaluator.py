@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.types import Model
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.heartbeat import Heartbeat, lost_message
 from strategy_utils.errors import ClusterError, UsageError
@@ -18,11 +18,11 @@ from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.checkpoint import files
 from strategy_utils.training.checkpoint.state import Saved
 from strategy_utils.training.evaluate import Evaluation
-from strategy_utils.training.replicas.step import Step
+from strategy_utils.training.step import Step
 
 
 def follow(
-    model: keras_compat.Model,
+    model: Model,
     job: Job,
     evaluation: Evaluation | None,
     model_dir: str | None,

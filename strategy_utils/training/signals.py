@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-from strategy_utils._compat.patching import patched
+from strategy_utils._patches.attributes import patched
 from strategy_utils.runtime.stalls import StallWatchdog
 
 _signals: list[int] = []

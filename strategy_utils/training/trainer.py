@@ -17,7 +17,7 @@ from strategy_utils.training.checkpoint import resuming, state
 from strategy_utils.training.checkpoint.files import Checkpoints
 from strategy_utils.training.checkpoint.saver import Saver
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.loop import MAX_STEPS, Hooks, Loop
+from strategy_utils.training.loop import MAX_STEPS, BatchCallbacks, Loop
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.runners.base import LoopResult, Runner
 from strategy_utils.training.runners.selection import built
@@ -53,7 +53,7 @@ class Trainer:
 
     def run(self, callbacks: Callbacks, validate: Callable[[int], dict[str, Any]]) -> Any:
         """Returns the `History`."""
-        self.callbacks, hooks = callbacks, callbacks.hooks("train")
+        self.callbacks, on_batch = callbacks, callbacks.for_batches("train")
         with self.loop.runner.session(), contextlib.ExitStack() as stack:
             if self._saver:
                 stack.callback(self._saver.close)  # Whatever happens, a write ends first.
@@ -61,7 +61,7 @@ class Trainer:
             logs = {name: values[-1] for name, values in self.model.history.history.items()}
             try:
                 while not self.progress.why_finished(self.options.epochs):
-                    logs = self._epoch(hooks, validate)
+                    logs = self._epoch(on_batch, validate)
             except Interrupted as interruption:
                 self._stop(interruption.number)
             if unsaved := self._unsaved():
@@ -110,7 +110,9 @@ class Trainer:
                 progress.epoch + 1,
             )
 
-    def _epoch(self, hooks: Hooks, validate: Callable[[int], dict[str, Any]]) -> dict[str, Any]:
+    def _epoch(
+        self, on_batch: BatchCallbacks, validate: Callable[[int], dict[str, Any]]
+    ) -> dict[str, Any]:
         progress = self.progress
         self.model.reset_metrics()
         self.callbacks.list.on_epoch_begin(progress.epoch)
@@ -123,12 +125,14 @@ class Trainer:
             self.saved.restore_random_state()
         progress.begun = True
         if not progress.trained:
-            self._train(hooks)
+            self._train(on_batch)
             progress.trained = True
         logs = {**progress.logs, **validate(progress.epoch)}
         self.callbacks.list.on_epoch_end(progress.epoch, logs)
         consistency.compare_weights(self.job, self.model)
-        stops = self.job.communicator.all_gather_object("the end of an epoch", hooks.wants_stop())
+        stops = self.job.communicator.all_gather_object(
+            "the end of an epoch", on_batch.wants_stop()
+        )
         self.model.stop_training = any(stops)
         progress.epoch, progress.step, progress.logs = progress.epoch + 1, 0, {}
         progress.begun = progress.trained = False
@@ -136,11 +140,13 @@ class Trainer:
         self._save()
         return logs
 
-    def _train(self, hooks: Hooks) -> None:
+    def _train(self, on_batch: BatchCallbacks) -> None:
         progress, loop, limit = self.progress, self.loop, self.options.steps_per_epoch
         for _ in range(2):  # The data may turn out to have ended just where the last epoch did.
             is_new_pass = not loop.cursor.position
-            for event in loop.steps(hooks, progress.step, limit, self._room, self._is_save_overdue):
+            for event in loop.steps(
+                on_batch, progress.step, limit, self._room, self._is_save_overdue
+            ):
                 if isinstance(event, LoopResult):
                     progress.step += event.steps
                     progress.total += event.steps

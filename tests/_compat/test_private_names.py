@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import strategy_utils as su
-from strategy_utils._compat.patching import overridden, patched
+from strategy_utils._patches.attributes import overridden, patched
 from tests.harness import ROOT
 from tools.check_private_names import private_names
 

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 from absl import flags
+from strategy_utils.hooks import BENCH_VARIABLE
 
 from strategy_utils.bench import results, trial
 from strategy_utils.bench.candidates import Candidate
 from strategy_utils.flags import define_flags, strategy_arguments
-from strategy_utils.hooks import BENCH_VARIABLE
 from tests.harness import CLI, EXTRAS, ROOT, run
 
 RECORD = {

@@ -9,11 +9,11 @@ import pytest
 from strategy_utils import doctor
 from strategy_utils.cluster.spec import Task
 from strategy_utils.doctor.build import Build
-from strategy_utils.doctor.findings import cluster_findings, package_findings, probe_findings
 from strategy_utils.doctor.gpu_findings import gpu_findings, visible_gpus
 from strategy_utils.doctor.machine import Gpu, Machine
 from strategy_utils.doctor.packages import Package
 from strategy_utils.doctor.probe import Matmul, Probe
+from strategy_utils.doctor.setup_findings import cluster_findings, package_findings, probe_findings
 
 GPUS = (Gpu(0, "GPU-aa", "Tesla T4", 7.5), Gpu(1, "GPU-ab", "Tesla T4", 7.5))
 MACHINE = Machine(pci_gpus=2, device_files=True, gpus=GPUS, driver="525.60.13")

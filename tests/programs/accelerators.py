@@ -208,7 +208,7 @@ def refused_on_a_tpu(c):
 
     noisy = user_steps.built(lambda: user_steps.Noisy(tf.Variable(0.0, trainable=False)))
     generator = ((X[:8], Y[:8]) for _ in range(2))
-    with mock.patch("strategy_utils.training.checks.is_remote", lambda _: True):
+    with mock.patch("strategy_utils.training.tpu_rules.is_remote", lambda _: True):
         remote = error_of(lambda: c.fit(compiled(c), generator))
     return {
         "dense numbers only": fit(compiled(c), tf.sparse.from_dense(X[:16])),

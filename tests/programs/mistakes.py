@@ -148,7 +148,7 @@ def inexact(c):
         return warnings_of(lambda: c.fit(compiled(c, make, **options), X, Y))
 
     def too_large(**options):
-        with mock.patch("strategy_utils.training.replicas.plan.MAX_GATHERED_BYTES", 8):
+        with mock.patch("strategy_utils.training.planning.plan.MAX_GATHERED_BYTES", 8):
             return warnings_with(**options)
 
     declared = su.per_example(lambda y, y_pred: largest_error(y, y_pred))

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import Model
 from strategy_utils.errors import CheckpointError
 from strategy_utils.logs import log
 from strategy_utils.training.checkpoint.files import Checkpoints
 from strategy_utils.training.checkpoint.state import Progress, Saved, describe
-from strategy_utils.training.data.arguments import Data, are_same_labels
+from strategy_utils.training.data.arguments import DataArguments, are_same_labels
 from strategy_utils.training.data.sources import Source
 from strategy_utils.training.options import FitOptions
-from strategy_utils.training.replicas.step import Step
 from strategy_utils.training.runners.base import Runner
+from strategy_utils.training.step import Step
 
 # For each model, the folder in which its last `fit` in this process came to an end.
 ended_in: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
@@ -45,7 +45,7 @@ class Start:
         # With an input function each worker has its own order; the chief's decides.
         is_same = self._order is not None and self._order == self._stored.order
         self._is_same_order = self._job.communicator.all_gather_object("starting", is_same)[0]
-        labels = Data(options.x, options.y).labels_digest() if store else None
+        labels = DataArguments(options.x, options.y).labels_digest() if store else None
         labels = self._job.communicator.all_gather_object("starting", labels)[0]
         rate = optimizer_compat.learning_rate(self._model.optimizer)
         stored, first = self._stored, options.initial_epoch
@@ -160,7 +160,7 @@ class Start:
             self.saved.restore(step, "weights")
 
 
-def _seed(model: keras_compat.Model) -> int:
+def _seed(model: Model) -> int:
     """For shuffling: from the global seed if there is one, and new for each further `fit`."""
     seed = tf_compat.global_seed()
     if seed in (None, tf_compat.default_seed()):

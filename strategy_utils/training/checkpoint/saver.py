@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat.rows import Anchor
+from strategy_utils._compat.types import Variable
+from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.logs import log
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import Job
@@ -47,11 +48,11 @@ class Saver:
         self._pool = ThreadPoolExecutor(1, "strategy_utils checkpoint")
         self._pending: Future[None] | None = None
 
-    def watch(self, weights: list[Any], slots: list[Any]) -> None:
+    def watch(self, weights: list[Variable], slots: list[Variable]) -> None:
         """From now on these may gain no NaN or infinity. What they hold now is deliberate."""
         for variable in (v for v in weights if tf.as_dtype(v.dtype).is_floating):
             counts = np.zeros(3)
-            is_local = not isinstance(variable, Anchor)
+            is_local = not isinstance(variable, VirtualVariable)
             if is_local and not math.isfinite(variable_io.magnitude(variable)):
                 counts += sum(map(_not_finite, variable_io.read_pieces(variable)))
             unchecked = [0, 0, 0] if variable.trainable else [0, 0, np.inf]
@@ -66,7 +67,11 @@ class Saver:
         def set_aside(value: Any) -> Any:
             if isinstance(value, np.generic):
                 return value.item()
-            if isinstance(value, _Variable) or callable(value) or isinstance(value, np.ndarray):
+            if (
+                isinstance(value, _VariablePieces)
+                or callable(value)
+                or isinstance(value, np.ndarray)
+            ):
                 arrays.append(value)
                 return {"__array__": len(arrays) - 1}
             if hasattr(value, "numpy"):  # A tensor, as callbacks put in the logs.
@@ -75,13 +80,15 @@ class Saver:
 
         groups = ("weights", "optimizer", "metrics", "others")
         contents = contents | {
-            name: list(map(_Variable, contents.get(name, ()))) for name in groups
+            name: list(map(_VariablePieces, contents.get(name, ()))) for name in groups
         }
         state = json.loads(json.dumps(contents, default=set_aside))
         size = sum(getattr(each, "nbytes", 0) for each in arrays)
-        variables = [each for each in arrays if isinstance(each, _Variable)]
+        variables = [each for each in arrays if isinstance(each, _VariablePieces)]
         if not self._job.context.rank and size < BACKGROUND_BYTES:
-            held = [x.snapshot() if isinstance(x, _Variable) else copy.copy(x) for x in arrays]
+            held = [
+                x.snapshot() if isinstance(x, _VariablePieces) else copy.copy(x) for x in arrays
+            ]
             self._pending = self._pool.submit(self._write, step, epoch, state, held, list(pinned))
             if size < _SMALL_BYTES:  # Done in a moment, after which no kill can cost it.
                 concurrent.futures.wait([self._pending], _SMALL_SECONDS)
@@ -89,7 +96,7 @@ class Saver:
         if not self._job.context.rank:
             self._write(step, epoch, state, arrays, pinned)
         for each in variables:  # Rows that other tasks hold are sent even if nothing is written.
-            for _ in each.pieces if isinstance(each.variable, Anchor) else ():
+            for _ in each.pieces if isinstance(each.variable, VirtualVariable) else ():
                 pass
 
     def wait(self) -> None:
@@ -108,7 +115,7 @@ class Saver:
             with self._store.writing(step, epoch, pinned) as folder:
                 bundles = Bundles(folder)
                 for array in arrays:
-                    if isinstance(array, _Variable):
+                    if isinstance(array, _VariablePieces):
                         bundles.add(self._checked(array))
                     else:
                         bundles.add_numpy(np.asarray(array() if callable(array) else array))
@@ -138,7 +145,7 @@ class Saver:
             self.good_step, self._finite_step = step, step
             self.failure, self._has_diverged = None, False
 
-    def _checked(self, array: "_Variable") -> Iterator[tf.Tensor]:
+    def _checked(self, array: "_VariablePieces") -> Iterator[tf.Tensor]:
         allowed, counts = self._allowed.get(id(array.variable)), np.zeros(3)
         try:
             for piece in array.pieces:
@@ -152,12 +159,12 @@ class Saver:
             raise _Unreadable(error) from None
 
 
-class _Variable:
-    def __init__(self, variable: Any) -> None:
+class _VariablePieces:
+    def __init__(self, variable: Variable) -> None:
         self.variable, self.nbytes = variable, variable_io.size_in_bytes(variable)
         self.pieces: Iterable[tf.Tensor] = variable_io.read_pieces(variable)
 
-    def snapshot(self) -> "_Variable":
+    def snapshot(self) -> "_VariablePieces":
         self.pieces = list(self.pieces)
         return self
 

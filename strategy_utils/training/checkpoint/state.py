@@ -15,12 +15,13 @@ import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.types import Logs, Model, Variable
 from strategy_utils.errors import CheckpointError
 from strategy_utils.logs import log
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.checkpoint import files
-from strategy_utils.training.replicas.step import Step
+from strategy_utils.training.step import Step
 
 
 @dataclasses.dataclass
@@ -48,7 +49,7 @@ class Progress:
     total: int = 0
     begun: bool = False
     trained: bool = False
-    logs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    logs: Logs = dataclasses.field(default_factory=dict)
     stopped_at: int | None = None
     seed: int = 0
     order: Any = None
@@ -101,7 +102,7 @@ def variable_groups(step: Step, version: int = 2) -> dict[str, list[Any]]:
     return {**groups, "others": [v for v in step.written if id(v) not in held]}
 
 
-def _optimizers(model: keras_compat.Model, version: int) -> list[Any]:
+def _optimizers(model: Model, version: int) -> list[Any]:
     return optimizer_compat.in_use(model) if version > 1 else optimizer_compat.held_by(model, False)
 
 
@@ -126,7 +127,7 @@ def describe(step: Step, version: int = 2) -> dict[str, Any]:
     }
 
 
-def _layout(variable: Any) -> str:
+def _layout(variable: Variable) -> str:
     return f"{tf.as_dtype(variable.dtype).name}{list(variable.shape)}"
 
 

@@ -12,12 +12,13 @@ import tensorflow as tf
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_data
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import AnyTensor, Model
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.training.data import arrays, batches, datasets, generators, sources
 
 
 @dataclasses.dataclass(frozen=True)
-class Data:
+class DataArguments:
     """The arguments as the user gave them."""
 
     x: Any
@@ -56,7 +57,7 @@ class Data:
                     total += int(hashes.view(np.uint32)[:, 0].sum(dtype=np.uint64))
         return [total, count]
 
-    def split(self, fraction: float) -> tuple["Data", "Data"]:
+    def split(self, fraction: float) -> tuple["DataArguments", "DataArguments"]:
         """The first rows for training and the last `fraction` for validation."""
         if not self.is_arrays:
             raise UsageError("validation_split needs arrays. Pass validation_data instead.")
@@ -69,7 +70,7 @@ class Data:
         for start, stop in ((0, at), (at, count)):
             x, y, weight = batches.map_parts(functools.partial(_rows, start, stop), parts)
             halves.append(dataclasses.replace(self, x=x, y=y, sample_weight=weight))
-        return halves[0], Data(halves[1].x, halves[1].y, halves[1].sample_weight)
+        return halves[0], DataArguments(halves[1].x, halves[1].y, halves[1].sample_weight)
 
 
 def are_same_labels(digest: list[int], other: list[int]) -> bool:
@@ -77,7 +78,7 @@ def are_same_labels(digest: list[int], other: list[int]) -> bool:
     return digest[0] * other[1] == other[0] * digest[1]
 
 
-def _rows(start: int, stop: int, part: Any) -> Any:
+def _rows(start: int, stop: int, part: AnyTensor) -> Any:
     return batches.slice_rows(part.tocsr() if hasattr(part, "tocsr") else part, start, stop)
 
 
@@ -96,8 +97,8 @@ def _nest(value: Any) -> Any:
 
 
 def source_of(
-    model: keras_compat.Model,
-    data: Data,
+    model: Model,
+    data: DataArguments,
     steps: int | None,
     pipelines: list[tf.distribute.InputContext],
 ) -> sources.Source:
@@ -134,7 +135,7 @@ def source_of(
             weight = tf.nest.map_structure(lambda _: weight, y)
         whole = prepare((x, y, weight))
         size = data.batch_size or (math.ceil(int(batches.rows(whole)) / steps) if steps else 32)
-        return arrays.Arrays(whole, int(size) or 1, data.shuffle)
+        return arrays.ArraySource(whole, int(size) or 1, data.shuffle)
 
     for name in ("y", "sample_weight", "batch_size"):
         if getattr(data, name) is not None:
@@ -148,25 +149,29 @@ def source_of(
         raise unsupported("Pass the dataset or input function itself, not a distributed dataset.")
     loose = not keras_compat.is_keras_3(model) and model.built
     if keras_data.is_py_dataset(x):
-        source = generators.PyDataset(x, bool(data.shuffle), prepare, loose)
+        source = generators.PyDatasetSource(x, bool(data.shuffle), prepare, loose)
         if data.like_keras:
             x.on_epoch_end()  # Keras 3 begins so, and datasets that shuffle there rely on it.
         return source
     if isinstance(x, Iterator):
-        return generators.Generator(x, prepare, loose)
+        return generators.GeneratorSource(x, prepare, loose)
 
     x = keras_data.foreign_dataset(x) if keras_data.is_foreign_dataset(x) else x
     if isinstance(x, tf.data.Dataset):
-        return datasets.Dataset(_checked(x, pipelines[0].num_replicas_in_sync > 1, data, weigh))
+        return datasets.DatasetSource(
+            _checked(x, pipelines[0].num_replicas_in_sync > 1, data, weigh)
+        )
     shares = [x(pipeline) for pipeline in pipelines]
     if not isinstance(shares[0], tf.data.Dataset):
         kind = type(shares[0]).__name__
         raise UsageError(f"The input function must return a tf.data.Dataset, not {kind}.")
     shares = [_checked(share, False, data, weigh) for share in shares]
-    return datasets.Dataset(_in_turns(shares), shares)
+    return datasets.DatasetSource(_in_turns(shares), shares)
 
 
-def _checked(dataset: tf.data.Dataset, is_divided: bool, data: Data, weigh: Any) -> tf.data.Dataset:
+def _checked(
+    dataset: tf.data.Dataset, is_divided: bool, data: DataArguments, weigh: Any
+) -> tf.data.Dataset:
     """The dataset as we read it."""
     x, *_ = batch = batches.unpack(dataset.element_spec)
     if all(part.shape.rank == 0 for part in batches.leaves(x)):

@@ -7,12 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils.errors import UsageError
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.sources import Source, untuned
 
 
-class Arrays(Source):
+class ArraySource(Source):
     """Arrays in memory. They are never copied into a graph, so they may exceed 2 GB."""
 
     batch_size: int
@@ -58,7 +59,7 @@ class Arrays(Source):
 class _ByRepr:
     """Makes a nest of specs a cache's key."""
 
-    def __init__(self, nest: Any) -> None:
+    def __init__(self, nest: Nest) -> None:
         self.nest, self._text = nest, repr(nest)
 
     def __hash__(self) -> int:
@@ -89,7 +90,7 @@ def _array_reader(spec: _ByRepr, batch_size: int, is_even: bool, prefetches: boo
     return tf.function(read, autograph=False).get_concrete_function(*signature)
 
 
-def _gather(part: Any, indices: tf.Tensor) -> Any:
+def _gather(part: AnyTensor, indices: tf.Tensor) -> Any:
     if not isinstance(part, tf.SparseTensor):
         return tf.gather(part, indices)
     starts, stops = (

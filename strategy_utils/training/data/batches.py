@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils._compat.types import AnyTensor, Model, Nest, Spec
 from strategy_utils.errors import UsageError
 
 Batch = Any
@@ -18,37 +19,37 @@ def map_parts(function: Callable[..., Any], *nests: Any) -> Any:
     return tf.nest.map_structure(lambda *v: None if _absent(v[0]) else function(*v), *nests)
 
 
-def _absent(part: Any) -> bool:
+def _absent(part: AnyTensor) -> bool:
     return part is None or type(part).__name__ == "NoneTensorSpec"
 
 
-def leaves(nest: Any) -> list[Any]:
+def leaves(nest: Nest) -> list[Any]:
     return [part for part in tf.nest.flatten(nest) if not _absent(part)]
 
 
-def tensors_in(nest: Any) -> list[Any]:
+def tensors_in(nest: Nest) -> list[Any]:
     """The dense, ragged and sparse tensors among any arguments."""
     return [part for part in tf.nest.flatten(nest) if isinstance(part, _TENSORS)]
 
 
-def with_tensors(nest: Any, tensors: list[Any]) -> Any:
+def with_tensors(nest: Nest, tensors: list[Any]) -> Any:
     """`nest` with these in place of `tensors_in(nest)`."""
     given = iter(tensors)
     return tf.nest.map_structure(lambda x: next(given) if isinstance(x, _TENSORS) else x, nest)
 
 
-def as_tensor(part: Any) -> Any:
+def as_tensor(part: AnyTensor) -> Any:
     return part if isinstance(part, _TENSORS) else tf.convert_to_tensor(part)
 
 
-def values_of(part: Any) -> tf.Tensor:
+def values_of(part: AnyTensor) -> tf.Tensor:
     """The dense tensor that holds a part's values."""
     if isinstance(part, tf.RaggedTensor):
         return part.flat_values
     return part.values if isinstance(part, tf.SparseTensor) else part
 
 
-def with_values(part: Any, values: tf.Tensor) -> Any:
+def with_values(part: AnyTensor, values: tf.Tensor) -> Any:
     if isinstance(part, tf.RaggedTensor):
         return part.with_flat_values(values)
     return (
@@ -58,17 +59,17 @@ def with_values(part: Any, values: tf.Tensor) -> Any:
     )
 
 
-def components(nest: Any) -> list[Any]:
+def components(nest: Nest) -> list[Any]:
     """The dense tensors, or their specs, of which a batch is made."""
     return tf.nest.flatten(leaves(nest), expand_composites=True)
 
 
-def from_components(spec: Any, parts: list[Any]) -> Batch:
+def from_components(spec: Spec, parts: list[Any]) -> Batch:
     rebuilt = iter(tf.nest.pack_sequence_as(leaves(spec), parts, expand_composites=True))
     return map_parts(lambda _: next(rebuilt), spec)
 
 
-def placeholders(spec: Any) -> Batch:
+def placeholders(spec: Spec) -> Batch:
     made = [tf.compat.v1.placeholder(part.dtype, part.shape) for part in components(spec)]
     return from_components(spec, made)
 
@@ -104,7 +105,7 @@ def static_rows(batch_or_spec: Any) -> int | None:
 def slice_rows(batch: Batch, start: Any, stop: Any) -> Batch:
     """Examples `start` to `stop`."""
 
-    def slice_one(part: Any) -> Any:
+    def slice_one(part: AnyTensor) -> Any:
         if not isinstance(part, tf.SparseTensor):
             return part[start:stop]
         begin = tf.one_hot(0, part.shape.rank, dtype=tf.int64) * tf.cast(start, tf.int64)
@@ -114,7 +115,7 @@ def slice_rows(batch: Batch, start: Any, stop: Any) -> Batch:
     return map_parts(slice_one, batch)
 
 
-def _sparse_like(made: tf.SparseTensor, model: Any) -> tf.SparseTensor:
+def _sparse_like(made: tf.SparseTensor, model: Model) -> tf.SparseTensor:
     made.set_shape([None, *model.shape[1:]])
     return made
 
@@ -165,11 +166,11 @@ def widened(part: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     return padded if tf.executing_eagerly() else tf.ensure_shape(padded, part.shape)
 
 
-def empty(spec: Any, shapes: list[list[int | None]]) -> Batch:
+def empty(spec: Spec, shapes: list[list[int | None]]) -> Batch:
     """A batch with no example. `shapes`, one for each part, fill in what `spec` leaves open."""
     known = iter(shapes)
 
-    def empty_one(part: Any) -> Any:
+    def empty_one(part: AnyTensor) -> Any:
         shape = [0, *(1 if size is None else size for size in next(known)[1:])]
         if isinstance(part, tf.SparseTensorSpec):
             indices = tf.zeros([0, len(shape)], tf.int64)
@@ -203,14 +204,14 @@ def or_else(batch: Batch, example: Batch | None) -> Batch:
     return from_components(spec, tf.nest.flatten(parts))
 
 
-def zero_components(spec: Any) -> list[tf.Tensor]:
+def zero_components(spec: Spec) -> list[tf.Tensor]:
     return [tf.zeros([size or 0 for size in part.shape], part.dtype) for part in components(spec)]
 
 
-def any_size(spec: Any, keep: Callable[[int], bool] = lambda axis: axis > 0) -> Any:
+def any_size(spec: Spec, keep: Callable[[int], bool] = lambda axis: axis > 0) -> Any:
     """`spec` with an unknown size on every axis but those to `keep`."""
 
-    def relax(part: Any) -> Any:
+    def relax(part: AnyTensor) -> Any:
         if part.shape.rank is None:
             return part
         return _reshaped(part, [n if keep(axis) else None for axis, n in enumerate(part.shape)])
@@ -218,7 +219,7 @@ def any_size(spec: Any, keep: Callable[[int], bool] = lambda axis: axis > 0) -> 
     return map_parts(relax, spec)
 
 
-def with_shapes(spec: Any, shapes: list[list[int | None]], count: int | None) -> Any:
+def with_shapes(spec: Spec, shapes: list[list[int | None]], count: int | None) -> Any:
     """`spec` with `count` rows, and the later sizes of `shapes`."""
     known = iter(shapes)
     return map_parts(lambda part: _reshaped(part, [count, *next(known)[1:]]), spec)
@@ -227,7 +228,7 @@ def with_shapes(spec: Any, shapes: list[list[int | None]], count: int | None) ->
 def with_ranks(batch_or_spec: Any, shapes: list[list[int | None]]) -> Any:
     """A part of unknown rank, as after a `py_function`, gets that of its entry in `shapes`."""
 
-    def ranked(part: Any, shape: list[None]) -> Any:
+    def ranked(part: AnyTensor, shape: list[None]) -> Any:
         if part.shape.rank is not None:
             return part
         is_spec = isinstance(part, tf.TypeSpec)
@@ -237,7 +238,7 @@ def with_ranks(batch_or_spec: Any, shapes: list[list[int | None]]) -> Any:
     return map_parts(lambda part: ranked(part, [None] * len(next(known))), batch_or_spec)
 
 
-def _reshaped(part: Any, shape: list[Any]) -> Any:
+def _reshaped(part: AnyTensor, shape: list[Any]) -> Any:
     if isinstance(part, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, part.dtype, part.ragged_rank, part.row_splits_dtype)
     return type(part)(shape, part.dtype)
@@ -247,16 +248,16 @@ def spec_of(batch: Batch) -> Any:
     return map_parts(tf.type_spec_from_value, batch)
 
 
-def fits(spec: Any, other: Any) -> bool:
+def fits(spec: Spec, other: Any) -> bool:
     """Whether what `spec` describes is also described by `other`."""
     return all(a.is_subtype_of(b) for a, b in zip(leaves(spec), leaves(other), strict=True))
 
 
-def common_spec(spec: Any, other: Any) -> Any:
+def common_spec(spec: Spec, other: Any) -> Any:
     return map_parts(lambda a, b: a.most_specific_common_supertype([b]) or a, spec, other)
 
 
-def fingerprint(nest: Any) -> tf.Tensor:
+def fingerprint(nest: Nest) -> tf.Tensor:
     """An int64 hash of the values in `nest`."""
     total = tf.constant(0, tf.int64)
     for part in components(nest):

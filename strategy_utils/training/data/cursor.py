@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils._compat.types import DataIterator, Spec
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data import batches
@@ -31,9 +32,9 @@ class Cursor:
         self.passes: list[int] = []
         self.position = 0
         self.samples: list[batches.Batch] = []
-        self.spec: Any = None
+        self.spec: Spec = None
         self.shapes: list[list[int | None]] = []
-        self._iterator: Any = None
+        self._iterator: DataIterator = None
         self._first_step: Any = None
 
     def start(

@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import DataIterator
 from strategy_utils.training.data.sources import Source
 
 
-class Dataset(Source):
+class DatasetSource(Source):
     """A `tf.data.Dataset`."""
 
     decodes = True
@@ -35,7 +36,7 @@ class Dataset(Source):
     def can_save(self) -> bool:
         return self.is_saved
 
-    def save(self, iterator: Any) -> list[tf.Tensor]:
+    def save(self, iterator: DataIterator) -> list[tf.Tensor]:
         # Such a shuffle starts late, so the iterator does not know its next order.
         joins = (stage for stage in _stages(self._dataset) if "Concatenate" in type(stage).__name__)
         if not any(tf_compat.shuffle_seeds(s) for join in joins for s in _stages(join)):

@@ -16,7 +16,7 @@ from strategy_utils.training.data import batches
 from strategy_utils.training.data.sources import Source
 
 
-class _Python(Source):
+class _PythonSource(Source):
     """Batches made by Python code. Their types are read off the first two."""
 
     decodes = True
@@ -38,7 +38,7 @@ class _Python(Source):
         )
 
 
-class PyDataset(_Python):
+class PyDatasetSource(_PythonSource):
     """A `keras.utils.PyDataset` or `Sequence`."""
 
     def __init__(
@@ -92,7 +92,7 @@ class PyDataset(_Python):
         return ["PyDataset", self.length, self._shuffle]
 
 
-class Generator(_Python):
+class GeneratorSource(_PythonSource):
     """A Python iterator. It is read once; each pass goes on where the last one stopped."""
 
     def __init__(self, items: Iterator[Any], prepare: Callable[[Any], Any], loose: bool) -> None:

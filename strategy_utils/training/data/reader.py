@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from strategy_utils._compat.types import DataIterator
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
@@ -11,7 +12,7 @@ from strategy_utils.training.data.cursor import Cursor
 HOST = "/device:CPU:0"
 
 
-class Read(NamedTuple):
+class StepInput(NamedTuple):
     """One step's input.
 
     Attributes:
@@ -47,7 +48,7 @@ class Reader:
         varies = not all(part.shape.is_fully_defined() for part in batches.components(cursor.spec))
         self._compares = self._tasks.size > 1 and (self._has_end or (same_shapes and varies))
 
-    def read(self, iterator: Any) -> Read:
+    def read(self, iterator: DataIterator) -> StepInput:
         if not self._is_timed:
             return self._read(iterator)
         start = tf.timestamp()
@@ -56,7 +57,7 @@ class Reader:
         with tf.control_dependencies(batches.components(read.batches)[:1]):
             return read._replace(seconds=tf.cast(tf.timestamp() - start, tf.float32))
 
-    def _read(self, iterator: Any) -> Read:
+    def _read(self, iterator: DataIterator) -> StepInput:
         if self._has_end:
             optionals = [iterator.get_next_as_optional() for _ in range(self._width)]
             own = [batches.value_or_empty(optional, self._shapes) for optional in optionals]
@@ -71,13 +72,13 @@ class Reader:
             with tf.control_dependencies([total, *batches.components(own)[:1]]):
                 self._stalls.count_batch()
         if not self._compares:
-            return Read(more, own, total, digest)
+            return StepInput(more, own, total, digest)
         shapes = [tf.shape(part, tf.int64) for part in batches.components(own)]
         mine = [tf.cast(more, tf.int64), tf.cast(total, tf.int64), batches.fingerprint(shapes)]
         slots = tf.one_hot(self._tasks.index, self._tasks.size, dtype=tf.int64)[:, None] * mine
         everyones = tf.reshape(self._tasks.sum(tf.reshape(slots, [-1])), [-1, 3])
         if self.per_replica:
             more, total = tf.unstack(tf.cast(tf.reduce_sum(everyones[:, :2], 0), tf.int32), num=2)
-            return Read(more > 0, own, total, digest)
+            return StepInput(more > 0, own, total, digest)
         agree = tf.reduce_all(everyones == everyones[:1])
-        return Read(more & agree, own, total, tf.where(agree, digest, self._tasks.index + 1))
+        return StepInput(more & agree, own, total, tf.where(agree, digest, self._tasks.index + 1))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils._compat.types import DataIterator
 from strategy_utils.training.data import batches
 
 
@@ -50,7 +51,7 @@ class Source:
         """Whether `save` is worth trying."""
         return False
 
-    def save(self, iterator: Any) -> list[tf.Tensor]:
+    def save(self, iterator: DataIterator) -> list[tf.Tensor]:
         """A string from which `restore` goes on where an iterator of `open` is, or nothing."""
         return []
 

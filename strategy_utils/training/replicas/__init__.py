@@ -1,1 +1,1 @@
-"""Making replicas add up to one device."""
+"""Running a step on several replicas, so that they add up to one device."""

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, graphs
+from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.patching import patched
+from strategy_utils._compat.types import Gradient, Optimizer, Variable
+from strategy_utils._patches import model_calls, optimizer_updates, tracing, variable_access
+from strategy_utils._patches.attributes import patched
 from strategy_utils.runtime.collectives import Group
-from strategy_utils.training import row_updates
+from strategy_utils.training import replica, row_updates
 from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import replica, variables
-from strategy_utils.training.replicas.replicated import Part, ReplicatedStep
-from strategy_utils.training.replicas.step import Step, outputs_weighted_by_rows
-from strategy_utils.training.replicas.survey import is_random
+from strategy_utils.training.planning.survey import is_random
+from strategy_utils.training.replicas.parallel_step import ParallelStep, Part
+from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 MAX_BYTES = 512 << 20  # Of the whole step's tensors. Beyond it the check takes fewer examples.
 
@@ -34,7 +34,7 @@ class _Outcome:
 
 
 def difference(
-    divided: ReplicatedStep,
+    divided: ParallelStep,
     divide: Callable[[batches.Batch], list[Part]],
     batch: batches.Batch,
     tasks: Group,
@@ -51,8 +51,8 @@ def difference(
     def alone(batch: batches.Batch) -> Any:
         with (
             replica.alone(model, tasks),
-            variables.written_locally([*step.variables, *variables.of_model(model)]),
-            keras_compat.own_global_seeds(model, step),
+            variable_access.written_locally([*step.variables, *keras_compat.all_variables(model)]),
+            model_calls.own_global_seeds(model, step),
             outputs_weighted_by_rows(model, lambda: batches.rows(batch)),
             step.by_rows(),
             _draws_fixed(),
@@ -87,7 +87,9 @@ def _outcome(step: Step, run_step: Callable[[Any], Any], batch: batches.Batch) -
     with step.strategy.scope():
         sketches = tf.Variable(tf.zeros([len(places) + 1, 2]), trainable=False)
 
-    def note(optimizer: Any, gradients: list[Any], weights: list[Any], apply: Any) -> None:
+    def note(
+        optimizer: Optimizer, gradients: list[Gradient], weights: list[Variable], apply: Any
+    ) -> None:
         pairs = [(g, w) for g, w in zip(gradients, weights, strict=True) if g is not None]
         rows = [[places.get(id(keras_compat.raw(w)), len(places))] for _, w in pairs]
         if pairs:
@@ -95,7 +97,10 @@ def _outcome(step: Step, run_step: Callable[[Any], Any], batch: batches.Batch) -
             sketches.assign_add(tf.scatter_nd(rows, found, sketches.shape))
 
     def run(batch: batches.Batch) -> Any:
-        with optimizer_compat.intercepted(model, note), variables.written_locally([sketches]):
+        with (
+            optimizer_updates.intercepted(model, note),
+            variable_access.written_locally([sketches]),
+        ):
             result = run_step(batch)
         if step.method == "predict_step":
             return {f"output {i}": x for i, x in enumerate(batches.components(result))}
@@ -115,7 +120,7 @@ def _outcome(step: Step, run_step: Callable[[Any], Any], batch: batches.Batch) -
     return _Outcome(distribute.copies_of(sketches)[0].numpy(), numbers)
 
 
-def _sketch(gradient: Any) -> tf.Tensor:
+def _sketch(gradient: Gradient) -> tf.Tensor:
     is_sparse = isinstance(gradient, tf.IndexedSlices)
     values = tf.cast(gradient.values if is_sparse else gradient, tf.float32)
     if is_sparse:  # Rows may be repeated, in any order.
@@ -138,11 +143,11 @@ def _draws_fixed() -> Any:
             return [tf.zeros_like(outputs[0]) + inputs[-2]]
         return [tf.zeros_like(x) + tf.cast(0.99, x.dtype) for x in outputs]
 
-    return graphs.watching_ops(fix)
+    return tracing.watching_ops(fix)
 
 
 @contextlib.contextmanager
-def _restored(written: list[Any]) -> Iterator[None]:
+def _restored(written: list[Variable]) -> Iterator[None]:
     before = [(copy, copy.read_value()) for v in written for copy in distribute.copies_of(v)]
     try:
         yield

@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from strategy_utils._compat.types import Logs
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.replicas.step import Step
+from strategy_utils.training.step import Step
 
 
 @dataclasses.dataclass
@@ -26,7 +27,7 @@ class LoopResult:
 
     steps: int
     examples: int
-    logs: dict[str, Any]
+    logs: Logs
     digest: tuple[int, int, int] = (0, 0, 0)
     outputs: list[Any] = dataclasses.field(default_factory=list)
     input_seconds: float = 0.0
@@ -62,7 +63,7 @@ class Runner(Protocol):
         """Up to `count` steps."""
 
 
-def as_python(logs: dict[str, Any]) -> dict[str, Any]:
+def as_python(logs: Logs) -> dict[str, Any]:
     """Floats, or arrays where a metric has several values."""
     arrays = {name: tf.convert_to_tensor(value).numpy() for name, value in sorted(logs.items())}
     return {name: float(array) if array.ndim == 0 else array for name, array in arrays.items()}

@@ -5,28 +5,29 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
-from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import DataIterator
+from strategy_utils._patches import optimizer_updates
 from strategy_utils.errors import BAD_INPUT
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training import checks
+from strategy_utils.training import checks, replica
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.datasets import Dataset
+from strategy_utils.training.data.datasets import DatasetSource
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.replicas import replica
-from strategy_utils.training.replicas.step import Step, outputs_weighted_by_rows
 from strategy_utils.training.runners import graph_loop, packing
 from strategy_utils.training.runners.base import LoopResult, as_python
-from strategy_utils.training.runners.worker_input import Share, WorkerCursor
+from strategy_utils.training.runners.worker_input import WorkerCursor, WorkerInput
 from strategy_utils.training.signals import Interrupted, pending_signal
+from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 _PACKS_PER_WORKER = 2  # The second travels while the first is worked on.
 
@@ -49,7 +50,7 @@ class CoordinatorRunner:
         return [tf.distribute.InputContext(self._workers, i) for i in range(self._workers)]
 
     def cursor(self, source: Source) -> Cursor:
-        is_shared_out = isinstance(source, Dataset) and source.shares
+        is_shared_out = isinstance(source, DatasetSource) and source.shares
         return WorkerCursor(source) if is_shared_out else Cursor(source)  # type: ignore[arg-type]
 
     def build(self, cursor: Cursor) -> None:
@@ -65,7 +66,7 @@ class CoordinatorRunner:
         self._read_logs = graph_loop.Traced(self._logs)
         self._tracing = threading.Lock()
 
-    def session(self) -> Any:
+    def session(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def run(self, cursor: Cursor, count: int) -> LoopResult:
@@ -80,7 +81,7 @@ class CoordinatorRunner:
             own = batches.map_parts(tf.constant, self._coordinator.fetch(result.logs))
         return LoopResult(result.steps, result.examples, as_python(self._read_logs(own)))
 
-    def _send(self, iterator: Any, count: int, size: int) -> LoopResult:
+    def _send(self, iterator: DataIterator, count: int, size: int) -> LoopResult:
         """Schedules `count` steps, `size` at a time. The logs are those that the last will give."""
         result = LoopResult(0, 0, {})
         while result.steps < count:
@@ -94,7 +95,7 @@ class CoordinatorRunner:
             )
         return result
 
-    def _run_shares(self, shares: list[Share], count: int) -> LoopResult:
+    def _run_shares(self, shares: list[WorkerInput], count: int) -> LoopResult:
         """Each share takes runs of steps, at its own pace, until `count` have been taken."""
         total, lock = LoopResult(0, 0, {}), threading.Lock()
         unclaimed = count
@@ -105,7 +106,7 @@ class CoordinatorRunner:
             unclaimed -= size
             return size
 
-        def work(share: Share, size: int) -> None:
+        def work(share: WorkerInput, size: int) -> None:
             nonlocal unclaimed
             while size:
                 result = self._steps_of(share, size)
@@ -126,7 +127,7 @@ class CoordinatorRunner:
                 future.result()
         return total
 
-    def _steps_of(self, share: Share, count: int) -> LoopResult:
+    def _steps_of(self, share: WorkerInput, count: int) -> LoopResult:
         try:
             with tf_compat.own_executor(share.number):
                 iterator = share.iterator()
@@ -162,9 +163,9 @@ class CoordinatorRunner:
                 raise Interrupted(pending_signal())
             time.sleep(0.002)
 
-    def _steps_from(self, iterator: Any, count: tf.Tensor) -> Any:
-        def advance(carried: graph_loop.Carried) -> graph_loop.Carried:
-            def consume(batch: batches.Batch) -> graph_loop.Carried:
+    def _steps_from(self, iterator: DataIterator, count: tf.Tensor) -> Any:
+        def advance(carried: graph_loop.LoopVariables) -> graph_loop.LoopVariables:
+            def consume(batch: batches.Batch) -> graph_loop.LoopVariables:
                 return carried.after_step(batches.rows(batch), self._step(batch))
 
             optional = iterator.get_next_as_optional()
@@ -172,7 +173,9 @@ class CoordinatorRunner:
                 optional.has_value(), lambda: consume(optional.get_value()), carried.ended
             )
 
-        carried = graph_loop.repeat(advance, graph_loop.Carried.start(self.step), count, self.step)
+        carried = graph_loop.repeat(
+            advance, graph_loop.LoopVariables.start(self.step), count, self.step
+        )
         return carried.steps, carried.examples, carried.logs
 
     def _steps_on_worker(self, packed: packing.PackedBatches) -> dict[str, tf.Tensor]:
@@ -190,7 +193,7 @@ class CoordinatorRunner:
 
     def _step(self, batch: batches.Batch) -> dict[str, tf.Tensor]:
         with (
-            optimizer_compat.atomic_updates(self._model),
+            optimizer_updates.atomic_updates(self._model),
             replica.alone(self._model),
             self.step.by_rows(),
             outputs_weighted_by_rows(self._model, lambda: batches.rows(batch)),

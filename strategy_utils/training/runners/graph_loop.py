@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils._compat.types import Logs
 from strategy_utils.training.data import batches
-from strategy_utils.training.replicas.step import Step
 from strategy_utils.training.runners.base import LoopResult, as_python
+from strategy_utils.training.step import Step
 
 
-class Carried(NamedTuple):
+class LoopVariables(NamedTuple):
     """The loop's variables. `pending` is input that has been read ahead."""
 
     steps: Any
@@ -19,28 +20,33 @@ class Carried(NamedTuple):
     more: Any
     digest: Any
     input_seconds: Any
-    logs: dict[str, Any]
+    logs: Logs
     pending: tuple[Any, ...] = ()
 
     @classmethod
-    def start(cls, step: Step) -> "Carried":
+    def start(cls, step: Step) -> "LoopVariables":
         examples, digest = tf.constant(0, tf.int64), tf.zeros([3], tf.int64)
         return cls(
             tf.constant(0), examples, tf.constant(True), digest, tf.constant(0.0), step.zero_logs()
         )
 
-    def after_step(self, rows: Any, logs: dict[str, Any]) -> "Carried":
+    def after_step(self, rows: Any, logs: Logs) -> "LoopVariables":
         examples = self.examples + tf.cast(rows, tf.int64)
         return self._replace(steps=self.steps + 1, examples=examples, logs=logs)
 
-    def with_digest(self, digest: tf.Tensor) -> "Carried":
+    def with_digest(self, digest: tf.Tensor) -> "LoopVariables":
         return self._replace(digest=_fold(self.digest, digest))
 
-    def ended(self) -> "Carried":
+    def ended(self) -> "LoopVariables":
         return self._replace(more=tf.constant(False))
 
 
-def repeat(advance: Callable[[Carried], Carried], carried: Carried, count: Any, step: Step) -> Any:
+def repeat(
+    advance: Callable[[LoopVariables], LoopVariables],
+    carried: LoopVariables,
+    count: Any,
+    step: Step,
+) -> Any:
     """`advance`, until `count` steps are done or the data ends."""
     if tf.executing_eagerly():
         while carried.more and carried.steps < count:
@@ -56,14 +62,14 @@ def repeat(advance: Callable[[Carried], Carried], carried: Carried, count: Any, 
     )[0]
 
 
-def result(carried: Carried, logs: dict[str, Any]) -> LoopResult:
+def result(carried: LoopVariables, logs: Logs) -> LoopResult:
     digest = tuple(carried.digest.numpy().tolist())
     counts, waited = (int(carried.steps), int(carried.examples)), float(carried.input_seconds)
     return LoopResult(*counts, as_python(logs), digest, input_seconds=waited)
 
 
 def folded(earlier: tuple[int, int, int], digest: Any) -> tuple[int, int, int]:
-    """`Carried.with_digest`, in Python."""
+    """`LoopVariables.with_digest`, in Python."""
     if not np.any(digest):
         return earlier
     return tuple(_fold(tf.constant(earlier, tf.int64), digest).numpy().tolist())

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from strategy_utils._compat.types import DataIterator
 from strategy_utils.training.data import batches
 
 _MAX_BYTES = 32 << 20
@@ -27,7 +28,7 @@ def spec_for(batch_spec: Any) -> PackedBatches:
     return PackedBatches(values, tf.TensorSpec([None, len(values), 3 + _MAX_RANK], tf.int64))
 
 
-def pack(iterator: Any, count: tf.Tensor) -> tuple[PackedBatches, tf.Tensor]:
+def pack(iterator: DataIterator, count: tf.Tensor) -> tuple[PackedBatches, tf.Tensor]:
     """Up to `count` batches, fewer if they are large, and the number of examples in them."""
     spec = spec_for(iterator.element_spec)
 

@@ -7,18 +7,19 @@ import tensorflow as tf
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.types import Model
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.devices import local_device
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.replicas.step import Step
 from strategy_utils.training.runners.base import Runner
 from strategy_utils.training.runners.coordinator import CoordinatorRunner
 from strategy_utils.training.runners.single_device import SingleDeviceRunner
 from strategy_utils.training.runners.synchronous import SynchronousRunner
+from strategy_utils.training.step import Step
 
 
-def runner_for(model: keras_compat.Model, method: str, device: str | None = None) -> Runner:
+def runner_for(model: Model, method: str, device: str | None = None) -> Runner:
     """With `device`, and outside training under parameter server, whole batches run on one."""
     step = Step(model, method)
     strategy = step.strategy
@@ -63,7 +64,7 @@ class _Cache:
         self.runners: dict[str, Runner] = {}
 
 
-def _runners_of(model: keras_compat.Model) -> dict[str, Runner]:
+def _runners_of(model: Model) -> dict[str, Runner]:
     """Kept on the model until it is compiled again."""
     cache = vars(model).get("strategy_utils_cache")
     if cache is None or cache.compilation is not keras_compat.compilation(model):

@@ -1,23 +1,27 @@
 """Steps on whole batches, on one device."""
 
 import contextlib
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.types import DataIterator
+from strategy_utils._compat.versions import raise_if_moved
+from strategy_utils._patches import variable_access
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training import checks
+from strategy_utils.training import checks, replica
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.data.reader import Reader
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.replicas import replica, variables
-from strategy_utils.training.replicas.gathering import global_batch
-from strategy_utils.training.replicas.step import Step, outputs_weighted_by_rows
+from strategy_utils.training.replicas import running_state
+from strategy_utils.training.replicas.nests import global_batch
 from strategy_utils.training.runners import graph_loop
 from strategy_utils.training.runners.base import LoopResult
+from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 
 class SingleDeviceRunner:
@@ -42,7 +46,8 @@ class SingleDeviceRunner:
         is_joined = cursor.source.per_replica and distribute.replica_count(self.step.strategy) > 1
         try:
             self.step.build(batches.any_size(cursor.spec) if is_joined else cursor.spec)
-        except Exception:
+        except Exception as error:
+            raise_if_moved(error)
             if not is_eager:
                 raise
             self.step.build_untraced(cursor.samples[0])
@@ -60,8 +65,8 @@ class SingleDeviceRunner:
         function = self._predict if self.step.method == "predict_step" else self._steps
         self._call: Any = function if is_eager else graph_loop.Traced(function)
 
-    def session(self) -> Any:
-        return variables.session(self._model, self.job.context)
+    def session(self) -> AbstractContextManager[Any]:
+        return running_state.session(self._model, self.job.context)
 
     def run(self, cursor: Cursor, count: int) -> LoopResult:
         iterator = cursor.next_iterator()
@@ -86,7 +91,7 @@ class SingleDeviceRunner:
         places = [(each.device_type, each.device_index) for each in (wanted, held)]
         return held.job != "ps" and places[0] == places[1]
 
-    def _next(self, iterator: Any) -> tuple[Any, batches.Batch, Any]:
+    def _next(self, iterator: DataIterator) -> tuple[Any, batches.Batch, Any]:
         if self._reads_plainly:
             optional = iterator.get_next_as_optional()
             more = bool(optional.has_value())
@@ -98,12 +103,14 @@ class SingleDeviceRunner:
         with self._placed():
             return self._body(batch)
 
-    def _steps(self, iterator: Any, count: tf.Tensor) -> Any:
-        def consume(batch: batches.Batch, carried: graph_loop.Carried) -> graph_loop.Carried:
+    def _steps(self, iterator: DataIterator, count: tf.Tensor) -> Any:
+        def consume(
+            batch: batches.Batch, carried: graph_loop.LoopVariables
+        ) -> graph_loop.LoopVariables:
             with self._placed():
                 return carried.after_step(batches.rows(batch), self._body(batch))
 
-        def advance(carried: graph_loop.Carried) -> graph_loop.Carried:
+        def advance(carried: graph_loop.LoopVariables) -> graph_loop.LoopVariables:
             if not self._reads_plainly:
                 more, batch, digest = self._next(iterator)
                 carried = carried.with_digest(digest)
@@ -115,7 +122,9 @@ class SingleDeviceRunner:
                 optional.has_value(), lambda: consume(optional.get_value(), carried), carried.ended
             )
 
-        carried = graph_loop.repeat(advance, graph_loop.Carried.start(self.step), count, self.step)
+        carried = graph_loop.repeat(
+            advance, graph_loop.LoopVariables.start(self.step), count, self.step
+        )
         with self._placed(), self._alone():
             return carried, self.step.logs(carried.logs)
 
@@ -129,10 +138,10 @@ class SingleDeviceRunner:
 
     @contextlib.contextmanager
     def _alone(self) -> Any:
-        touched = [*self.step.variables, *variables.of_model(self._model)]
+        touched = [*self.step.variables, *keras_compat.all_variables(self._model)]
         tasks = self.job.communicator.group
-        with replica.alone(self._model, tasks), variables.written_locally(touched):
+        with replica.alone(self._model, tasks), variable_access.written_locally(touched):
             yield
 
-    def _placed(self) -> Any:
+    def _placed(self) -> AbstractContextManager[Any]:
         return tf.device(self.device) if self.device else contextlib.nullcontext()

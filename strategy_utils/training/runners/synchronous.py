@@ -3,31 +3,35 @@
 import dataclasses
 import random
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
+from strategy_utils import logs
 from strategy_utils._compat import distribute
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import DataIterator, Spec
+from strategy_utils._compat.versions import raise_if_moved
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.reader import HOST, Read, Reader
+from strategy_utils.training.data.reader import HOST, Reader, StepInput
+from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.replicas import first_batch, variables
-from strategy_utils.training.replicas.gathered import GatheredStep
-from strategy_utils.training.replicas.gathering import global_batch
-from strategy_utils.training.replicas.operations import Shard
-from strategy_utils.training.replicas.plan import Plan, make_plan
-from strategy_utils.training.replicas.replicated import Part, ReplicatedStep, Seeds
-from strategy_utils.training.replicas.split import SplitStep
-from strategy_utils.training.replicas.step import Step
+from strategy_utils.training.planning.plan import Plan, make_plan
+from strategy_utils.training.replicas import first_batch, running_state
+from strategy_utils.training.replicas.gathered_step import GatheredStep
+from strategy_utils.training.replicas.nests import global_batch
+from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds
+from strategy_utils.training.replicas.split_step import SplitStep
 from strategy_utils.training.runners import graph_loop
 from strategy_utils.training.runners.base import LoopResult
-from strategy_utils.training.runners.graph_loop import Carried
+from strategy_utils.training.runners.graph_loop import LoopVariables
+from strategy_utils.training.step import Step
 
 
 class SynchronousRunner:
@@ -65,7 +69,7 @@ class SynchronousRunner:
         checks.check_plan(step, plan, spec)
 
         seeds = Seeds(*self.job.communicator.all_gather_object("seeding", _seeds())[0])
-        self._shared: ReplicatedStep = (SplitStep if plan.is_split else GatheredStep)(
+        self._shared: ParallelStep = (SplitStep if plan.is_split else GatheredStep)(
             step, plan, seeds
         )
         self._undivided = GatheredStep(step, Plan(summed_metrics=plan.summed_metrics), seeds)
@@ -89,14 +93,14 @@ class SynchronousRunner:
         )
         self._one_step = trace(self._step_on, for_each_shape=self._on_tpu)
 
-    def session(self) -> Any:
-        return variables.session(self._model, self.job.context)
+    def session(self) -> AbstractContextManager[Any]:
+        return running_state.session(self._model, self.job.context)
 
     def run(self, cursor: Cursor, count: int) -> LoopResult:
         iterator = cursor.next_iterator()
         if not self._in_python:
             return graph_loop.result(*self._call(iterator, tf.constant(count)))
-        carried, outputs = Carried.start(self.step), []
+        carried, outputs = LoopVariables.start(self.step), []
         self._begin()
         while carried.more and carried.steps < count:
             with tf.device(HOST):
@@ -116,10 +120,11 @@ class SynchronousRunner:
 
     # Building.
 
-    def _build_step(self, spec: Any, per_replica: bool) -> None:
+    def _build_step(self, spec: Spec, per_replica: bool) -> None:
         try:
             self.step.build(batches.any_size(spec))
-        except Exception:
+        except Exception as error:
+            raise_if_moved(error)
             if per_replica or not batches.static_rows(spec):
                 checks.require_traceable(self.step)
                 raise
@@ -129,9 +134,9 @@ class SynchronousRunner:
 
     def _announce(self, plan: Plan) -> None:
         """What a model's training step has said, its other steps do not repeat."""
-        for note in checks.not_yet_said(self._model, plan.notes):
+        for note in logs.not_yet_said(self._model, plan.notes):
             log.info("%s", note)
-        for warning in checks.not_yet_said(self._model, plan.warnings):
+        for warning in logs.not_yet_said(self._model, plan.warnings):
             warnings.warn(warning, stacklevel=2)
 
     def _first_batch(self, cursor: Cursor) -> batches.Batch | None:
@@ -146,14 +151,14 @@ class SynchronousRunner:
             return batches.concatenate_padded(found) if found else None
 
     def _check(self, plan: Plan, seeds: Seeds, batch: batches.Batch) -> None:
-        if not checks.not_yet_said(self._model, [repr(plan.doubts).replace("test_", "train_")]):
+        if not logs.not_yet_said(self._model, [repr(plan.doubts).replace("test_", "train_")]):
             return
         rows = int(batches.rows(batch))
         fitting = int(first_batch.MAX_BYTES / max(plan.bytes_per_example, 1))
         if not self.step.needs_static_rows:
             rows = min(rows, max(fitting, rows // self._size, 2))
         rows -= rows % self._size if self._on_tpu else 0
-        divided: ReplicatedStep = self._shared
+        divided: ParallelStep = self._shared
         if self.step.method == "predict_step":
             divided = GatheredStep(self.step, dataclasses.replace(plan, is_split=False), seeds)
         with self.session():
@@ -172,7 +177,7 @@ class SynchronousRunner:
 
     # Steps.
 
-    def _steps(self, iterator: Any, count: tf.Tensor) -> Any:
+    def _steps(self, iterator: DataIterator, count: tf.Tensor) -> Any:
         def fetch() -> Any:
             read = self._reader.read(iterator)
             return read._replace(batches=self._parts(read))
@@ -182,7 +187,7 @@ class SynchronousRunner:
             first = fetch()
         like = batches.spec_of(first)
 
-        def advance(carried: Carried) -> Carried:
+        def advance(carried: LoopVariables) -> LoopVariables:
             now = batches.from_components(like, list(carried.pending))
             with tf.device(HOST):
                 fetched = tf.cond(
@@ -194,17 +199,17 @@ class SynchronousRunner:
             logs = self._sharing(now.batches)(now.batches)[0]
             return self._holding(carried.after_step(now.total, logs), upcoming)
 
-        start = self._holding(Carried.start(self.step), self._sent(first))
+        start = self._holding(LoopVariables.start(self.step), self._sent(first))
         carried = graph_loop.repeat(advance, start, count, self.step)._replace(pending=())
         return carried, self._shared.end(carried.logs)
 
-    def _holding(self, carried: Carried, read: Read) -> Carried:
+    def _holding(self, carried: LoopVariables, read: StepInput) -> LoopVariables:
         pending = tuple(batches.components(read))
         if read.seconds is not None:
             carried = carried._replace(input_seconds=carried.input_seconds + read.seconds)
         return carried.with_digest(read.digest)._replace(more=read.more, pending=pending)
 
-    def _sent(self, read: Read) -> Read:
+    def _sent(self, read: StepInput) -> StepInput:
         """With each part on its replica's device. A TPU takes its input only with a step."""
         if self._on_tpu:
             return read
@@ -216,7 +221,7 @@ class SynchronousRunner:
             parts.append(batches.from_components(part, copies))
         return read._replace(batches=parts)
 
-    def _step_on(self, read: Read) -> Any:
+    def _step_on(self, read: StepInput) -> Any:
         """One step's logs, or each local replica's predictions for its real rows."""
         with tf.device(HOST):
             parts = self._parts(read)
@@ -231,10 +236,10 @@ class SynchronousRunner:
             for result, part in zip(results, parts, strict=True)
         ]
 
-    def _sharing(self, parts: list[Part]) -> ReplicatedStep:
+    def _sharing(self, parts: list[Part]) -> ParallelStep:
         return self._undivided if isinstance(parts[0], _UndividedPart) else self._shared
 
-    def _parts(self, read: Read) -> list[Part]:
+    def _parts(self, read: StepInput) -> list[Part]:
         is_split = self._shared.plan.is_split
         if self._on_tpu:
             return self._divided(read.batches[0], is_split)

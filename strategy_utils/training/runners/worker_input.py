@@ -6,13 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import DataIterator
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data import datasets
 from strategy_utils.training.data.cursor import Cursor
 
 
-class Share:
+class WorkerInput:
     """One input pipeline.
 
     Attributes:
@@ -27,7 +28,7 @@ class Share:
         self.obstacle: str | None = None
         self._graph: Any = None
         self._remote: tf.data.Dataset | None = None
-        self._iterator: Any = None
+        self._iterator: DataIterator = None
         self._passes = 0
         self._worker = f"/job:worker/task:{number}/device:CPU:0"
 
@@ -85,9 +86,9 @@ class Share:
 class WorkerCursor(Cursor):
     """A position in each share. `position` counts the steps of all."""
 
-    def __init__(self, source: datasets.Dataset) -> None:
+    def __init__(self, source: datasets.DatasetSource) -> None:
         super().__init__(source)
-        self.shares = [Share(dataset, number) for number, dataset in enumerate(source.shares)]
+        self.shares = [WorkerInput(dataset, number) for number, dataset in enumerate(source.shares)]
         self.spec = source.shares[0].element_spec
 
     def seek(self, passes: Sequence[int], position: int, state: Any = None) -> None:

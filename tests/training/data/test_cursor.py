@@ -16,14 +16,14 @@ def shuffled():
 
 
 SOURCES = {
-    "arrays": lambda: arrays.Arrays(tf.range(10), 3, True),
-    "dataset": lambda: datasets.Dataset(shuffled().batch(3)),
-    "unknown length": lambda: datasets.Dataset(shuffled().batch(3).filter(lambda _: True)),
-    "repeated": lambda: datasets.Dataset(shuffled().repeat(2).batch(5)),
-    "cached": lambda: datasets.Dataset(
+    "arrays": lambda: arrays.ArraySource(tf.range(10), 3, True),
+    "dataset": lambda: datasets.DatasetSource(shuffled().batch(3)),
+    "unknown length": lambda: datasets.DatasetSource(shuffled().batch(3).filter(lambda _: True)),
+    "repeated": lambda: datasets.DatasetSource(shuffled().repeat(2).batch(5)),
+    "cached": lambda: datasets.DatasetSource(
         tf.data.Dataset.range(10).cache().shuffle(10, seed=1).batch(3)
     ),
-    "joined": lambda: datasets.Dataset(shuffled().concatenate(shuffled()).batch(5)),
+    "joined": lambda: datasets.DatasetSource(shuffled().concatenate(shuffled()).batch(5)),
 }
 
 

@@ -6,17 +6,18 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data import batches
-from strategy_utils.training.data.reader import Read, Reader
+from strategy_utils.training.data.reader import Reader, StepInput
+from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.replicas import operations
-from strategy_utils.training.replicas.operations import Shard
 
 _Rebuild = Callable[[Iterator[tf.Tensor]], Any]
 
 
-def gather_nest(group: Group, nest: Any, batch: Shard | None = None, aligned: bool = False) -> Any:
+def gather_nest(group: Group, nest: Nest, batch: Shard | None = None, aligned: bool = False) -> Any:
     """Every replica's rows, in the order of the replicas, with gradients.
 
     `aligned`: every part has the rows of `batch`, and a dense one the same width everywhere.
@@ -31,11 +32,11 @@ def gather_nest(group: Group, nest: Any, batch: Shard | None = None, aligned: bo
     return batches.map_parts(lambda _: next(rebuilt), nest)
 
 
-def _is_plain(part: Any) -> bool:
+def _is_plain(part: AnyTensor) -> bool:
     return isinstance(part, tf.Tensor) and part.dtype != tf.string
 
 
-def _pack(part: Any) -> tuple[list[tf.Tensor], _Rebuild]:
+def _pack(part: AnyTensor) -> tuple[list[tf.Tensor], _Rebuild]:
     """Dense tensors whose concatenations make up the concatenation of such parts."""
     tensors, rebuild = _pack_unmasked(part)
     if (mask := keras_compat.mask_of(part)) is None:
@@ -44,7 +45,7 @@ def _pack(part: Any) -> tuple[list[tf.Tensor], _Rebuild]:
     return tensors + masks, lambda got: keras_compat.with_mask(rebuild(got), rebuild_mask(got))
 
 
-def _pack_unmasked(part: Any) -> tuple[list[tf.Tensor], _Rebuild]:
+def _pack_unmasked(part: AnyTensor) -> tuple[list[tf.Tensor], _Rebuild]:
     if isinstance(part, tf.RaggedTensor):
         values, rebuild = _pack_unmasked(part.values)
 
@@ -94,7 +95,7 @@ def _pack_strings(part: tf.Tensor) -> tuple[list[tf.Tensor], _Rebuild]:
     return [tf.ensure_shape(codes, [*part.shape, None]), lengths], strings
 
 
-def global_batch(reader: Reader, read: Read, job: Job) -> batches.Batch:
+def global_batch(reader: Reader, read: StepInput, job: Job) -> batches.Batch:
     """A step's whole batch. An input function's batches are joined, and padded to one width."""
     if not reader.per_replica:
         return read.batches[0]

@@ -3,23 +3,34 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, graphs
+from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.patching import patched
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Layer, Logs, Metric, Variable
+from strategy_utils._patches import (
+    batch_norm,
+    model_calls,
+    replica_context,
+    tracing,
+    variable_access,
+)
+from strategy_utils._patches.attributes import patched
 from strategy_utils.runtime.collectives import Group, InstanceKeys, MergingGroup, TPUGroup
 from strategy_utils.runtime.tpu import is_tpu
-from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import operations, replica, variables
-from strategy_utils.training.replicas.gathering import gather_nest
-from strategy_utils.training.replicas.plan import Plan
-from strategy_utils.training.replicas.step import Step
-from strategy_utils.training.replicas.terms import Reduction
+from strategy_utils.training import replica
+from strategy_utils.training.data import batches, shards
+from strategy_utils.training.planning.plan import Plan
+from strategy_utils.training.planning.terms import Reduction
+from strategy_utils.training.replicas import operations, running_state
+from strategy_utils.training.replicas.exchange import ExchangingReplica
+from strategy_utils.training.replicas.nests import gather_nest
+from strategy_utils.training.step import Step
 
 
 class Part(NamedTuple):
@@ -43,7 +54,7 @@ class Seeds:
     partial: int
 
 
-class ReplicatedStep:
+class ParallelStep:
     """A step on all of this task's replicas.
 
     Attributes:
@@ -63,13 +74,13 @@ class ReplicatedStep:
     def begin(self) -> None:
         """Before the steps of a call."""
         if self.sums:
-            self._on_replicas(lambda group: variables.spread(group, self.sums))
+            self._on_replicas(lambda group: running_state.spread(group, self.sums))
 
-    def end(self, own_logs: dict[str, Any]) -> dict[str, Any]:
+    def end(self, own_logs: Logs) -> dict[str, Any]:
         """After them. Returns the logs."""
 
         def finish(group: Group) -> dict[str, Any]:
-            variables.collect(group, self.sums)
+            running_state.collect(group, self.sums)
             with replica.acting_as(replica.Replica(group), self.model):
                 return self.step.logs(own_logs)
 
@@ -79,25 +90,25 @@ class ReplicatedStep:
         """What the step returns on each of this task's replicas. Each runs within `around()`."""
 
         def replica_step(group: Group, part: Part) -> Any:
-            me = replica.Replica(group, rows=batches.rows(part.batch))
+            me = ExchangingReplica(group, rows=batches.rows(part.batch))
             with (
                 replica.acting_as(me, self.model),
-                keras_compat.own_global_seeds(self.model, self.step),
+                model_calls.own_global_seeds(self.model, self.step),
                 self._seeded(self._seeds.whole, self._seeds.first_op),
                 around(),
             ):
                 return self._run(me, part)
 
         with contextlib.ExitStack() as stack:
-            for instance, name, wrap in self._hooks():
+            for instance, name, wrap in self._method_patches():
                 hook = do_not_convert(wrap(getattr(instance, name)))
                 stack.enter_context(patched(instance, **{name: hook}))
             stack.enter_context(self.step.by_rows())
-            stack.enter_context(keras_compat.masked_moments_synchronised(self.model))
+            stack.enter_context(batch_norm.masked_moments_synchronised(self.model))
             stack.enter_context(self._tracing())
             return self._on_replicas(replica_step, parts)
 
-    def _tracing(self) -> Any:
+    def _tracing(self) -> AbstractContextManager[Any]:
         """A context around the trace of every replica."""
         raise NotImplementedError
 
@@ -110,15 +121,17 @@ class ReplicatedStep:
         raise NotImplementedError
 
     @contextlib.contextmanager
-    def _holding(self, shard: operations.Shard) -> Iterator[None]:
+    def _holding(self, shard: shards.Shard) -> Iterator[None]:
         """The code in the block has these rows, and random draws of its own."""
         me = replica.me()
         number = me.group.index if isinstance(me.group.index, int) else 0
         with me.holding(shard), self._seeded(self._seeds.partial + number):
             yield
 
-    def _seeded(self, seed: int, first_op: int | None = None) -> Any:
-        return contextlib.nullcontext() if tf.executing_eagerly() else graphs.seeded(seed, first_op)
+    def _seeded(self, seed: int, first_op: int | None = None) -> AbstractContextManager[Any]:
+        return (
+            contextlib.nullcontext() if tf.executing_eagerly() else tracing.seeded(seed, first_op)
+        )
 
     def _on_replicas(self, function: Callable[..., Any], parts: Sequence[Part] = ()) -> Any:
         """`function(group)`, or `function(group, part)`, on each replica."""
@@ -150,13 +163,16 @@ class ReplicatedStep:
             for column in columns
         ]
         slots = [v for each in self.step.optimizers for v in optimizer_compat.variables_of(each)]
-        written = [*self.step.variables, *variables.of_model(self.model), *slots]
+        written = [*self.step.variables, *keras_compat.all_variables(self.model), *slots]
         options = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
-        with distribute.replicas_kept_apart(strategy), variables.written_locally(written):
+        with (
+            replica_context.replicas_kept_apart(strategy),
+            variable_access.written_locally(written),
+        ):
             results = strategy.run(do_not_convert(run), arguments, options=options)
         return strategy.experimental_local_results(results)
 
-    def _hooks(self) -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
+    def _method_patches(self) -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
         """Each object, the name of a method, and a function from that to its replacement."""
         for layer in keras_compat.layers(self.model):
             yield layer, "add_loss", lambda add, layer=layer: self._adding_terms(layer, add)  # type: ignore[misc]
@@ -183,7 +199,7 @@ class ReplicatedStep:
         own = me.shard.if_any(term) if reduction is Reduction.SUM else me.shard.weighted(term)
         return operations.summed(me.group, [own])[0]
 
-    def _adding_terms(self, layer: Any, add: Callable[..., Any]) -> Callable[..., Any]:
+    def _adding_terms(self, layer: Layer, add: Callable[..., Any]) -> Callable[..., Any]:
         def adjusted(term: Any) -> Any:
             if not tf.is_tensor(term):
                 return term
@@ -192,7 +208,7 @@ class ReplicatedStep:
 
         return lambda loss, **options: add(tf.nest.map_structure(adjusted, loss), **options)
 
-    def _on_whole_batch(self, metric: Any, update: Callable[..., Any]) -> Callable[..., Any]:
+    def _on_whole_batch(self, metric: Metric, update: Callable[..., Any]) -> Callable[..., Any]:
         """The metric sees every row on every replica, so its state may be of any kind."""
 
         def update_state(*args: Any, **kwargs: Any) -> Any:
@@ -209,12 +225,14 @@ class ReplicatedStep:
 
         return update_state
 
-    def _running_state(self, written: Sequence[Any]) -> list[Any]:
+    def _running_state(self, written: Sequence[Variable]) -> list[Any]:
         state = (v for v in written if id(v) not in self._metric_state)
-        return [v for v in state if distribute.is_distributed(v) and variables.is_running_state(v)]
+        return [
+            v for v in state if distribute.is_distributed(v) and running_state.is_running_state(v)
+        ]
 
     @staticmethod
-    def _state_of(metrics: Sequence[Any]) -> list[Any]:
+    def _state_of(metrics: Sequence[Metric]) -> list[Any]:
         return keras_compat.distinct(v for metric in metrics for v in metric.variables)
 
 

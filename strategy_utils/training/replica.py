@@ -9,26 +9,26 @@ import dataclasses
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat.patching import patched
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Model
+from strategy_utils._patches import replica_context
+from strategy_utils._patches.attributes import patched
 from strategy_utils.runtime.collectives import Group
-from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import operations
-from strategy_utils.training.replicas.gathering import gather_nest
-from strategy_utils.training.replicas.operations import Shard
+from strategy_utils.training.data.shards import Shard
 
 _thread = threading.local()  # Each replica is traced on a thread of its own.
 
 
 @dataclasses.dataclass
 class Replica:
-    """One replica during one trace.
+    """One replica during one trace. As such it has no peers: see `replicas/exchange.py`.
 
     Attributes:
         shard: The rows that the running code holds, or None while it holds the whole batch.
@@ -46,72 +46,19 @@ class Replica:
     rows: Any = None
     counts: Counter[Any] = dataclasses.field(default_factory=Counter)
     on_gather: Callable[[Any, bool], Any] = lambda nest, is_whole: nest
-    _gathered: Shard | None = None
 
-    def holding(self, shard: Shard | None) -> Any:
+    def holding(self, shard: Shard | None) -> AbstractContextManager[Any]:
         """A context in which the running code holds these rows."""
-        return patched(self, shard=shard, _gathered=None)
+        return patched(self, shard=shard)
 
     def all_reduce(self, operation: Any, value: Any, options: Any = None) -> Any:
-        """For layers that reduce, such as synchronised BatchNorm."""
-        if self.shard is None:
-            return self.on_gather(value, True)
-        parts = [self.shard.if_any(tf.convert_to_tensor(x)) for x in tf.nest.flatten(value)]
-        sums = self._exchanged(parts, lambda own: operations.summed(self.group, own))
-        if str(getattr(operation, "name", operation)).upper() == "MEAN":
-            holders = operations.all_reduce(self.group, [self.shard.if_any(tf.constant(1.0))])[0]
-            sums = [x / tf.cast(holders, x.dtype) for x in sums]
-        return tf.nest.pack_sequence_as(value, sums)
+        return self.on_gather(value, True)
 
     def all_gather(self, value: Any, axis: int = 0, options: Any = None) -> Any:
-        if self.shard is None:
-            return self.on_gather(value, True)
-        if axis:
-            moved = batches.map_parts(lambda x: tf.experimental.numpy.swapaxes(x, 0, axis), value)
-            whole = self.all_gather(moved)
-            return batches.map_parts(lambda x: tf.experimental.numpy.swapaxes(x, 0, axis), whole)
-        value = batches.map_parts(batches.as_tensor, value)
-        first = batches.leaves(value)[0]
-        rows = batches.static_rows(first) or batches.rows(first)
-        self._gathered = operations.layout(self.group, [tf.zeros([rows])], self.shard)[0][0]
-        return self._exchanged(value, lambda own: gather_nest(self.group, own, self.shard))
+        return self.on_gather(value, True)
 
     def own_rows(self, value: Any) -> Any:
-        if self.shard is None:
-            return self.on_gather(value, False)
-        if self._gathered is None:
-            rows = tf.zeros([self.shard.count])
-            self._gathered = operations.layout(self.group, [rows], self.shard)[0][0]
-        shard = self._gathered
-        return batches.map_parts(lambda x: keras_compat.mapped_with_mask(shard.take, x), value)
-
-    def _exchanged(self, nest: Any, make_whole: Callable[[Any], Any]) -> Any:
-        """`make_whole`, for partial code to go on with: each replica's use of it counts."""
-        assert self.shard
-
-        def each(function: Callable[[tf.Tensor], tf.Tensor], parts: Any) -> Any:
-            def apply(part: Any) -> Any:
-                values = batches.values_of(part)
-                changed = function(values) if values.dtype.is_floating else values
-                mask = keras_compat.mask_of(part)
-                return keras_compat.with_mask(batches.with_values(part, changed), mask)
-
-            return batches.map_parts(apply, parts)
-
-        if self.is_split:  # There a gradient leaves out the share, which differs between replicas.
-            share = self.shard.share()
-            nest = each(lambda x: with_gradient_times(x, tf.math.divide_no_nan(1.0, share)), nest)
-        whole = each(lambda x: operations.shared(self.group, [x])[0], make_whole(nest))
-        return each(lambda x: with_gradient_times(x, share), whole) if self.is_split else whole
-
-
-def with_gradient_times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    """`value`, with its gradient multiplied by `factor`."""
-
-    def gradient(upstream: tf.Tensor) -> tf.Tensor:
-        return tf.math.multiply_no_nan(upstream, tf.cast(factor, upstream.dtype))
-
-    return tf.custom_gradient(lambda x: (tf.identity(x), gradient))(value)
+        return self.on_gather(value, False)
 
 
 def current() -> Replica | None:
@@ -143,7 +90,7 @@ def own_rows(x: Any) -> Any:
 
 
 @contextlib.contextmanager
-def acting_as(replica: Replica, model: keras_compat.Model) -> Iterator[None]:
+def acting_as(replica: Replica, model: Model) -> Iterator[None]:
     """In a replica context, or with no strategy."""
     context = tf.distribute.get_replica_context()
     number = context.replica_id_in_sync_group
@@ -163,9 +110,9 @@ def acting_as(replica: Replica, model: keras_compat.Model) -> Iterator[None]:
                 "all_gather": lambda *args, **kwargs: replica.all_gather(*args, **kwargs),
                 "merge_call": merge_call,
             }
-            stack.enter_context(distribute.presented_alone(context, **methods))
+            stack.enter_context(replica_context.presented_alone(context, **methods))
             stack.enter_context(
-                distribute.numbered(context, lambda: number if replica.shard else 0)
+                replica_context.numbered(context, lambda: number if replica.shard else 0)
             )
         stack.callback(setattr, _thread, "replica", current())
         _thread.replica = replica
@@ -173,7 +120,7 @@ def acting_as(replica: Replica, model: keras_compat.Model) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def alone(model: keras_compat.Model, tasks: Group | None = None) -> Iterator[Replica]:
+def alone(model: Model, tasks: Group | None = None) -> Iterator[Replica]:
     """Runs as this task's only replica, on this thread, with the first copy of each variable.
 
     `tasks`: those that do the same with the same batch.
@@ -182,7 +129,7 @@ def alone(model: keras_compat.Model, tasks: Group | None = None) -> Iterator[Rep
     with contextlib.ExitStack() as stack:
         if strategy:
             stack.enter_context(strategy.scope())
-            stack.enter_context(distribute.replicas_kept_apart(strategy))
+            stack.enter_context(replica_context.replicas_kept_apart(strategy))
             stack.enter_context(
                 tf.distribute.ReplicaContext(strategy, distribute.local_replicas(strategy)[0])
             )
@@ -190,7 +137,7 @@ def alone(model: keras_compat.Model, tasks: Group | None = None) -> Iterator[Rep
         yield replica
 
 
-def marking_call(model: keras_compat.Model, run: Any, args: Any, kwargs: Any) -> Any:
+def marking_call(model: Model, run: Any, args: Any, kwargs: Any) -> Any:
     """For `calls_wrapped`."""
     with patched(me(), in_call=True):
         return run(*args, **kwargs)

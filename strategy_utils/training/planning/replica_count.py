@@ -13,15 +13,16 @@ import tensorflow as tf
 
 from strategy_utils._compat import graphs
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.types import Spec
 from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import known
-from strategy_utils.training.replicas.step import Step
+from strategy_utils.training.planning import known
+from strategy_utils.training.step import Step
 
 _OTHER_COUNT = 61
 _Setter = Callable[[Any], None]
 
 
-def captured_count(step: Step, spec: Any, count: int) -> str | None:
+def captured_count(step: Step, spec: Spec, count: int) -> str | None:
     """The name of a Python variable that equals `count` and that the step divides by."""
     for name, value, assign in _numbers_in_reach(step):
         if "replica" in name.lower() and (value == count or math.isclose(value, 1 / count)):

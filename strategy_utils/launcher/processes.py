@@ -14,9 +14,9 @@ from collections.abc import Callable, Mapping, Sequence
 import portpicker
 import psutil
 
-from strategy_utils.cluster import guardian
 from strategy_utils.cluster.tf_config import LAUNCH
 from strategy_utils.errors import UsageError
+from strategy_utils.launcher import guardian
 
 Echo = Callable[[str, str, bool], None]  # Task name, line, whether it came from stderr.
 

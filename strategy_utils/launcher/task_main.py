@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from strategy_utils.errors import StrategyUtilsError, UsageError
-from strategy_utils.launching.call import Call
+from strategy_utils.launcher.pickled_call import PickledCall
 
 CALL, RESULT, ERROR = "call.pickle", "result.pickle", ".error"
 LOADING = "STRATEGY_UTILS_LAUNCH_LOADING"  # Set while the function's modules are imported.
@@ -18,11 +18,11 @@ def main(folder: Path) -> int:
     config = json.loads(os.environ["TF_CONFIG"])
     role, index = config["task"]["type"], config["task"]["index"]
     is_chief = index == 0 and role == ("chief" if "chief" in config["cluster"] else "worker")
-    call = Call(main, ())  # Until the real one has loaded, an error names no definitions.
+    call = PickledCall(main, ())  # Until the real one has loaded, an error names no definitions.
     try:
         os.environ[LOADING] = "1"
         with open(folder / CALL, "rb") as file:
-            call = Call.load(file)
+            call = PickledCall.load(file)
         del os.environ[LOADING]
         _leave_result(call, call.function(*call.args), folder / RESULT if is_chief else None)
     except KeyboardInterrupt as interrupt:
@@ -37,7 +37,7 @@ def main(folder: Path) -> int:
     return 0
 
 
-def _leave_result(call: Call, value: object, path: Path | None) -> None:
+def _leave_result(call: PickledCall, value: object, path: Path | None) -> None:
     """Every task pickles its own, because saving a model reads variables that they all share."""
     try:
         pickled = call.dump_result(value)
@@ -54,7 +54,7 @@ def _leave_result(call: Call, value: object, path: Path | None) -> None:
             _write(path, pickled)
 
 
-def _pickled_error(call: Call, error: Exception) -> bytes:
+def _pickled_error(call: PickledCall, error: Exception) -> bytes:
     """The exception, and the text of its traceback."""
     text = "".join(traceback.format_exception(error)).rstrip()
     try:

@@ -17,11 +17,11 @@ import cloudpickle
 
 from strategy_utils._compat.pickling import without_traces
 from strategy_utils.errors import UsageError
-from strategy_utils.launching.keras_state import KerasState, imported_keras
+from strategy_utils.launcher.keras_state import KerasState, imported_keras
 
 
 @dataclasses.dataclass
-class Call:
+class PickledCall:
     """`function(*args)`, with what it needs of the caller's process.
 
     Attributes:
@@ -59,7 +59,7 @@ class Call:
         pickler.dump((self.definitions, dict(pickler.sources)))
 
     @classmethod
-    def load(cls, file: IO[bytes]) -> "Call":
+    def load(cls, file: IO[bytes]) -> "PickledCall":
         """In a task, which it also sets up like the caller."""
         unpickler = pickle.Unpickler(file)
         function, args, sys.argv = unpickler.load()

@@ -12,18 +12,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import graphs, keras_metrics
+from strategy_utils._compat import graphs
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat.patching import patched
 from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import AnyTensor, Loss, Model, Nest, Spec, Variable
+from strategy_utils._patches import compiled_losses, model_calls, tracing
+from strategy_utils._patches.attributes import patched
+from strategy_utils.training import replica
 from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import replica, terms
-from strategy_utils.training.replicas.step import Step
-from strategy_utils.training.replicas.terms import Reduction
+from strategy_utils.training.planning import terms
+from strategy_utils.training.planning.terms import Reduction
+from strategy_utils.training.step import Step
 
 
 @dataclasses.dataclass
-class Call:
+class ModelCall:
     """One call of the model, or of a model within it.
 
     Attributes:
@@ -34,19 +37,19 @@ class Call:
         outer: The call that it is part of.
     """
 
-    model: keras_compat.Model
+    model: Model
     key: Any
     by_rows: tuple[bool, ...]
-    outer: "Call | None"
+    outer: "ModelCall | None"
     obstacle: str | None = None
     mixes_rows: bool = False
     has_own_weight_gradients: bool = False
     output_bytes: float = 0
-    written: list[Any] = dataclasses.field(default_factory=list)
+    written: list[Variable] = dataclasses.field(default_factory=list)
     draws: int = 0
 
 
-def call_key(model: keras_compat.Model, arguments: Any) -> Any:
+def call_key(model: Model, arguments: Any) -> Any:
     """Tells a model's calls apart, in the same way in every trace."""
     return id(model), tuple((x.dtype, x.shape.rank) for x in batches.tensors_in(arguments))
 
@@ -62,14 +65,14 @@ class Survey:
         bytes_per_example: Over every tensor in the step: more than it needs at any one time.
     """
 
-    def __init__(self, step: Step, spec: Any, shapes: list[list[int | None]]) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, step: Step, spec: Spec, shapes: list[list[int | None]]) -> None:
+        self.calls: list[ModelCall] = []
         self.losses: list[tuple[Any, int | None, bool]] = []
         self.metrics: dict[int, int | None] = {}
         self.terms: dict[int, list[Reduction]] = {}
         self.draws = 0
-        self._step, self._open = step, list[Call]()
-        self._kept: list[tuple[Call, tf.Tensor, int]] = []
+        self._step, self._open = step, list[ModelCall]()
+        self._kept: list[tuple[ModelCall, tf.Tensor, int]] = []
         sizes = {size for size in itertools.chain(*shapes) if size} | _sizes_in(step.graph)
         self._rows = next(n for n in _primes(211) if all(size % n for size in sizes))
 
@@ -101,7 +104,7 @@ class Survey:
             return do_not_convert(note)
 
         with self._step.dry_run(), contextlib.ExitStack() as stack:
-            stack.enter_context(keras_compat.calls_wrapped(model, replica.marking_call))
+            stack.enter_context(model_calls.calls_wrapped(model, replica.marking_call))
             for layer in keras_compat.layers(model):
                 stack.enter_context(patched(layer, add_loss=noting(layer, layer.add_loss, False)))
             for metric in keras_compat.metrics(model):
@@ -111,7 +114,7 @@ class Survey:
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[tf.Graph]:
-        def watch_loss(loss: Any, run: Any, y_pred: Any, sample_weight: Any) -> Any:
+        def watch_loss(loss: Loss, run: Any, y_pred: Any, sample_weight: Any) -> Any:
             value, values = run()
             rank = y_pred.shape.rank if isinstance(y_pred, tf.Tensor) else None
             self.losses.append((loss, rank, isinstance(values, tf.Tensor) and self._leads(values)))
@@ -126,17 +129,17 @@ class Survey:
                     call.has_own_weight_gradients = True
 
         with (
-            keras_compat.calls_wrapped(self._step.model, self._watch_call),
-            keras_metrics.losses_wrapped(self._step.model, watch_loss),
-            graphs.watching_ops(watch_op),
+            model_calls.calls_wrapped(self._step.model, self._watch_call),
+            compiled_losses.losses_wrapped(self._step.model, watch_loss),
+            tracing.watching_ops(watch_op),
         ):
             yield graphs.current_graph()
 
-    def _watch_call(self, model: keras_compat.Model, run: Any, args: Any, kwargs: Any) -> Any:
+    def _watch_call(self, model: Model, run: Any, args: Any, kwargs: Any) -> Any:
         tensors, graph = batches.tensors_in((args, kwargs)), graphs.current_graph()
         by_rows = tuple(map(self._leads, tensors))
         outer = self._open[-1] if self._open else None
-        call = Call(model, call_key(model, (args, kwargs)), by_rows, outer)
+        call = ModelCall(model, call_key(model, (args, kwargs)), by_rows, outer)
         self.calls.append(call)
         first, given = len(graph.get_operations()), _kept_tensors(model)
         self._open.append(call)
@@ -163,12 +166,12 @@ class Survey:
     def _note_term(self, owner: Any, term: tf.Tensor) -> None:
         self.terms.setdefault(id(owner), []).append(Reduction.NEITHER)
 
-    def _classify_terms(self, spec: Any) -> None:
+    def _classify_terms(self, spec: Spec) -> None:
         wholes: set[Any] = set()  # Ops after which every replica has the same value.
         partials: set[Any] = set()
 
-        def mark(nest: Any, is_whole: bool) -> Any:
-            def marked(part: Any) -> Any:
+        def mark(nest: Nest, is_whole: bool) -> Any:
+            def marked(part: AnyTensor) -> Any:
                 values = tf.identity(batches.values_of(part))
                 (wholes if is_whole else partials).add(values.op)
                 mask = keras_compat.mask_of(part)
@@ -219,7 +222,7 @@ def _is_variable_read(tensor: Any) -> bool:
     return tf.is_symbolic_tensor(tensor) and tensor.op.type == "ReadVariableOp"
 
 
-def _kept_tensors(model: keras_compat.Model) -> list[tuple[tf.Tensor, int]]:
+def _kept_tensors(model: Model) -> list[tuple[tf.Tensor, int]]:
     """Tensors of this trace in the layers' attributes, each with its number of uses so far."""
     values = [
         value

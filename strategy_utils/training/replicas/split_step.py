@@ -15,29 +15,34 @@ import tensorflow as tf
 from strategy_utils._compat import distribute, graphs, keras_metrics
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.patching import patched
+from strategy_utils._compat.types import Gradient, Loss, Metric, Optimizer
+from strategy_utils._patches import compiled_losses, model_calls, optimizer_updates
+from strategy_utils._patches.attributes import patched
 from strategy_utils.runtime.collectives import Group, MergingGroup
+from strategy_utils.training import replica
 from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import known, operations, replica, variables
-from strategy_utils.training.replicas.operations import Shard
-from strategy_utils.training.replicas.plan import Plan
-from strategy_utils.training.replicas.replicated import Part, ReplicatedStep
-from strategy_utils.training.replicas.step import outputs_weighted_by_rows
-from strategy_utils.training.replicas.terms import Reduction
+from strategy_utils.training.data.shards import Shard
+from strategy_utils.training.planning import known
+from strategy_utils.training.planning.plan import Plan
+from strategy_utils.training.planning.terms import Reduction
+from strategy_utils.training.replicas import operations, running_state
+from strategy_utils.training.replicas.exchange import with_gradient_times
+from strategy_utils.training.replicas.parallel_step import ParallelStep, Part
+from strategy_utils.training.step import outputs_weighted_by_rows
 
 
-class SplitStep(ReplicatedStep):
+class SplitStep(ParallelStep):
     """Each part has a replica's own rows, or a real example that does not count."""
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         self._top_level = graphs.current_graph()
         with (
-            keras_compat.calls_wrapped(self.model, replica.marking_call),
-            keras_metrics.losses_wrapped(
+            model_calls.calls_wrapped(self.model, replica.marking_call),
+            compiled_losses.losses_wrapped(
                 self.model, functools.partial(_whole_batch_loss, self.plan)
             ),
-            optimizer_compat.intercepted(self.model, self._update, plain_only=True),
+            optimizer_updates.intercepted(self.model, self._update, plain_only=True),
             outputs_weighted_by_rows(self.model, lambda: _shard().count),
         ):
             yield
@@ -52,8 +57,8 @@ class SplitStep(ReplicatedStep):
         state = self._running_state(self.step.written)
         with (
             self._holding(shard),
-            variables.kept_unless(shard.is_even or shard.count > 0, self.sums),
-            variables.changes_combined(me.group, shard, state),
+            running_state.kept_unless(shard.is_even or shard.count > 0, self.sums),
+            running_state.changes_combined(me.group, shard, state),
         ):
             result = self.step(part.batch)
         if self.step.method == "predict_step":
@@ -61,11 +66,13 @@ class SplitStep(ReplicatedStep):
         means = operations.all_reduce(me.group, list(map(shard.weighted, result.values())))
         return dict(zip(result, means, strict=True))
 
-    def _update(self, optimizer: Any, gradients: list[Any], weights: Any, apply: Any) -> Any:
+    def _update(
+        self, optimizer: Optimizer, gradients: list[Gradient], weights: Any, apply: Any
+    ) -> Any:
         me, shard = replica.me(), _shard()
         factor = self._size if me.counts.pop(("scaled", id(optimizer)), 0) else 1
 
-        def contribution(gradient: Any) -> Any:
+        def contribution(gradient: Gradient) -> Any:
             if not isinstance(gradient, tf.IndexedSlices):
                 weighted = shard.weighted(tf.convert_to_tensor(gradient))
                 return weighted * factor if factor > 1 else weighted
@@ -89,8 +96,8 @@ class SplitStep(ReplicatedStep):
     def _add_loss(self, term: tf.Tensor, reduction: Reduction) -> tf.Tensor:
         return _as_mean(term) if reduction is Reduction.SUM else term
 
-    def _hooks(self) -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
-        yield from super()._hooks()
+    def _method_patches(self) -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
+        yield from super()._method_patches()
         for optimizer in self.step.optimizers:
             if name := optimizer_compat.loss_scaling_method(optimizer):
                 yield optimizer, name, lambda scale, o=optimizer: self._scaling_loss(o, scale)  # type: ignore[misc]
@@ -104,7 +111,7 @@ class SplitStep(ReplicatedStep):
             ):
                 yield metric, "update_state", lambda f, g=function: _weighing_means(g, f)  # type: ignore[misc]
 
-    def _scaling_loss(self, optimizer: Any, scale: Callable[..., Any]) -> Callable[..., Any]:
+    def _scaling_loss(self, optimizer: Optimizer, scale: Callable[..., Any]) -> Callable[..., Any]:
         """A mean over fewer examples has larger float16 gradients, which would overflow sooner."""
 
         def scale_loss(loss: tf.Tensor) -> tf.Tensor:
@@ -113,7 +120,7 @@ class SplitStep(ReplicatedStep):
 
         return scale_loss
 
-    def _tracking(self, metric: Any, update: Callable[..., Any]) -> Callable[..., Any]:
+    def _tracking(self, metric: Metric, update: Callable[..., Any]) -> Callable[..., Any]:
         """For a tracker that may get one value a step, such as a loss."""
 
         def update_state(values: Any, sample_weight: Any = None) -> Any:
@@ -122,7 +129,7 @@ class SplitStep(ReplicatedStep):
             if replica.me().shard and getattr(values, "shape", ()) == ():
                 is_sum = tf.is_tensor(values) and reductions[:1] == [Reduction.SUM]
                 values = _as_mean(values) if is_sum else values
-                sample_weight = _shard().share() if sample_weight is None else sample_weight
+                sample_weight = _shard().fraction() if sample_weight is None else sample_weight
             return update(values, sample_weight=sample_weight)
 
         return update_state
@@ -137,7 +144,7 @@ def _shard() -> Shard:
 def _as_mean(total: tf.Tensor) -> tf.Tensor:
     """A sum over this replica's rows, in the form that its share will turn back into that sum."""
     total = total if total.dtype.is_floating else tf.cast(total, tf.float32)
-    return tf.math.divide_no_nan(total, _shard().share(total.dtype))
+    return tf.math.divide_no_nan(total, _shard().fraction(total.dtype))
 
 
 def _weighing_by_batch(update: Callable[..., Any]) -> Callable[..., Any]:
@@ -153,14 +160,14 @@ def _weighing_means(function: Any, update: Callable[..., Any]) -> Callable[..., 
 
     def update_state(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if sample_weight is None and function(y_true, y_pred).shape.rank == 0:
-            sample_weight = _shard().share()
+            sample_weight = _shard().fraction()
         return update(y_true, y_pred, sample_weight=sample_weight)
 
     return update_state
 
 
 def _whole_batch_loss(
-    plan: Plan, loss: Any, run: Any, y_pred: Any, sample_weight: Any
+    plan: Plan, loss: Loss, run: Any, y_pred: Any, sample_weight: Any
 ) -> tf.Tensor:
     """Keras's reductions of a value for each example. A plain mean needs nothing.
 
@@ -171,7 +178,7 @@ def _whole_batch_loss(
     if not isinstance(values, tf.Tensor) or values.shape.rank == 0:
         return value
     if reduction == "none":
-        return replica.with_gradient_times(value, tf.math.divide_no_nan(1.0, shard.share()))
+        return with_gradient_times(value, tf.math.divide_no_nan(1.0, shard.fraction()))
     if reduction == "sum":
         return _as_mean(value)
     masks = [mask for mask in map(keras_compat.mask_of, (y_pred, values)) if mask is not None]

@@ -12,11 +12,13 @@ import tensorflow as tf
 
 from strategy_utils._compat import distribute, keras_metrics
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.types import Spec
+from strategy_utils._compat.versions import raise_if_moved
 from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import known
-from strategy_utils.training.replicas.step import Step
-from strategy_utils.training.replicas.survey import Call, Survey
-from strategy_utils.training.replicas.terms import Reduction
+from strategy_utils.training.planning import known
+from strategy_utils.training.planning.survey import ModelCall, Survey
+from strategy_utils.training.planning.terms import Reduction
+from strategy_utils.training.step import Step
 
 MAX_GATHERED_BYTES = 256 << 20
 
@@ -36,7 +38,7 @@ class Plan:
     """
 
     is_split: bool = False
-    calls: dict[Any, Call] = dataclasses.field(default_factory=dict)
+    calls: dict[Any, ModelCall] = dataclasses.field(default_factory=dict)
     terms: dict[int, list[Reduction]] = dataclasses.field(default_factory=dict)
     summed_metrics: tuple[Any, ...] = ()
     doubts: tuple[str, ...] = ()
@@ -47,14 +49,15 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
 
-def make_plan(step: Step, spec: Any, shapes: list[list[int | None]], rows: int) -> Plan:
+def make_plan(step: Step, spec: Spec, shapes: list[list[int | None]], rows: int) -> Plan:
     """For batches like one of `rows` examples whose parts have these shapes."""
     size = distribute.replica_count(step.strategy)
     if step.needs_static_rows and rows % size:
         return _undivided(f"it needs a fixed number of rows, and {size} does not divide {rows}")
     try:
         survey = Survey(step, spec, shapes)
-    except Exception:  # It is the user's code, which may fail in any way.
+    except Exception as error:  # It is the user's code, which may fail in any way.
+        raise_if_moved(error)
         return _for_fixed_rows(step, batches.with_shapes(spec, shapes, rows))
     calls = _divisible(survey)
     outermost = [call for call in survey.calls if _is_outermost(call, calls)]
@@ -164,7 +167,7 @@ def _split(
     )
 
 
-def _divisible(survey: Survey) -> dict[Any, Call]:
+def _divisible(survey: Survey) -> dict[Any, ModelCall]:
     """Calls that look alike are divided only if each of them can be, and in the same way."""
     calls = {call.key: call for call in survey.calls}
     for call in survey.calls:
@@ -175,7 +178,7 @@ def _divisible(survey: Survey) -> dict[Any, Call]:
     return calls
 
 
-def _is_outermost(call: Call, divided: dict[Any, Call]) -> bool:
+def _is_outermost(call: ModelCall, divided: dict[Any, ModelCall]) -> bool:
     outer = call.outer
     while outer and outer.key not in divided:
         outer = outer.outer
@@ -207,12 +210,13 @@ def _undivided(cause: str) -> Plan:
     )
 
 
-def _for_fixed_rows(step: Step, whole_spec: Any) -> Plan:
+def _for_fixed_rows(step: Step, whole_spec: Spec) -> Plan:
     """For a step that only takes one number of rows: the whole batch's, or else a replica's."""
     try:
         with step.dry_run():
             step.call(batches.placeholders(whole_spec))
-    except (ValueError, TypeError, tf.errors.OpError):
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        raise_if_moved(error)
         return Plan(
             is_split=True,
             summed_metrics=tuple(keras_compat.metrics(step.model)),

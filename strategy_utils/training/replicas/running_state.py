@@ -1,47 +1,31 @@
 """Variables that each replica writes for itself: metrics' state and a layer's running state."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.distribute import is_summed_on_read
+from strategy_utils._compat.keras import all_variables
+from strategy_utils._compat.types import Model, Variable
+from strategy_utils._patches import variable_access
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.context import TaskContext
+from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.replicas import operations
-from strategy_utils.training.replicas.operations import Shard
 
 _AGGREGATION = tf.VariableAggregation
 
 
-def of_model(model: keras_compat.Model) -> list[Any]:
-    """Its weights and its metrics' state."""
-    return keras_compat.model_variables(model) + keras_compat.metric_variables(model)
-
-
-def _is_summed_on_read(variable: Any) -> bool:
-    on_read = tf.VariableSynchronization.ON_READ
-    return distribute.is_distributed(variable) and variable.synchronization == on_read
-
-
-def _adds_up(variable: Any) -> bool:
+def _adds_up(variable: Variable) -> bool:
     return distribute.declared_aggregation(variable) == _AGGREGATION.SUM
 
 
 @contextlib.contextmanager
-def written_locally(variables: Iterable[Any]) -> Iterator[None]:
-    """Around a trace: a write stays on its replica."""
-    with contextlib.ExitStack() as stack:
-        for variable in keras_compat.distinct(variables):
-            if distribute.is_distributed(variable) and not _is_summed_on_read(variable):
-                stack.enter_context(distribute.aggregating(variable, _AGGREGATION.NONE))
-        yield
-
-
-@contextlib.contextmanager
-def session(model: keras_compat.Model, context: TaskContext) -> Iterator[None]:
+def session(model: Model, context: TaskContext) -> Iterator[None]:
     """Around calls, between which every replica holds the job's totals.
 
     TensorFlow's own reads would add those up again, over every task. Keras 3's loops do not run
@@ -49,27 +33,29 @@ def session(model: keras_compat.Model, context: TaskContext) -> Iterator[None]:
     """
     first = _AGGREGATION.ONLY_FIRST_REPLICA
     fresh = [
-        v for v in filter(_is_summed_on_read, of_model(model)) if distribute.aggregation(v) != first
+        v
+        for v in filter(is_summed_on_read, all_variables(model))
+        if distribute.aggregation(v) != first
     ]
     for variable in fresh:
-        distribute.set_aggregation(variable, first)
+        variable_access.set_aggregation(variable, first)
     try:
         yield
     finally:
         for variable in () if context.size > 1 and keras_compat.is_keras_3(model) else fresh:
-            distribute.set_aggregation(variable, distribute.declared_aggregation(variable))
+            variable_access.set_aggregation(variable, distribute.declared_aggregation(variable))
             others = distribute.copies_of(variable)[context.rank == 0 :]
             for copy in others if _adds_up(variable) else ():
                 copy.assign(tf.zeros_like(copy))
 
 
-def spread(group: Group, sums: Sequence[Any]) -> None:
+def spread(group: Group, sums: Sequence[Variable]) -> None:
     """Before the steps of a call: the first replica keeps the totals, the others start at zero."""
     for variable in sums:
         variable.assign(tf.where(group.index == 0, variable, tf.zeros_like(variable)))
 
 
-def collect(group: Group, sums: Sequence[Any]) -> None:
+def collect(group: Group, sums: Sequence[Variable]) -> None:
     """After them."""
     totals = operations.all_reduce(group, [variable.read_value() for variable in sums])
     for variable, total in zip(sums, totals, strict=True):
@@ -77,7 +63,7 @@ def collect(group: Group, sums: Sequence[Any]) -> None:
 
 
 @contextlib.contextmanager
-def kept_unless(counts: Any, variables: Sequence[Any]) -> Iterator[None]:
+def kept_unless(counts: Any, variables: Sequence[Variable]) -> Iterator[None]:
     """Undoes the block's writes on a replica where `counts` is false."""
     before = [] if counts is True else [(v, v.read_value()) for v in variables]
     yield
@@ -85,13 +71,13 @@ def kept_unless(counts: Any, variables: Sequence[Any]) -> Iterator[None]:
         variable.assign(tf.where(counts, variable, value))
 
 
-def is_running_state(variable: Any) -> bool:
+def is_running_state(variable: Variable) -> bool:
     """Whether replicas that write it from their own rows must combine what they wrote."""
     return not variable.trainable and (variable.dtype.is_floating or _adds_up(variable))
 
 
 @contextlib.contextmanager
-def changes_combined(group: Group, shard: Shard, state: Sequence[Any]) -> Iterator[None]:
+def changes_combined(group: Group, shard: Shard, state: Sequence[Variable]) -> Iterator[None]:
     """Each variable changes by the mean of the replicas' changes, or their sum if it says so."""
     before = [_finite(variable.read_value()) for variable in state]
     yield

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_metrics
+from strategy_utils._compat.types import Layer, Model
 from strategy_utils.errors import UsageError
 
 _Declared = TypeVar("_Declared")
@@ -85,7 +86,7 @@ def is_ours(thing: Any) -> bool:
     return type(thing).__module__.startswith("strategy_utils.")
 
 
-def runs_users_code(layer: Any) -> bool:
+def runs_users_code(layer: Layer) -> bool:
     return type(layer).__name__.startswith(_OPEN_LAYERS)
 
 
@@ -106,10 +107,10 @@ def is_per_example(loss_or_metric: Any, rank: int | None) -> bool:
     return is_keras_own(function) and function.__name__ in _FUNCTIONS
 
 
-def may_mix_examples(model: keras_compat.Model) -> list[Any]:
+def may_mix_examples(model: Model) -> list[Any]:
     """The layers and operations in the model that are not known to keep examples apart."""
 
-    def is_known(layer: Any) -> bool:
+    def is_known(layer: Layer) -> bool:
         kind, axis = type(layer), getattr(layer, "axis", -1)
         if is_ours(layer):
             return True

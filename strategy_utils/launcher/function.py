@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from strategy_utils.cluster.launcher import MAX_LOCAL_TASKS, Launcher
-from strategy_utils.cluster.processes import Process
 from strategy_utils.errors import ClusterError, Preempted, UsageError
-from strategy_utils.launching import task
-from strategy_utils.launching.call import Call
+from strategy_utils.launcher import task_main
+from strategy_utils.launcher.pickled_call import PickledCall
+from strategy_utils.launcher.processes import Process
+from strategy_utils.launcher.supervisor import MAX_LOCAL_TASKS, Launcher
 
 Result = TypeVar("Result")
 
@@ -52,11 +52,11 @@ def launch(
       Preempted: Likewise, after SIGTERM.
     """
     _check(function, args, workers, ps, max_restarts)
-    call = Call(function, tuple(args))
+    call = PickledCall(function, tuple(args))
     with tempfile.TemporaryDirectory(prefix="strategy_utils-") as scratch:
         folder = Path(scratch)
         launcher = Launcher(
-            [sys.executable, "-P", "-m", task.__name__, scratch],
+            [sys.executable, "-P", "-m", task_main.__name__, scratch],
             workers=int(workers),
             ps=int(ps),
             max_restarts=max_restarts,
@@ -66,7 +66,7 @@ def launch(
             environment={"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             on_attempt=lambda: _forget_outcomes(folder),
         )
-        with open(folder / task.CALL, "wb") as file:
+        with open(folder / task_main.CALL, "wb") as file:
             call.dump(file)
         code = launcher.run()
         if launcher.signals[:1] == [signal.SIGINT]:
@@ -77,12 +77,12 @@ def launch(
             raise Preempted
         if code:
             raise ClusterError("Stopped by SIGTERM, and a task was killed before it had saved.")
-        result = folder / task.RESULT  # There is none after sys.exit(0).
+        result = folder / task_main.RESULT  # There is none after sys.exit(0).
         return call.load_result(result.read_bytes() if result.exists() else call.dump_result(None))
 
 
 def _check(function: object, args: object, workers: int, ps: int, max_restarts: int) -> None:
-    if task.LOADING in os.environ:
+    if task_main.LOADING in os.environ:
         raise UsageError(
             "launch was called while a task imported the function's module, so tasks would start "
             'tasks without end. In that module, put the call under `if __name__ == "__main__":`.'
@@ -106,13 +106,13 @@ def _check(function: object, args: object, workers: int, ps: int, max_restarts: 
 
 def _forget_outcomes(folder: Path) -> None:
     for path in folder.iterdir():
-        if path.name != task.CALL:
+        if path.name != task_main.CALL:
             path.unlink()
 
 
-def _first_error(call: Call, folder: Path, failure: Process) -> BaseException:
+def _first_error(call: PickledCall, folder: Path, failure: Process) -> BaseException:
     """A task's peers fail because of it, and may exit before it does."""
-    errors = sorted(folder.glob(f"*{task.ERROR}"), key=lambda path: path.stat().st_mtime_ns)
+    errors = sorted(folder.glob(f"*{task_main.ERROR}"), key=lambda path: path.stat().st_mtime_ns)
     was_killed = failure.popen.returncode < 0 and failure.name not in (p.stem for p in errors)
     if errors and not was_killed:
         error, text = call.load_result(errors[0].read_bytes())

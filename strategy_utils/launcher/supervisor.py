@@ -10,9 +10,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from strategy_utils.cluster import network
-from strategy_utils.cluster.processes import Echo, LocalCluster, Process
 from strategy_utils.errors import Preempted, UsageError
+from strategy_utils.launcher import network
+from strategy_utils.launcher.processes import Echo, LocalCluster, Process
 
 MAX_LOCAL_TASKS = 1024
 

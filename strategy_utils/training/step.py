@@ -2,18 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, graphs, keras_metrics, rows
+from strategy_utils._compat import distribute, graphs, keras_metrics
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.patching import patched
 from strategy_utils._compat.tensorflow import autograph, do_not_convert
-from strategy_utils.training import row_updates
+from strategy_utils._compat.types import Metric, Model, Optimizer, Spec, Variable
+from strategy_utils._patches import (
+    model_calls,
+    optimizer_updates,
+    tracing,
+    variable_access,
+    virtual_variable,
+)
+from strategy_utils._patches.attributes import patched
+from strategy_utils.training import replica, row_updates
 from strategy_utils.training.data import batches
-from strategy_utils.training.replicas import replica, variables
 
 
 class Step:
@@ -30,7 +38,7 @@ class Step:
         needs_static_rows: Whether it can be traced only for a known number of examples.
     """
 
-    def __init__(self, model: keras_compat.Model, method: str) -> None:
+    def __init__(self, model: Model, method: str) -> None:
         self.model, self.method = model, method
         self.strategy = keras_compat.strategy_of(model)
         self.has_own_logs = method != "predict_step" and bool(
@@ -38,20 +46,20 @@ class Step:
         )
         self.own_logs: dict[str, tf.TensorShape] = {}
         self.graph = graphs.scratch_graph("unbuilt")
-        self.variables: list[Any] = []
-        self.written: list[Any] = []
-        self.optimizers: list[Any] = []
+        self.variables: list[Variable] = []
+        self.written: list[Variable] = []
+        self.optimizers: list[Optimizer] = []
         self.needs_static_rows = False
-        self.output_spec: Any = None
+        self.output_spec: Spec = None
         self.results: list[tf.Tensor] = []
         self.seed_generator: Any = None  # Stands in for Keras's global one, on every replica.
         self._metric_logs: dict[str, tuple[Any, str]] = {}
 
-    def build(self, spec: Any) -> None:
+    def build(self, spec: Spec) -> None:
         """Creates every variable that the step would, by tracing it without running it."""
         updated: dict[int, dict[int, Any]] = {}
 
-        def note(optimizer: Any, gradients: Any, weights: Any, apply: Any) -> None:
+        def note(optimizer: Optimizer, gradients: Any, weights: Any, apply: Any) -> None:
             updated.setdefault(id(optimizer), {}).update({id(v): v for v in weights})
             self.results += batches.components(gradients)
 
@@ -66,9 +74,9 @@ class Step:
         for optimizer in self.optimizers:
             weights = list(updated[id(optimizer)].values())
             if any(id(keras_compat.raw(weight)) in row_wise for weight in weights):
-                rows.require_row_updates(optimizer_compat.inner(optimizer))
+                optimizer_compat.require_row_updates(optimizer_compat.inner(optimizer))
             with (self.strategy or tf.distribute.get_strategy()).scope():
-                optimizer_compat.build_optimizer(optimizer, weights)
+                virtual_variable.build_optimizer(optimizer, weights)
         if self.has_own_logs:  # The first call may have created the metrics.
             self.results = []
             with self.dry_run(note) as graph:
@@ -76,7 +84,7 @@ class Step:
         self.graph, self.variables = graph, graphs.variables_in(graph)
         self.written = graphs.written_by(graph.get_operations(), self.variables)
 
-    def by_rows(self) -> Any:
+    def by_rows(self) -> AbstractContextManager[Any]:
         """A context around the real traces, in which embedding tables cost what a batch touches."""
         return row_updates.by_rows(self.model, self.optimizers)
 
@@ -86,7 +94,7 @@ class Step:
             if not self.model.built:
                 self.model(batches.unpack(sample)[0], training=False)
             if self.method == "train_step":
-                optimizer_compat.build_optimizer(self.model.optimizer, self.model.trainable_weights)
+                virtual_variable.build_optimizer(self.model.optimizer, self.model.trainable_weights)
                 self.optimizers = optimizer_compat.held_by(self.model, nested=False)
 
     @contextlib.contextmanager
@@ -100,22 +108,24 @@ class Step:
             def create_eagerly(create: Any, **arguments: Any) -> Any:
                 with tf.init_scope():
                     made = create(**arguments)
-                unwinding.enter_context(variables.written_locally([made]))
+                unwinding.enter_context(variable_access.written_locally([made]))
                 return made
 
             unwinding = stack.enter_context(contextlib.ExitStack())
             graph = stack.enter_context(graphs.scratch_graph("dry_run").as_default())
             stack.enter_context(replica.alone(self.model))
-            stack.enter_context(variables.written_locally(variables.of_model(self.model)))
+            stack.enter_context(
+                variable_access.written_locally(keras_compat.all_variables(self.model))
+            )
             stack.enter_context(tf.variable_creator_scope(create_eagerly))
-            stack.enter_context(optimizer_compat.intercepted(self.model, on_update))
+            stack.enter_context(optimizer_updates.intercepted(self.model, on_update))
             if distribute.replica_count(self.strategy) > 1:
-                stack.enter_context(keras_compat.own_global_seeds(self.model, self))
+                stack.enter_context(model_calls.own_global_seeds(self.model, self))
             yield graph
 
     def call(self, batch: batches.Batch) -> Any:
         """The model's method, and all that it returns."""
-        with graphs.private_traces():
+        with tracing.private_traces():
             return autograph(graphs.undecorated(self.model, self.method))(batch)
 
     def __call__(self, batch: batches.Batch) -> Any:
@@ -133,7 +143,7 @@ class Step:
         with contextlib.ExitStack() as stack:
             for metric in (*self.model.metrics, *keras_compat.metrics(self.model)):
 
-                def result(metric: Any = metric, read: Any = metric.result) -> Any:
+                def result(metric: Metric = metric, read: Any = metric.result) -> Any:
                     value = read()
                     for key, part in keras_metrics.flat_logs({metric.name: value}).items():
                         results[id(part)] = (part, metric, key)
@@ -174,7 +184,7 @@ class Step:
 
 
 @contextlib.contextmanager
-def outputs_weighted_by_rows(model: keras_compat.Model, count: Any) -> Iterator[None]:
+def outputs_weighted_by_rows(model: Model, count: Any) -> Iterator[None]:
     """Each output's loss is a mean over `count()` examples, whatever the static shape."""
     with contextlib.ExitStack() as stack:
         for metric in keras_metrics.output_loss_trackers(model):

@@ -1,0 +1,66 @@
+"""Making a replica look like the only one.
+
+Keras divides losses by the replica count and lets optimizers sum gradients through `merge_call`,
+which cannot run in a branch or a loop. We do both ourselves, so a step must see one device.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat.distribute import local_copy, replica_count
+from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Variable
+from strategy_utils._patches.attributes import overridden, patched
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def replicas_kept_apart(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Around a trace. In a replica the count reads 1, and optimizers sum nothing and update that
+    replica's variables only. They may then branch, as accumulation and loss scaling do."""
+    extended, count = strategy.extended, replica_count(strategy)
+
+    def in_replica() -> bool:
+        return (
+            getattr(_thread, "in_replica", False) and not tf.distribute.in_cross_replica_context()
+        )
+
+    def update(variable: Variable, function: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        # On its ps task, so that the gradient travels and the optimizer's slots do not.
+        is_remote = isinstance(strategy, tf.distribute.ParameterServerStrategy)
+        with tf.device(variable.device) if is_remote else contextlib.nullcontext():
+            return function(local_copy(variable), *args, **kwargs)
+
+    with (
+        overridden(strategy, num_replicas_in_sync=property(lambda _: 1 if in_replica() else count)),
+        patched(
+            extended,
+            _use_merge_call=lambda: not in_replica(),
+            _replica_ctx_update=do_not_convert(update),
+            _replica_ctx_all_reduce=do_not_convert(lambda operation, value, options=None: value),
+        ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def presented_alone(context: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+    """On a replica's thread: it calls itself replica 0 of 1, and has these methods."""
+    before, _thread.in_replica = getattr(_thread, "in_replica", False), True
+    try:
+        with patched(context, **{name: do_not_convert(f) for name, f in methods.items()}):
+            yield
+    finally:
+        _thread.in_replica = before
+
+
+def numbered(context: Any, number: Callable[[], Any]) -> AbstractContextManager[Any]:
+    """A context in which the replica's public number is `number()`. Its variables stay its own."""
+    shown = property(lambda _: tf.convert_to_tensor(number(), tf.int32))
+    return overridden(context, replica_id_in_sync_group=shown)

@@ -1,0 +1,64 @@
+"""How variables are created.
+
+A strategy would partition a table that is already a shard, or broadcast it in one message, and
+Keras would put off making it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat.distribute import is_distributed
+from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Strategy, Variable
+from strategy_utils._compat.versions import private, private_import
+from strategy_utils._patches.attributes import patched, replace
+
+
+def unpartitioned(strategy: Strategy) -> AbstractContextManager[Any]:
+    """A context in which a new variable stays in one piece."""
+    if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        return contextlib.nullcontext()
+    return patched(strategy.extended, _variable_partitioner=None)
+
+
+def create_without_broadcast(strategy: Strategy, then: Callable[[Any], None]) -> None:
+    """From now on a multi-worker variable that is made eagerly starts from this task's own value,
+    and is given to `then`. TensorFlow would send the chief's in one message of at most 2 GB."""
+    extended = strategy.extended
+    original = private(extended, "_create_variable")
+
+    def create(next_creator: Any, **arguments: Any) -> Any:
+        if not tf.executing_eagerly():
+            return original(next_creator, **arguments)
+        with patched(extended, _num_workers=1):
+            variable = original(next_creator, **arguments)
+        then(variable)
+        return variable
+
+    def validate(variable: Variable) -> None:
+        """A sharded table's slots may be made beside it, as when a model is loaded."""
+        check(variable if is_distributed(variable) else getattr(variable, "stand_in", variable))
+
+    check = private(extended, "_validate_colocate_with_variable")
+    replace(
+        extended, _create_variable=do_not_convert(create), _validate_colocate_with_variable=validate
+    )
+
+
+@contextlib.contextmanager
+def creating_at_once() -> Iterator[None]:
+    """While Keras 3 infers shapes, it would put off making a weight."""
+    if not hasattr(tf.keras, "ops"):
+        yield
+        return
+    state = private_import("keras.src.backend.common.global_state")
+    before = state.get_global_attribute("stateless_scope")
+    state.set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        state.set_global_attribute("stateless_scope", before)

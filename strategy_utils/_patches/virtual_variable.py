@@ -1,0 +1,121 @@
+"""A variable that holds no value, and optimizers that are built for one.
+
+Keras must list a sharded table at its full shape, and no task has room for that, or for its slots.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import distribute
+from strategy_utils._compat.keras import raw
+from strategy_utils._compat.optimizers import inner, is_built, is_from_keras_3, slots_of
+from strategy_utils._compat.types import Optimizer, Variable
+from strategy_utils._compat.versions import private, private_import
+from strategy_utils._patches.attributes import patched, replace
+
+_VARIABLES = "tensorflow.python.ops.resource_variable_ops"
+
+
+class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # type: ignore[misc]
+    """A variable of full shape that takes no memory: Keras lists it and gradients lead to it.
+
+    A subclass keeps the values. In a SavedModel it becomes an ordinary variable.
+    """
+
+    def __init__(self, stand_in: Variable, shape: list[int], name: str, trainable: bool) -> None:
+        """`stand_in`: a small variable of the strategy, which optimizers take for this one."""
+        strategy = distribute.strategy_of_variable(stand_in)
+        with tf.device(distribute.copies_of(stand_in)[0].device):
+            super().__init__(
+                trainable,
+                None,
+                name,
+                tf.TensorShape(shape),
+                stand_in.dtype,
+                distribute_strategy=strategy,
+            )
+        self.stand_in = stand_in
+        replace(self, _unique_id=private(stand_in, "_unique_id"))
+        self._devices = [copy.device for copy in distribute.copies_of(stand_in)]
+
+    def whole(self) -> tf.Tensor:
+        raise NotImplementedError
+
+    def read_pieces(self) -> Iterator[tf.Tensor]:
+        """Runs of rows, in order. Every task takes them all."""
+        raise NotImplementedError
+
+    def write_piece(self, start: int, piece: tf.Tensor) -> None:
+        """Every task has the piece, and keeps its own rows."""
+        raise NotImplementedError
+
+    def carrier(self) -> tf.Tensor:
+        """An empty tensor whose gradient, `IndexedSlices`, becomes this variable's."""
+        private_import(_VARIABLES, "variable_accessed")(self)
+        return tf.custom_gradient(lambda _: (tf.zeros([0], self.dtype), lambda g: g))(self.handle)
+
+    def exported_rows(self, ids: tf.Tensor, message: str) -> tf.Tensor:
+        """A plain gather, which works once the graph has been saved and loaded."""
+        with tf.control_dependencies([tf.debugging.Assert(super().is_initialized(), [message])]):
+            return super().sparse_read(ids)
+
+    def is_initialized(self, name: str | None = None) -> Any:
+        return tf.constant(True) if tf.executing_eagerly() else super().is_initialized(name)
+
+    def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
+        return self.whole() if tf.executing_eagerly() else super()._read_variable_op(no_copy)
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        with tf.init_scope():
+            return {"VARIABLE_VALUE": self.whole()}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
+        self.assign(*restored_tensors.values())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} shape={self.shape}>"
+
+
+def _build_with_virtual_slots(
+    core: Optimizer, variables: list[Variable], build: Callable[[list[Any]], None]
+) -> None:
+    """`build(variables)`, after which each virtual one has slots made by its `new_slot`."""
+    tables = {i: raw(v) for i, v in enumerate(variables) if isinstance(raw(v), VirtualVariable)}
+    with contextlib.ExitStack() as stack:
+        small = list(variables)
+        for i, table in tables.items():
+            if is_from_keras_3(core):
+                shape = tuple(table.stand_in.shape)
+                stack.enter_context(patched(variables[i], _value=table.stand_in, _shape=shape))
+            else:
+                small[i] = table.stand_in
+        build(small)
+        found = [
+            (table, slot)
+            for i, table in tables.items()
+            for slot in slots_of(core, small[i]).values()
+        ]
+    for table, slot in found:
+        whole = table.new_slot(raw(slot))
+        if is_from_keras_3(core):
+            replace(slot, _value=whole, _shape=tuple(whole.shape))
+        else:
+            # New lists, because TensorFlow cannot save one whose items were replaced.
+            for name, values in list(vars(core).items()):
+                if isinstance(values, list) and any(each is slot for each in values):
+                    setattr(core, name, [whole if each is slot else each for each in values])
+
+
+def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
+    core = inner(optimizer)
+    if hasattr(core, "_create_all_weights"):
+        core._create_all_weights(variables)
+    elif not hasattr(optimizer, "apply"):
+        if not is_built(core):
+            _build_with_virtual_slots(core, variables, core.build)
+    elif not optimizer.built:
+        _build_with_virtual_slots(core, variables, optimizer.build)
+        optimizer.built = True

@@ -1,0 +1,88 @@
+"""What a layer that holds only some rows can ask of the other replicas."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.types import AnyTensor, Nest
+from strategy_utils._patches.attributes import patched
+from strategy_utils.training.data import batches
+from strategy_utils.training.data.shards import Shard
+from strategy_utils.training.replica import Replica
+from strategy_utils.training.replicas import operations
+from strategy_utils.training.replicas.nests import gather_nest
+
+
+@dataclasses.dataclass
+class ExchangingReplica(Replica):
+    """A replica whose `all_reduce` and `all_gather` reach its peers."""
+
+    _gathered: Shard | None = None
+
+    def holding(self, shard: Shard | None) -> AbstractContextManager[Any]:
+        return patched(self, shard=shard, _gathered=None)
+
+    def all_reduce(self, operation: Any, value: Any, options: Any = None) -> Any:
+        """For layers that reduce, such as synchronised BatchNorm."""
+        if self.shard is None:
+            return value
+        parts = [self.shard.if_any(tf.convert_to_tensor(x)) for x in tf.nest.flatten(value)]
+        sums = self._exchanged(parts, lambda own: operations.summed(self.group, own))
+        if str(getattr(operation, "name", operation)).upper() == "MEAN":
+            holders = operations.all_reduce(self.group, [self.shard.if_any(tf.constant(1.0))])[0]
+            sums = [x / tf.cast(holders, x.dtype) for x in sums]
+        return tf.nest.pack_sequence_as(value, sums)
+
+    def all_gather(self, value: Any, axis: int = 0, options: Any = None) -> Any:
+        if self.shard is None:
+            return value
+        if axis:
+            moved = batches.map_parts(lambda x: tf.experimental.numpy.swapaxes(x, 0, axis), value)
+            whole = self.all_gather(moved)
+            return batches.map_parts(lambda x: tf.experimental.numpy.swapaxes(x, 0, axis), whole)
+        value = batches.map_parts(batches.as_tensor, value)
+        first = batches.leaves(value)[0]
+        rows = batches.static_rows(first) or batches.rows(first)
+        self._gathered = operations.layout(self.group, [tf.zeros([rows])], self.shard)[0][0]
+        return self._exchanged(value, lambda own: gather_nest(self.group, own, self.shard))
+
+    def own_rows(self, value: Any) -> Any:
+        if self.shard is None:
+            return value
+        if self._gathered is None:
+            rows = tf.zeros([self.shard.count])
+            self._gathered = operations.layout(self.group, [rows], self.shard)[0][0]
+        shard = self._gathered
+        return batches.map_parts(lambda x: keras_compat.mapped_with_mask(shard.take, x), value)
+
+    def _exchanged(self, nest: Nest, make_whole: Callable[[Any], Any]) -> Any:
+        """`make_whole`, for partial code to go on with: each replica's use of it counts."""
+        assert self.shard
+
+        def each(function: Callable[[tf.Tensor], tf.Tensor], parts: Any) -> Any:
+            def apply(part: AnyTensor) -> Any:
+                values = batches.values_of(part)
+                changed = function(values) if values.dtype.is_floating else values
+                mask = keras_compat.mask_of(part)
+                return keras_compat.with_mask(batches.with_values(part, changed), mask)
+
+            return batches.map_parts(apply, parts)
+
+        if self.is_split:  # There a gradient leaves out the share, which differs between replicas.
+            share = self.shard.fraction()
+            nest = each(lambda x: with_gradient_times(x, tf.math.divide_no_nan(1.0, share)), nest)
+        whole = each(lambda x: operations.broadcast(self.group, [x])[0], make_whole(nest))
+        return each(lambda x: with_gradient_times(x, share), whole) if self.is_split else whole
+
+
+def with_gradient_times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    """`value`, with its gradient multiplied by `factor`."""
+
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        return tf.math.multiply_no_nan(upstream, tf.cast(factor, upstream.dtype))
+
+    return tf.custom_gradient(lambda x: (tf.identity(x), gradient))(value)
