@@ -38,7 +38,18 @@ _ALIAS = "distribution_strategy"
 
 
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
-    """Defines `--strategy` and its companions. One that the program has is used as it is."""
+    """Defines `--strategy` and its companions. One that the program has is used as it is.
+
+    Args:
+      flag_values: Where to define them. Left out, among absl's global flags.
+
+    >>> values = flags.FlagValues()
+    >>> define_flags(values)
+    >>> values(["train.py", "--num_gpus=2"])
+    ['train.py']
+    >>> values.strategy, values.num_gpus
+    ('auto', 2)
+    """
     # Credited to the main module, or `app.run` leaves them out of --help.
     module = sys.argv[0]
     if _ALIAS in flag_values and "strategy" not in flag_values:
@@ -78,7 +89,18 @@ def strategy_arguments(flag_values: flags.FlagValues) -> dict[str, Any]:
 def get_strategy_from_flags(
     flag_values: flags.FlagValues = flags.FLAGS,
 ) -> "tf.distribute.Strategy | None":
-    """`get_strategy` with the flags' values. Under `app.run`, a bad one exits with code 2."""
+    """`get_strategy` with the flags' values. Under `app.run`, a bad one exits with code 2.
+
+    Args:
+      flag_values: Those that `define_flags` was given, once they are parsed.
+
+    >>> values = flags.FlagValues()
+    >>> define_flags(values)
+    >>> values(["train.py", "--strategy=one_device"])
+    ['train.py']
+    >>> get_strategy_from_flags(values).num_replicas_in_sync
+    1
+    """
     from absl import app
 
     try:

@@ -57,6 +57,11 @@ def get_strategy(
     Raises:
       UsageError: A `ValueError`, for an unknown name or settings that cannot be honoured.
       ClusterError: A peer did not start in time, or this task's port is taken.
+
+    >>> get_strategy("one_device").num_replicas_in_sync
+    1
+    >>> get_strategy("off") is None
+    True
     """
     name = short_name(strategy)
     options = DeviceOptions(num_gpus, num_cpu_devices, all_reduce_alg or None)
@@ -80,7 +85,12 @@ def get_strategy(
 
 
 class NullContextManager:
-    """Does nothing. Exceptions pass through."""
+    """Does nothing. Exceptions pass through.
+
+    >>> with NullContextManager() as entered:
+    ...     entered is None
+    True
+    """
 
     def __enter__(self) -> None:
         pass
@@ -108,6 +118,15 @@ def strategy_scope(strategy: tf.distribute.Strategy | None) -> AbstractContextMa
     """`strategy.scope()`, or a `NullContextManager` for None.
 
     `fit`, `evaluate` and `predict` of a Keras 3 model that is made in it are this package's.
+
+    Args:
+      strategy: What `get_strategy` returned, or a strategy that you have made.
+
+    >>> strategy = get_strategy("one_device")
+    >>> with strategy_scope(strategy):
+    ...     model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+    >>> model.distribute_strategy is strategy
+    True
     """
     return NullContextManager() if strategy is None else _Scope(strategy)
 

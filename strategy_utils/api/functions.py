@@ -1,10 +1,9 @@
 """`fit`, `evaluate` and `predict`."""
 
 import os
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
 
-from strategy_utils._compat.types import Model
+from strategy_utils._compat.types import Callback, History, Logs, Model, Nest
 from strategy_utils.bench.timing import time_fit
 from strategy_utils.bench.trial import Trial
 from strategy_utils.training.data.arguments import DataArguments
@@ -13,20 +12,22 @@ from strategy_utils.training.fit import run_fit
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.predict import run_prediction
 
+Data = Nest  # Arrays, a dataset, a `PyDataset`, a generator or an input function.
+
 
 def fit(
     model: Model,
-    x: Any = None,
-    y: Any = None,
+    x: Data = None,
+    y: Nest = None,
     batch_size: int | None = None,
     epochs: int = 1,
     verbose: int | str = "auto",
-    callbacks: Any = None,
+    callbacks: Sequence[Callback] | None = None,
     validation_split: float = 0.0,
-    validation_data: Any = None,
+    validation_data: Data = None,
     shuffle: bool | str = True,
     class_weight: Mapping[int, float] | None = None,
-    sample_weight: Any = None,
+    sample_weight: Nest = None,
     initial_epoch: int = 0,
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,
@@ -36,12 +37,13 @@ def fit(
     model_dir: str | os.PathLike[str] | None = None,
     checkpoint_steps: int | None = None,
     validation_device: str | None = None,
-) -> Any:
+) -> History:
     """`Model.fit` under the strategy that the model was built in. Returns its `History`.
 
     Every task calls it. The arguments not listed here are Keras's, and batch sizes are global.
 
     Args:
+      model: A compiled model of Keras 2 or Keras 3.
       x: Arrays (nested too), a `tf.data.Dataset` of global batches, a `PyDataset`, a generator,
         or a function from `tf.distribute.InputContext` to this worker's dataset of per-replica
         batches.
@@ -55,13 +57,20 @@ def fit(
       CheckpointError: `model_dir` holds the checkpoint of another model.
       ClusterError: A peer was lost.
       Preempted: A task got SIGTERM, and the job has saved.
+
+    >>> import tensorflow as tf
+    >>> layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    >>> model = tf.keras.Sequential([layer])
+    >>> model.compile(tf.keras.optimizers.SGD(0.25), "mse")
+    >>> fit(model, tf.ones([4, 1]), tf.zeros([4, 1]), epochs=2, verbose=0).history
+    {'loss': [1.0, 0.25]}
     """
     arguments = {name: value for name, value in locals().items() if name != "model"}
     arguments["model_dir"] = os.fspath(model_dir) if model_dir else None
     return fit_or_time(model, FitOptions(**arguments))
 
 
-def fit_or_time(model: Model, options: FitOptions) -> Any:
+def fit_or_time(model: Model, options: FitOptions) -> History:
     """Trains, unless `strategy-utils bench` has asked for a timing through the environment."""
     if trial := Trial.from_environment():
         time_fit(model, options, trial)
@@ -70,21 +79,32 @@ def fit_or_time(model: Model, options: FitOptions) -> Any:
 
 def evaluate(
     model: Model,
-    x: Any = None,
-    y: Any = None,
+    x: Data = None,
+    y: Nest = None,
     batch_size: int | None = None,
     verbose: int | str = "auto",
-    sample_weight: Any = None,
+    sample_weight: Nest = None,
     steps: int | None = None,
-    callbacks: Any = None,
+    callbacks: Sequence[Callback] | None = None,
     return_dict: bool = False,
     *,
     device: str | None = None,
-) -> Any:
+) -> float | list[float] | Logs:
     """`Model.evaluate` under the model's strategy. Every example counts exactly once.
 
-    Every task calls it, and gets the same result. `x` is as for `fit`. With `device`, such as
-    "CPU", the computation runs there and the weights stay where they are.
+    Every task calls it, and gets the same result. The arguments not listed here are Keras's.
+
+    Args:
+      model: A compiled model of Keras 2 or Keras 3.
+      x: As for `fit`.
+      device: Such as "CPU". Whole batches run there, and the weights stay where they are.
+
+    >>> import tensorflow as tf
+    >>> layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    >>> model = tf.keras.Sequential([layer])
+    >>> model.compile(loss="mse")
+    >>> evaluate(model, tf.ones([4, 1]), tf.fill([4, 1], 3.0), verbose=0, return_dict=True)
+    {'loss': 4.0}
     """
     data = DataArguments(x, y, sample_weight, batch_size)
     return run_evaluation(model, data, steps, verbose, callbacks, return_dict, device)
@@ -92,18 +112,29 @@ def evaluate(
 
 def predict(
     model: Model,
-    x: Any,
+    x: Data,
     batch_size: int | None = None,
     verbose: int | str = "auto",
     steps: int | None = None,
-    callbacks: Any = None,
+    callbacks: Sequence[Callback] | None = None,
     *,
     device: str | None = None,
-) -> Any:
+) -> Nest:
     """`Model.predict` under the model's strategy: every row, in input order, on every task.
 
-    With an input function, each step's batches follow each other in the order of the replicas.
-    `device` is as for `evaluate`.
+    The arguments not listed here are Keras's.
+
+    Args:
+      model: A model of Keras 2 or Keras 3.
+      x: As for `fit`. With an input function, each step's batches follow each other in the order
+        of the replicas.
+      device: As for `evaluate`.
+
+    >>> import tensorflow as tf
+    >>> layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    >>> model = tf.keras.Sequential([layer])
+    >>> predict(model, tf.constant([[1.0, 2.0], [3.0, 4.0]]), verbose=0).tolist()
+    [[3.0], [7.0]]
     """
     return run_prediction(
         model, DataArguments(x, batch_size=batch_size), steps, verbose, callbacks, device

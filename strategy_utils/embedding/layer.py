@@ -9,7 +9,7 @@ import tensorflow as tf
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Variable
+from strategy_utils._compat.types import AnyTensor, Variable
 from strategy_utils._patches import variable_creation, virtual_variable
 from strategy_utils.embedding.tables import sharded_table
 from strategy_utils.errors import BAD_INPUT, UsageError
@@ -27,6 +27,14 @@ class ShardedEmbedding(tf.keras.layers.Layer):
     With any optimizer, only the rows that a batch touches change, and only their slots. That is
     so under every strategy and under none. Train it with `strategy_utils.fit`, or on Keras 3 with
     `model.fit` of a model made in `strategy_scope`.
+
+    Args:
+      input_dim: The number of rows. Ids run from 0 to `input_dim - 1`.
+      output_dim: The width of a row.
+      embeddings_initializer: Uniform, normal, truncated normal, zeros and ones fill the table piece
+        by piece. Any other makes it whole once.
+      mask_zero: Whether id 0 is padding, which later layers ignore.
+      **options: Those of any layer, such as `name` and `dtype`.
 
     >>> ShardedEmbedding(1000, 4)(tf.constant([[1, 999]])).shape.as_list()
     [1, 2, 4]
@@ -92,7 +100,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
                 yield start, make((min(size, self.input_dim - start), shape[1]), dtype=self.dtype)
 
     @do_not_convert
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: AnyTensor) -> AnyTensor:
         ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int64)
         return tf.cast(tf.ragged.map_flat_values(self._rows, ids), self.compute_dtype)
 
@@ -108,7 +116,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
             return _untrainable(found, keras_compat.raw(self.embeddings))
         return found
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+    def compute_mask(self, inputs: AnyTensor, mask: AnyTensor = None) -> AnyTensor:
         if not self.mask_zero:
             return None
         return getattr(tf.keras, "ops", tf).not_equal(inputs, 0)

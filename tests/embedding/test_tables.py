@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.harness import cases_fixture, on, program, run, under
-from tests.programs.tables import START
+from tests.programs.tables import IDS, START
 from tests.training.replicas.test_agreement import assert_same
 
 cases = cases_fixture("tables", ["equals_embedding"])
@@ -15,13 +15,17 @@ EVERYWHERE = ["off", "workers2", "ps2"]
 
 @on(EVERYWHERE, "equals_embedding")
 def test_with_sgd_and_adagrad_a_table_equals_stock_embedding(cases, setting, case):
+    (stock,) = cases("stock", case)
+    assert len(stock[0]) == 5
     for result in cases(setting, case):
-        assert_same(result, cases("stock", case)[0], 1e-5)
+        assert_same(result, stock, 1e-5)
 
 
 @on(EVERYWHERE, "whole_tables_in_a_step")
 def test_no_op_of_a_step_reads_or_makes_a_whole_stock_table(cases, setting, case):
-    for name, (gathers, wholes) in cases(setting, case)[0].items():
+    found = cases(setting, case)[0]
+    assert list(found) == ["SGD", "Adagrad"]
+    for name, (gathers, wholes) in found.items():
         assert len(gathers) >= 2, name
         assert wholes == [], name
 
@@ -39,7 +43,9 @@ def test_adam_moves_only_touched_rows_and_each_task_holds_its_own(cases, setting
 @pytest.mark.system
 @on(["off", "workers2"], "any_optimizer", core=[])
 def test_any_optimizer_gives_one_table_and_leaves_other_rows_alone(cases, setting, case):
-    for name, table in cases(setting, case)[0].items():
+    tables = cases(setting, case)[0]
+    assert set(tables) >= {"RMSprop", "Nadam", "Ftrl", "Adafactor", "Lion"}
+    for name, table in tables.items():
         moved = (table != START).any(1)
         assert np.flatnonzero(moved).tolist() == [0, 2, 4, 6, 7, 9], name
         np.testing.assert_allclose(table, cases("off", case)[0][name], atol=1e-5, err_msg=name)
@@ -49,13 +55,18 @@ def test_any_optimizer_gives_one_table_and_leaves_other_rows_alone(cases, settin
 @pytest.mark.slow
 def test_saving_and_exporting_give_the_whole_table(cases, setting, case):
     for pairs in cases(setting, case):
+        assert pairs.shape == (3, 2, len(IDS), 1)
         np.testing.assert_allclose(pairs[:, 0], pairs[:, 1], atol=1e-5)
 
 
 @on(["off"], "table_mistakes", core=["off"])
 def test_mistakes_are_named(cases, setting, case):
-    for expected, message in cases(setting, case)[0].items():
-        assert expected in message
+    messages = cases(setting, case)[0]
+    assert "takes ids from 0 to 10, and got 12" in messages["an id too large"]
+    assert "and got -1" in messages["a negative id"]
+    assert "use_ema would touch every row" in messages["a moving average"]
+    assert "strategy_utils.fit" in messages["stock fit"]
+    assert "ShardedEmbedding updates only those" in messages["a large stock table"]
 
 
 @on(["workers2"], "called_on_one_task")
@@ -74,6 +85,7 @@ def test_workers_that_wait_for_decoding_are_shown_an_input_function(cases, setti
 @on(["ps2"], "where_input_is_read")
 def test_workers_read_their_input_unless_they_cannot(cases, setting, case):
     (found,) = cases(setting, case)
+    assert list(found) == ["on_workers", "in_python", "from_chiefs_file"]
     for seen, _ in found.values():
         np.testing.assert_array_equal(seen, np.ones((2, 23)))
     assert found["on_workers"][1] == []
@@ -102,5 +114,6 @@ def test_a_checkpoint_resumes_with_other_shards_and_a_lost_worker_drops_nothing(
     assert not failure, failure
     seen, lines = lost
     assert "reads that share again" in " ".join(lines)
+    assert np.shape(seen) == (2, 23)
     assert (np.array(seen) >= 1).all()
     assert (seen[0][0::2] == 1).all()

@@ -159,11 +159,11 @@ def table_mistakes(c):
     with Messages() as lines:
         c.fit(compiled(c, large, optimizers.Adam), IDS[:2], Y[:2])
     return {
-        "ids from 0 to 10, and got 12": error_of(lambda: c.fit(compiled(c, make), IDS + 3, Y)),
-        "and got -1": error_of(lambda: c.predict(compiled(c, make), IDS - 1)),
-        "use_ema would touch every row": error_of(lambda: c.fit(averaged, IDS, Y)),
-        "strategy_utils.fit": error_of(lambda: stock.fit(IDS, Y, verbose=0)),
-        "ShardedEmbedding updates only those": " ".join(lines),
+        "an id too large": error_of(lambda: c.fit(compiled(c, make), IDS + 3, Y)),
+        "a negative id": error_of(lambda: c.predict(compiled(c, make), IDS - 1)),
+        "a moving average": error_of(lambda: c.fit(averaged, IDS, Y)),
+        "stock fit": error_of(lambda: stock.fit(IDS, Y, verbose=0)),
+        "a large stock table": " ".join(lines),
     }
 
 
