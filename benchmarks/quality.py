@@ -20,8 +20,9 @@ import polars as pl
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import ndcg_score
 
+from strategy_utils.ranking.commands.pipeline import train
+from strategy_utils.ranking.commands.recipe import read_data
 from strategy_utils.ranking.data import read_lists
-from strategy_utils.ranking.pipeline import read_data, train
 from strategy_utils.ranking.settings import Settings
 from tests.harness import DATA
 

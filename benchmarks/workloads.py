@@ -14,9 +14,11 @@ import tensorflow as tf
 from absl import app, flags
 
 import strategy_utils as su
-from strategy_utils.ranking import pipeline
-from strategy_utils.ranking.batching import ListBatches
 from strategy_utils.ranking.data import Lists
+from strategy_utils.ranking.features.scaling import Scaling
+from strategy_utils.ranking.model.compiling import build_model
+from strategy_utils.ranking.model.list_batches import ListBatches
+from strategy_utils.ranking.model.metrics import RankingMetrics
 from strategy_utils.ranking.settings import Settings
 
 su.define_flags()
@@ -76,11 +78,11 @@ def build(name, strategy, steps_per_execution=1, jit_compile=False):
     options = {"steps_per_execution": steps_per_execution, "jit_compile": jit_compile}
     if name == "ranker":
         lists = ranking_lists(128)
-        lists = lists.mapped(pipeline.Scaling.of(lists, log1p=True))
+        lists = lists.mapped(Scaling.of(lists, log1p=True))
         settings = Settings(hidden_layer_dims=(64, 32, 16), train_batch_size=32)
-        model = pipeline.build_model(settings, lists, strategy, static=jit_compile)
+        model = build_model(settings, lists, strategy, static=jit_compile)
         with su.strategy_scope(strategy):
-            model.compile("adam", model.loss, metrics=[pipeline.RankingMetrics()], **options)
+            model.compile("adam", model.loss, metrics=[RankingMetrics()], **options)
         source = ListBatches(lists, settings, True, jit_compile)
         batches = [tf.data.Dataset.from_tensors(batch) for batch in source.open(0, 0)]
         return model, functools.reduce(tf.data.Dataset.concatenate, batches).cache().repeat()

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from absl import flags
 
 from strategy_utils import ranking
 from strategy_utils.cli.arguments import parse_flags
 from strategy_utils.errors import UsageError
+from strategy_utils.ranking.schema import Json
 from strategy_utils.ranking.settings import METRICS
 
 _REQUIRED = {
@@ -27,20 +27,22 @@ _OPTIONAL = {
 def main(argv: list[str]) -> int:
     """Prints the metrics of each system, and the differences between them."""
     values = flags.FlagValues()
-    for name, text in (_REQUIRED | _OPTIONAL).items():
-        flags.DEFINE_string(name, None, text + " Required." * (name in _REQUIRED), values)
+    for name, text in _REQUIRED.items():
+        flags.DEFINE_string(name, None, f"{text} Required.", values)
+    for name, text in _OPTIONAL.items():
+        flags.DEFINE_string(name, None, text, values)
     flags.DEFINE_bool("importance", False, "Rank columns by what shuffling each costs.", values)
     flags.DEFINE_bool("json", False, "Print JSON.", values)
     parse_flags(values, argv, "evaluate", "Judges rankers, and compares them query by query.")
     if missing := [f"--{name}" for name in _REQUIRED if not values[name].value]:
         raise UsageError(f"Missing {' and '.join(missing)}. See: strategy-utils evaluate --help")
-    given: dict[str, Any] = {name: values[name].value or None for name in _REQUIRED | _OPTIONAL}
+    given: Json = {name: values[name].value or None for name in _REQUIRED | _OPTIONAL}
     report = ranking.evaluate(**given, importance=values.importance)
     print(json.dumps(report, indent=2) if values.json else "\n".join(_lines(report)))
     return 0
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: Json) -> Iterator[str]:
     yield (
         f"{report['queries']} queries, {report['queries_without_relevant']} of them with nothing "
         f"relevant; {report['documents']} documents. In brackets: {report['confidence']:.0%} "
@@ -60,7 +62,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {row['column']:<{width}}  {_estimate(row, '+')}" for row in rows)
 
 
-def _estimate(value: dict[str, Any], sign: str) -> str:
+def _estimate(value: Json, sign: str) -> str:
     if value["low"] is None:
         return f"{value['mean']:{sign}.4f}"
     mean, low, high = (f"{value[key]:{sign}.4f}" for key in ("mean", "low", "high"))

@@ -4,7 +4,7 @@ from absl import flags
 
 from strategy_utils.cli.arguments import parse_flags
 from strategy_utils.flags import define_flags, get_strategy_from_flags
-from strategy_utils.ranking.flags import define_settings, given_in, settings_from
+from strategy_utils.ranking.train_flags import define_settings, given_in, settings_from
 
 _DESCRIPTION = "Trains, evaluates and exports a ranker. Without input flags it uses synthetic data."
 
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     settings = settings_from(values)
     strategy = get_strategy_from_flags(values)
 
-    from strategy_utils.ranking.pipeline import train
+    from strategy_utils.ranking.commands.pipeline import train
 
     train(settings, strategy, given=given_in(values))
     return 0

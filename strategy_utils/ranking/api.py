@@ -6,23 +6,35 @@ from typing import Any
 
 import numpy as np
 from absl import flags as absl_flags
+from numpy.typing import ArrayLike
 
 from strategy_utils.errors import UsageError, unknown_choice
 from strategy_utils.flags import define_flags, get_strategy_from_flags
-from strategy_utils.ranking.flags import define_settings, given_in, settings_from
+from strategy_utils.ranking.formats.input_files import Input, Path
+from strategy_utils.ranking.schema import Json
+from strategy_utils.ranking.train_flags import define_settings, given_in, settings_from
 
-Path = str | os.PathLike[str]
 
-
-def train(**flags: Any) -> dict[str, Any]:
+def train(**flags: Any) -> Json:
     """Trains and exports a ranker. Returns the contents of metrics.json.
 
-    The keywords are the flags of `strategy-utils train`, with lists for those that take several
-    items. `strategy` may also be a `tf.distribute.Strategy`. In a cluster, every task calls it.
+    In a cluster, every task calls it.
+
+    Args:
+      **flags: Those of `strategy-utils train`, with lists for those that take several items. An
+        input pattern may also be a DataFrame, and `strategy` a `tf.distribute.Strategy`.
+
+    Example:
+      >>> import polars as pl
+      >>> table = pl.DataFrame({"qid": [1, 1, 2, 2], "label": [1, 0, 0, 1], "stars": [5, 2, 1, 4]})
+      >>> report = train(model_dir="stars", train_input_pattern=table, test_input_pattern=table)
+      Epoch 1/30...
+      >>> report["test"]["ndcg_10"]
+      1.0
     """
     import tensorflow as tf
 
-    from strategy_utils.ranking import pipeline
+    from strategy_utils.ranking.commands import pipeline
 
     values, frames, strategy = absl_flags.FlagValues(), {}, None
     define_settings(values)
@@ -51,15 +63,15 @@ def train(**flags: Any) -> dict[str, Any]:
 
 def evaluate(
     model_dir: Path | Sequence[Path],
-    input_pattern: Any,
+    input_pattern: Input,
     *,
-    scores: Any = None,
+    scores: Path | ArrayLike | None = None,
     baseline_feature: str | int | None = None,
     per_query: Path | None = None,
     importance: bool = False,
     query_column: str | None = None,
     label_column: str | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """Returns what `strategy-utils evaluate --json` prints.
 
     Args:
@@ -70,8 +82,13 @@ def evaluate(
       per_query: A CSV file to write, with each query's metrics.
       importance: Also measures what shuffling each column costs.
       query_column, label_column: For a table that names them otherwise than the training data.
+
+    Example, after that of `train`:
+      >>> report = evaluate("stars", table, baseline_feature="stars")
+      >>> report["ndcg_10"], report["differences"][0]["ndcg_10"]["tied"]
+      (1.0, 2)
     """
-    from strategy_utils.ranking.evaluation import compare
+    from strategy_utils.ranking.commands.comparison import compare
 
     if isinstance(model_dir, str) and not os.path.isdir(model_dir):
         model_dir = [name.strip() for name in model_dir.split(",") if name.strip()]
@@ -92,13 +109,25 @@ def evaluate(
 
 def predict(
     model_dir: Path,
-    input_pattern: Any,
+    input_pattern: Input,
     *,
     output: Path | None = None,
     output_format: str = "scores",
 ) -> np.ndarray:
-    """Returns each row's score, in input order. `output` also gets them, or a "trec" run."""
-    from strategy_utils.ranking.scoring import score_files
+    """Returns each row's score, in input order.
+
+    Args:
+      model_dir: A finished run, or one of its exports.
+      input_pattern: The rows to score. They need only the model's features.
+      output: A file to write them to as well.
+      output_format: "scores" for one a line, or "trec" for a TREC run.
+
+    Example, after that of `train`:
+      >>> scores = predict("stars", pl.DataFrame({"stars": [1, 5]}))
+      >>> int(scores.argmax())
+      1
+    """
+    from strategy_utils.ranking.commands.prediction import score_files
 
     if output_format not in ("scores", "trec"):
         raise unknown_choice("--output_format", output_format, ("scores", "trec"))

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from strategy_utils.errors import CheckpointError, UsageError, unknown_choice
-from strategy_utils.ranking.data.schema import ROLES
+from strategy_utils.ranking.schema import ROLES, Json
 
 FORMAT_VERSION = 2  # Of settings.json, metrics.json and an export's ranker.json.
 METRICS = ("ndcg_1", "ndcg_5", "ndcg_10", "mrr", "map")
@@ -106,20 +106,20 @@ class Settings:
         return min(self.num_epochs, self.num_train_steps or self.num_epochs)
 
     @property
-    def roles(self) -> dict[str, Any]:
+    def roles(self) -> Json:
         """The columns' roles, as `Schema` takes them. An empty flag gives no column."""
         return {role: getattr(self, role) or getattr(Settings, role) for role in ROLES}
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         """Plain values, equal to themselves after a trip through JSON."""
         return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
-    def of_model(self) -> dict[str, Any]:
+    def of_model(self) -> Json:
         """Those that an export records: no paths, and nothing about how the job was run."""
         fixed = [field.name for field in dataclasses.fields(self) if field.metadata["fixed"]]
         return {name: value for name, value in self.to_json().items() if name in (*fixed, *ROLES)}
 
-    def record(self, data: dict[str, str | None], schema: dict[str, Any]) -> dict[str, Any]:
+    def record(self, data: dict[str, str | None], schema: Json) -> Json:
         """The contents of settings.json. `data` is a digest for each input flag."""
         return {
             "format_version": FORMAT_VERSION,
@@ -134,7 +134,7 @@ def as_flag(name: str, value: Any) -> str:
     return f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
 
 
-def check_unchanged(then: dict[str, Any], now: dict[str, Any], path: str) -> None:
+def check_unchanged(then: Json, now: Json, path: str) -> None:
     """Refuses to resume, naming each flag that would change the model or the data."""
     check_version(then, path)
     old, new = Settings().to_json() | then["settings"], now["settings"]
@@ -160,12 +160,12 @@ def check_unchanged(then: dict[str, Any], now: dict[str, Any], path: str) -> Non
         )
 
 
-def _steps_per_epoch(values: dict[str, Any]) -> float | None:
+def _steps_per_epoch(values: Json) -> float | None:
     steps = values["num_train_steps"]
     return steps and steps / min(values["num_epochs"], steps)
 
 
-def check_version(stored: dict[str, Any], path: str) -> None:
+def check_version(stored: Json, path: str) -> None:
     if stored.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise CheckpointError(
             f"{path} has format version {stored.get('format_version')}, and this release reads "

@@ -11,10 +11,13 @@ from tensorflow.python.framework import kernels
 
 import strategy_utils as su
 from strategy_utils import ranking
-from strategy_utils.ranking import embeddings, pipeline
-from strategy_utils.ranking.batching import ListBatches, synthetic_lists
+from strategy_utils.ranking.commands import pipeline
 from strategy_utils.ranking.data import read_lists
-from strategy_utils.ranking.encoding import Encoder, Encoding
+from strategy_utils.ranking.features.encoder import Encoder, FeatureSet
+from strategy_utils.ranking.model import lookups
+from strategy_utils.ranking.model.compiling import build_model
+from strategy_utils.ranking.model.list_batches import ListBatches, synthetic_lists
+from strategy_utils.ranking.model.metrics import RankingMetrics
 from strategy_utils.ranking.settings import Settings
 from tests.programs.common import error_of, keras, layers
 
@@ -60,7 +63,7 @@ def every_flag(c):
 def trained_weights(c, static=False, xla=False, lists=None, **changes):
     settings = dataclasses.replace(EVERY_FLAG, num_train_steps=None, train_batch_size=8, **changes)
     lists = lists or synthetic_lists(32, 0, 6)
-    model = pipeline.build_model(settings, lists, c.strategy, static)
+    model = build_model(settings, lists, c.strategy, static)
     model.jit_compile = xla
     history = su.fit(model, ListBatches(lists, settings, True, static), epochs=3, verbose=0)
     state = {tf.as_dtype(v.dtype).name for metric in model.metrics for v in metric.variables}
@@ -78,7 +81,7 @@ def stock_layers(c):
     """Scores, gradients and moving statistics: ours, and Keras's layers' on the bare documents."""
     settings = dataclasses.replace(EVERY_FLAG, dropout=0.0)
     lists = synthetic_lists(29, 0, 6)
-    model = pipeline.build_model(settings, lists, None)
+    model = build_model(settings, lists, None)
     source = ListBatches(lists, settings, True)
     inputs, _ = next(iter(source.open(0, 0)))
     count = int(tf.math.count_nonzero(inputs["valid"]))
@@ -143,14 +146,14 @@ def every_role(c, name="today", **flags):
 
 def large_vocabulary(c):
     """Its embeddings are sharded, and are read for the export and written by `init_from`."""
-    with mock.patch.object(embeddings, "SHARDED_FROM", 1):
+    with mock.patch.object(lookups, "SHARDED_FROM", 1):
         every_role(c, export_best_model=False)
         return every_role(c, "tomorrow", init_from=c.folder / "today")
 
 
 def encoded_clicks():
     lists = read_lists(clicks(32), **ROLES)
-    return Encoder(Encoding.of(lists)).encode(lists)
+    return Encoder(FeatureSet.of(lists)).encode(lists)
 
 
 def tables_padding_and_xla(c):
@@ -161,9 +164,9 @@ def tables_padding_and_xla(c):
 def host_only_operations(c):
     """The operations of a step, with its gradient, that a GPU would leave to the CPU."""
     lists = encoded_clicks()
-    model = pipeline.build_model(EVERY_FLAG, lists, None)
+    model = build_model(EVERY_FLAG, lists, None)
     batches = ListBatches(lists, EVERY_FLAG, True).open(0, 0)
-    metric = pipeline.RankingMetrics()
+    metric = RankingMetrics()
 
     @tf.function(autograph=False)
     def step(inputs, target):

@@ -1,5 +1,7 @@
 """docs/ranking.md, run as it is written."""
 
+import doctest
+import inspect
 import json
 import re
 import shlex
@@ -9,7 +11,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from strategy_utils import ranking
 from strategy_utils.cli import main
+from strategy_utils.ranking.data import read_lists
 from tests.harness import ROOT
 
 PAGE = (ROOT / "docs/ranking.md").read_text()
@@ -48,3 +52,13 @@ def test_the_manual_goes_from_a_table_to_a_served_model(tmp_path, monkeypatch, c
     scores = names["ranking"].predict("runs/tuesday", "examples/shop/monday.csv")
     np.testing.assert_allclose(served, scores[:2], atol=1e-5)
     assert served[0] > served[1]
+
+
+def test_the_examples_in_the_docstrings_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    functions = (ranking.train, ranking.evaluate, ranking.predict, read_lists)
+    text = "\n".join(inspect.getdoc(function) + "\n" for function in functions)
+    names = {function.__name__: function for function in functions}
+    examples = doctest.DocTestParser().get_doctest(text, names, "ranking", None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
+    assert not failed and attempted > 10

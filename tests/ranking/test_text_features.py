@@ -8,9 +8,9 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from strategy_utils.ranking.data import lists as lists_module
 from strategy_utils.ranking.data import read_lists
-from strategy_utils.ranking.encoding import Encoder, Encoding
-from strategy_utils.ranking.export import input_names
-from strategy_utils.ranking.vocabulary import Vocabulary, tokenize
+from strategy_utils.ranking.features.encoder import Encoder, FeatureSet
+from strategy_utils.ranking.features.vocabulary import Vocabulary, tokenize
+from strategy_utils.ranking.serving.exporter import input_names
 
 pytestmark = pytest.mark.stack
 
@@ -60,9 +60,9 @@ def test_the_query_is_matched_against_the_document_as_bm25_does():
     queries, documents = np.repeat(texts(20, 6), 5), texts(100, 30)
     frame = pl.DataFrame({"qid": np.arange(100) // 5, "label": 0, "d": documents, "q": queries})
     lists = read_lists(frame, text_columns=("d", "q"))
-    encoding = Encoding.of(lists)
-    assert encoding.matches == (("q", "d"),)
-    bm25, coverage, _, length = next(Encoder(encoding).encode(lists).chunks()).T
+    features = FeatureSet.of(lists)
+    assert features.matches == (("q", "d"),)
+    bm25, coverage, _, length = next(Encoder(features).encode(lists).chunks()).T
 
     words = CountVectorizer().fit([*queries, *documents])
     asked, found = words.transform(queries).toarray() > 0, words.transform(documents).toarray()

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from strategy_utils.errors import InputError, UsageError
-from strategy_utils.ranking.data.blocks import checked_labels
-from strategy_utils.ranking.data.schema import Schema
 from strategy_utils.ranking.data.spool import RaggedSpool, Spool
+from strategy_utils.ranking.formats.blocks import checked_labels
+from strategy_utils.ranking.schema import Schema
 
 CHUNK_CELLS = 1 << 20
 _CELLS_OF_A_STRING = 32  # What one counts as, in the size of a chunk.
@@ -109,7 +109,6 @@ class Lists:
         list_size: int | None = None,
         rng: np.random.Generator | None = None,
         pad_to: int | None = None,
-        packed_to: Callable[[int], int] | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Features [B, L, width] padded with 0 and labels [B, L] padded with -1, as float32.
 
@@ -118,10 +117,9 @@ class Lists:
           list_size: Longer lists are sampled down to this, without replacement and in order.
           rng: The source of those samples.
           pad_to: L. By default, the length of the longest list after sampling.
-          packed_to: Gives the features as [packed_to(documents), width], padded only at the end.
         """
         documents = self.documents(queries, list_size, rng, pad_to)
-        return self.features(documents, packed_to), padded(self.labels, documents, -1)
+        return self.features(documents), padded(self.labels, documents, -1)
 
     def documents(
         self,
@@ -149,7 +147,7 @@ class Lists:
     def features(
         self, documents: np.ndarray, packed_to: Callable[[int], int] | None = None
     ) -> np.ndarray:
-        """The numeric features of the result of `documents`. See `batch`."""
+        """The features of the result of `documents`, or packed as [packed_to(n), width]."""
         counts, starts = (documents >= 0).sum(1).tolist(), documents[:, :1].ravel().tolist()
         lasts = documents.max(1, initial=0).tolist()
         rows = packed_to(sum(counts)) if packed_to else documents.size

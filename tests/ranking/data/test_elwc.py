@@ -10,8 +10,9 @@ import pytest
 import tensorflow as tf
 
 from strategy_utils.errors import InputError
-from strategy_utils.ranking.data import Lists, Schema, elwc, read_lists, records
-from strategy_utils.ranking.data.serving import parse_example_lists, parse_examples
+from strategy_utils.ranking.data import Lists, Schema, read_lists
+from strategy_utils.ranking.formats import elwc, tfrecords
+from strategy_utils.ranking.serving.requests import parse_documents, split_lists
 from tests.ranking.data.writers import (
     example,
     example_list,
@@ -146,17 +147,18 @@ def test_every_cut_and_every_changed_byte_is_refused(path):
 
 
 def test_a_record_above_the_limit_is_refused(path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", len(GOOD) - 1)
+    monkeypatch.setattr(tfrecords, "MAX_RECORD_BYTES", len(GOOD) - 1)
     with pytest.raises(InputError, match=r"record 1: .* above the limit"):
         read_lists(write_records(path, [GOOD]))
 
 
-def test_a_record_length_that_looks_like_gzip_is_not_taken_for_it(path):
+@pytest.mark.parametrize("length", [0x8B1F, 0x088B1F])
+def test_a_record_length_that_looks_like_gzip_is_not_taken_for_it(path, length):
     padded = (
         example_list([{"utility": 1, "custom_features_1": 2, "text": b"x" * size}])
-        for size in range(0x8B1F - 100, 0x8B1F)
+        for size in range(length - 120, length)
     )
-    write_records(path, [next(record for record in padded if len(record) == 0x8B1F)])
+    write_records(path, [next(record for record in padded if len(record) == length)])
     assert path.read_bytes().startswith(b"\x1f\x8b")
     assert features(read_lists(str(path))) == [[2]]
 
@@ -164,6 +166,7 @@ def test_a_record_length_that_looks_like_gzip_is_not_taken_for_it(path):
 def test_paths_with_a_scheme_go_through_gfile(tmp_path, lists):
     folder = f"file://{tmp_path}"
     assert read_lists(write_elwc(f"{folder}/elwc", lists, "GZIP")).digest == lists.digest
+    assert read_lists(write_elwc(f"{folder}/plain", lists)).digest == lists.digest
     (tmp_path / "rank").write_bytes(gzip.compress(b"1 1:2\n0 1:3\n"))
     (tmp_path / "rank.query").write_text("2\n")
     assert features(read_lists(f"{folder}/rank*")) == [[2], [3]]
@@ -183,19 +186,23 @@ def test_reading_leaves_tensorflow_free_to_be_configured(path, lists):
     assert subprocess.check_output(command, text=True).strip() == "2"
 
 
+def parse_examples(serialized, schema):
+    return parse_documents(serialized, schema, np.arange(schema.width)).numbers
+
+
 def test_serving_parsers_give_the_columns_of_read_lists(rich, tmp_path):
     read = read_lists(rich, **RICH_NAMES)
     signature = [tf.TensorSpec([None], tf.string)]
     module = tf.Module()
-    module.lists = tf.function(lambda x: parse_example_lists(x, read.schema), signature)
+    module.split = tf.function(split_lists, signature)
     module.examples = tf.function(lambda x: parse_examples(x, read.schema), signature)
     tf.saved_model.save(module, os.fspath(tmp_path / "model"))
     loaded = tf.saved_model.load(os.fspath(tmp_path / "model"))
 
-    served, mask = loaded.lists([example_list(*parts) for parts in RICH] + [b""])
-    np.testing.assert_array_equal(served[:2], read.batch([0, 1])[0])
+    examples, _, mask = loaded.split([example_list(*parts) for parts in RICH] + [b""])
+    assert loaded.examples(examples).numpy().tolist() == RICH_FEATURES
     assert mask.numpy().tolist() == [[True, True], [True, False], [False, False]]
-    assert loaded.lists([b""])[0].shape == (1, 0, 6)
+    assert loaded.examples(loaded.split([b""])[0]).shape == (0, 6)
     flat = [example(one | context) for examples, context in RICH for one in examples]
     assert loaded.examples(flat).numpy().tolist() == RICH_FEATURES
     with pytest.raises(tf.errors.InvalidArgumentError, match="infinite"):

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strategy_utils.errors import InputError
-from strategy_utils.ranking.data import Lists, lines, read_lists
+from strategy_utils.ranking.data import Lists, read_lists
+from strategy_utils.ranking.formats import lines
 from tests.ranking.data.writers import example_list, write_records
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=80)

@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strategy_utils.errors import InputError, UsageError
-from strategy_utils.ranking.data import frames, lines, read_lists
+from strategy_utils.ranking.data import read_lists
+from strategy_utils.ranking.formats import frames, lines
 
 ROWS = [
     ["qid", "label", "price", "f10", "f2", "shop", "title"],

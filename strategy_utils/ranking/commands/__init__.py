@@ -1,0 +1,1 @@
+"""The code of `train` (pipeline.py), `evaluate` (comparison.py) and `predict` (prediction.py)."""

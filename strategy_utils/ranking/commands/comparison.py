@@ -1,0 +1,181 @@
+"""`strategy-utils evaluate`: judging and comparing rankings of the same lists."""
+
+import csv
+import dataclasses
+import itertools
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from strategy_utils.errors import InputError, UsageError
+from strategy_utils.logs import log
+from strategy_utils.ranking.commands import prediction
+from strategy_utils.ranking.commands.importance import importances
+from strategy_utils.ranking.commands.intervals import CONFIDENCE, mean_with_interval
+from strategy_utils.ranking.data import Lists, read_lists
+from strategy_utils.ranking.formats.input_files import Input, Path, is_pattern
+from strategy_utils.ranking.formats.side_files import read_numbers
+from strategy_utils.ranking.limits import MAX_FEATURES
+from strategy_utils.ranking.model.metrics import counts, measure_lists
+from strategy_utils.ranking.schema import Json, Schema, folded
+from strategy_utils.ranking.serving.stored_export import StoredExport
+from strategy_utils.ranking.settings import FORMAT_VERSION, METRICS
+
+_TIE = 1e-6  # Metrics are float32.
+_FORMULA_MARKS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
+
+PerQuery = dict[str, np.ndarray]
+
+
+def compare(
+    model_dirs: Sequence[str],
+    source: Input,
+    scores: Path | ArrayLike | None = None,
+    baseline_feature: str | None = None,
+    per_query: str | None = None,
+    importance: bool = False,
+    **roles: str,
+) -> Json:
+    """The report of `evaluate`. `roles` replace the models' own."""
+    if per_query:
+        prediction.check_output("--per_query", per_query, source, scores)
+    first, *others = exports = [StoredExport(model_dir) for model_dir in model_dirs]
+    schemas = [_to_judge(export.schema, roles) for export in exports]
+    lists = read_lists(source, schema=schemas[0], weight_files=False)
+    labels = np.sign(lists.labels) if first.has_binary_labels else lists.labels
+    if any(other.has_binary_labels != first.has_binary_labels for other in others):
+        log.warning("Only some models had binary labels. All are judged as %s was.", model_dirs[0])
+    systems: dict[str, PerQuery] = {}
+
+    def judge(name: str, own: np.ndarray) -> None:
+        name = name if name not in systems else f"{name} ({len(systems) + 1})"
+        systems[name] = measure_lists(labels, own, lists.sizes)
+
+    def reread(schema: Schema) -> Lists:
+        """The same lists, in other columns."""
+        unread = schema.without("query_column", "label_column").ignore_columns
+        shared = {role: getattr(lists.schema, role) for role in ("query_column", "label_column")}
+        schema = dataclasses.replace(schema, label=lists.schema.label, **shared)
+        if schema == lists.schema:
+            return lists
+        schema = dataclasses.replace(schema, ignore_columns=unread)
+        return read_lists(source, schema=schema, weight_files=False)
+
+    other_scores = None if scores is None else _given_scores(scores, lists)
+    for model_dir, export, schema in zip(model_dirs, exports, schemas, strict=True):
+        judge(model_dir, prediction.score_lists(export, reread(schema)))
+    if other_scores is not None:
+        judge(os.fspath(scores) if is_pattern(scores) else "scores", other_scores)
+    if baseline_feature is not None:
+        name, schema = _with_feature(lists, baseline_feature)
+        judge(f"feature {baseline_feature}", _feature(reread(schema), name))
+
+    report = _report(systems, lists)
+    if importance:
+        report["importance"] = importances(first, lists, labels)
+    if per_query:
+        _write_per_query(per_query, systems, lists)
+    return report
+
+
+def _to_judge(schema: Schema, roles: Json) -> Schema:
+    schema = schema.without("id_column", "weight_column", "position_column", *roles)
+    return dataclasses.replace(schema, **roles)
+
+
+def _report(systems: dict[str, PerQuery], lists: Lists) -> Json:
+    def difference(changes: np.ndarray) -> Json:
+        won, lost = int((changes > _TIE).sum()), int((changes < -_TIE).sum())
+        tied = len(changes) - won - lost
+        return {**mean_with_interval(changes), "won": won, "lost": lost, "tied": tied}
+
+    summaries: list[Json] = [
+        {"name": name, **{metric: mean_with_interval(own[metric], 0.0) for metric in METRICS}}
+        for name, own in systems.items()
+    ]
+    return {
+        "format_version": FORMAT_VERSION,
+        **{metric: summaries[0][metric]["mean"] for metric in METRICS},
+        **counts(lists),
+        "confidence": CONFIDENCE,
+        "systems": summaries,
+        "differences": [
+            {"name": a, "against": b}
+            | {metric: difference(systems[a][metric] - systems[b][metric]) for metric in METRICS}
+            for a, b in itertools.combinations(systems, 2)
+        ],
+    }
+
+
+def _given_scores(scores: Path | ArrayLike, lists: Lists) -> np.ndarray:
+    """Another system's scores, from input order into that of `lists`."""
+    if is_pattern(scores):
+        name, place = f"--scores={os.fspath(scores)}", "line"
+        values, lines = read_numbers(os.path.expanduser(scores))
+    else:
+        name, place, values = "scores", "item", np.asarray(scores, np.float64).reshape(-1)
+        lines = range(len(values))
+    if (bad := np.flatnonzero(np.isnan(values))).size:
+        raise InputError(
+            f"{name}, {place} {lines[bad[0]]}: this is not a number. Give one score for each "
+            "document, with a decimal point, and no header."
+        )
+    if len(values) != len(lists.labels):
+        raise InputError(
+            f"{name} has {len(values)} scores, and the input has {len(lists.labels)} documents. "
+            "Give one for each, in input order."
+        )
+    return values if lists.order is None else values[lists.order]
+
+
+def _with_feature(lists: Lists, given: str) -> tuple[str, Schema]:
+    """The feature's name, and a schema that has it: the model's, unless that leaves it out."""
+    schema = lists.schema
+    known = {folded(name): name for name, _ in schema.features}
+    for spelling in (given, schema.prefix + given):
+        if folded(spelling) in known:
+            return known[folded(spelling)], schema
+    if folded(given) in map(folded, schema.strings):
+        raise UsageError(f"--baseline_feature={given} is categorical or text. Name a number.")
+    number = given.removeprefix(schema.prefix)
+    if number.isdecimal() and (schema.count or lists.is_unnamed):
+        if not schema.first_index <= int(number) <= MAX_FEATURES:
+            raise UsageError(f"--baseline_feature={given} is not the number of a feature.")
+        count = max(schema.count, int(number) + 1 - schema.first_index)
+        return f"{schema.prefix}{int(number)}", dataclasses.replace(
+            schema, count=count, selected=True
+        )
+    if lists.is_unnamed:
+        raise UsageError(f"--baseline_feature={given}: LETOR text has no names. Give a number.")
+    ignored = tuple(name for name in schema.ignore_columns if folded(name) != folded(given))
+    return given, dataclasses.replace(
+        schema, named=(*schema.named, (given, 1)), ignore_columns=ignored
+    )
+
+
+def _feature(lists: Lists, name: str) -> np.ndarray:
+    if len(columns := np.array(lists.schema.spans[name])) > 1:
+        raise UsageError(f"--baseline_feature={name} is a list of {len(columns)} numbers, not one.")
+    ranges = lists.ranges(len(lists.stored))
+    values = np.concatenate([lists.rows(start, count, columns)[:, 0] for start, count in ranges])
+    if not values.any():
+        raise InputError(f"--baseline_feature={name} is absent, or 0 in every document.")
+    return values
+
+
+def _write_per_query(path: str, systems: dict[str, PerQuery], lists: Lists) -> None:
+    columns = {
+        metric if len(systems) == 1 else f"{metric} {name}": own[metric]
+        for metric in METRICS
+        for name, own in systems.items()
+    }
+    with prediction.opened("--per_query", path) as file:
+        table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        table.writerow(["query", "documents", *columns])
+        for query, size, *values in zip(
+            lists.query_ids, lists.sizes, *columns.values(), strict=True
+        ):
+            text = "'" + query if query.lstrip(" ").startswith(_FORMULA_MARKS) else query
+            table.writerow([text, int(size), *(round(float(value), 7) for value in values)])

@@ -1,0 +1,79 @@
+"""Permutation importance: what a ranking loses when one column is shuffled."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils.ranking.commands.intervals import mean_with_interval
+from strategy_utils.ranking.data import Lists
+from strategy_utils.ranking.features.encoder import describes_query
+from strategy_utils.ranking.model.metrics import measure_lists
+from strategy_utils.ranking.schema import Json
+from strategy_utils.ranking.serving.stored_export import StoredExport
+
+METRIC = "ndcg_10"
+REPEATS = 3
+_BATCH_CELLS = 1 << 22
+
+
+def importances(export: StoredExport, lists: Lists, labels: np.ndarray) -> list[Json]:
+    """For each column, the fall in `METRIC` with its interval. The largest is first."""
+    random = np.random.default_rng(0)
+    spans = lists.schema.spans
+    places = {n: np.flatnonzero(np.isin(export.columns, span)) for n, span in spans.items()}
+    places = {name: own for name, own in places.items() if own.size}
+    falls = {name: np.zeros(len(lists)) for name in (*places, *lists.strings)}
+    for queries in _batches(lists, len(export.columns), random):
+        batch = _ListsInMemory(export, lists, labels, queries)
+        before = batch.quality()
+        for name, fall in falls.items():
+            column = batch.cells[name][:, None] if name in lists.strings else batch.numbers
+            own = places.get(name, [0])
+            original = column[:, own]
+            if (original != original[0]).any():
+                for shuffled in _shuffles(original, batch.sizes, random):
+                    column[:, own] = shuffled
+                    fall[queries] += (before - batch.quality()) / REPEATS
+                column[:, own] = original
+    rows: list[Json] = [
+        {"column": name, **mean_with_interval(fall)} for name, fall in falls.items()
+    ]
+    return sorted(rows, key=lambda row: -row["mean"])
+
+
+class _ListsInMemory:
+    """Some whole lists, in memory."""
+
+    def __init__(
+        self, export: StoredExport, lists: Lists, labels: np.ndarray, queries: np.ndarray
+    ) -> None:
+        self._export, self.sizes = export, lists.sizes[queries]
+        spans = list(zip(lists.starts[queries].tolist(), self.sizes.tolist(), strict=True))
+        self.numbers = np.concatenate([lists.rows(*span, export.columns) for span in spans])
+        cells = [lists.cells(*span) for span in spans]
+        self.cells = {name: np.concatenate([own[name] for own in cells]) for name in lists.strings}
+        self._labels = np.concatenate([labels[start : start + size] for start, size in spans])
+
+    def quality(self) -> np.ndarray:
+        scores = self._export.score(self.numbers, list(map(tf.constant, self.cells.values())))
+        return measure_lists(self._labels, scores.numpy(), self.sizes)[METRIC]
+
+
+def _batches(lists: Lists, width: int, random: np.random.Generator) -> Iterator[np.ndarray]:
+    order = random.permutation(len(lists))
+    count = -(-len(lists.labels) * (width + 64) // _BATCH_CELLS)
+    return iter(np.array_split(order, min(count, len(lists))))
+
+
+def _shuffles(
+    values: np.ndarray, sizes: np.ndarray, random: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """`REPEATS` of them: within each list, or among the lists if the column describes the query."""
+    owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
+    is_of_query = describes_query(np.split(values, starts[1:]))
+    for _ in range(REPEATS):
+        if is_of_query:
+            yield random.permutation(values[starts])[owners]
+        else:
+            yield values[np.argsort(owners + random.random(len(owners)))]

@@ -1,0 +1,170 @@
+"""Collecting parsed blocks into `Lists`, with each query's documents together."""
+
+import array
+import itertools
+
+import numpy as np
+
+from strategy_utils.errors import InputError
+from strategy_utils.logs import log
+from strategy_utils.ranking.data.lists import Lists
+from strategy_utils.ranking.data.spool import RaggedSpool, Spool
+from strategy_utils.ranking.formats.blocks import (
+    DocumentBlock,
+    QueryKey,
+    checked_positions,
+    checked_weights,
+)
+from strategy_utils.ranking.formats.column_layout import ColumnLayout
+from strategy_utils.ranking.formats.letor_pairs import quoted
+from strategy_utils.ranking.limits import MAX_LIST_SIZE
+
+
+class Collector:
+    """Spools documents as they come, and rearranges them at the end only if it must."""
+
+    def __init__(self, columns: ColumnLayout) -> None:
+        self._columns = columns
+        self._features = Spool()
+        self._pieces: list[tuple[int, np.ndarray]] = []  # The row count and layout of each write.
+        self._names = RaggedSpool()
+        self._strings = {name: RaggedSpool() for name in columns.schema.strings}
+        self._labels = array.array("f")
+        self._weights = array.array("f")
+        self._shown = array.array("h")
+        self._owners = array.array("i")  # Each document's query.
+        self._queries: dict[QueryKey, int] = {}
+        self._sizes: list[int] = []
+        self._in_earlier_files = 0
+        self._warned = False
+
+    @property
+    def documents(self) -> int:
+        """How many have been added."""
+        return len(self._labels)
+
+    def owners(self, start: int) -> np.ndarray:
+        """The query of each document from `start` on."""
+        return np.asarray(self._owners[start:])
+
+    def start_file(self) -> None:
+        """Marks the queries so far as those of earlier files."""
+        self._in_earlier_files = len(self._sizes)
+
+    def end_file(self, path: str) -> None:
+        """Refuses what only some documents have."""
+        for what, values in (("weights", self._weights), ("positions", self._shown)):
+            if len(values) not in (0, self.documents):
+                raise InputError(
+                    f"Only some of the documents up to the end of {path} have {what}. Give them "
+                    "for every file, or for none."
+                )
+
+    def add(self, block: DocumentBlock, labels: np.ndarray) -> None:
+        """Adds the documents of `block`, with float32 `labels`."""
+        self._group(block)
+        for rows in self._columns.densify(block):
+            layout = self._columns.layout()
+            if self._pieces and np.array_equal(layout, self._pieces[-1][1]):
+                layout = self._pieces[-1][1]
+            self._pieces.append((len(rows), layout))
+            self._features.write(rows)
+        self._labels.frombytes(labels.tobytes())
+        if block.weights is not None:
+            self.add_weights(checked_weights(block.weights, block.where))
+        if block.shown is not None:
+            self._shown.frombytes(checked_positions(block.shown, block.where).tobytes())
+        self._names.extend(block.names)
+        for name, cells in block.strings.items():
+            self._strings[name].extend(cells)
+
+    def add_weights(self, weights: np.ndarray) -> None:
+        """Adds float32 weights for the documents that have none yet."""
+        self._weights.frombytes(weights.tobytes())
+
+    def finish(self) -> Lists:
+        """The documents added."""
+        owners = np.asarray(self._owners)
+        order = np.argsort(owners, kind="stable") if (owners[1:] < owners[:-1]).any() else None
+        if order is not None or self._pieces[0][1] is not self._pieces[-1][1]:
+            self._rearrange(np.arange(len(owners)) if order is None else order)
+
+        def arranged(values: array.array) -> np.ndarray:
+            return np.asarray(values) if order is None else np.asarray(values)[order]
+
+        def grouped(strings: RaggedSpool) -> RaggedSpool:
+            return strings if order is None else strings.reordered(order)
+
+        stem = b"list-" if any(isinstance(key, bytes) for key in self._queries) else b""
+        ids = RaggedSpool()
+        ids.extend(
+            [
+                k if isinstance(k, bytes) else b"%b%d" % (stem, n)
+                for n, k in enumerate(self._queries, 1)
+            ]
+        )
+        return Lists(
+            self._columns.schema,
+            self._features,
+            stored=self._columns.stored(),
+            sizes=np.array(self._sizes, np.int64),
+            labels=arranged(self._labels),
+            weights=arranged(self._weights) if self._weights else None,
+            shown=arranged(self._shown) if self._shown else None,
+            strings={name: grouped(cells) for name, cells in self._strings.items()},
+            order=order,
+            query_names=ids,
+            names=grouped(self._names),
+            is_unnamed=self._columns.met_text,
+        )
+
+    def _group(self, block: DocumentBlock) -> None:
+        row = 0
+        for key, run in itertools.groupby(block.queries):
+            count = len(list(run))
+            query = self._queries.setdefault(key, len(self._sizes))
+            if query == len(self._sizes):
+                self._sizes.append(0)
+            elif query < self._in_earlier_files and query != self._owners[-1] and not self._warned:
+                self._warned = True
+                log.warning(
+                    "%s: the qid %s is in an earlier file too. Rows with one qid form one list; "
+                    "if each file numbers its queries afresh, make the ids distinct.",
+                    block.where(row),
+                    quoted(key) if isinstance(key, bytes) else key,
+                )
+            if count > (room := MAX_LIST_SIZE - self._sizes[query]):
+                raise block.error(
+                    row + room,
+                    f"this query has more documents than the limit of {MAX_LIST_SIZE:,}. "
+                    "Does each query have its own qid?",
+                )
+            self._sizes[query] += count
+            self._owners.extend(itertools.repeat(query, count))
+            row += count
+
+    def _rearrange(self, positions: np.ndarray) -> None:
+        """Copies the features to a new spool, grouped by query and in the final columns."""
+        places = np.empty(len(positions), np.int64)
+        places[positions] = np.arange(len(positions))
+        width = len(self._columns.layout())
+        if not width:
+            return
+        step = max((1 << 20) // width, 1)
+        arranged, offset, done = Spool(), 0, 0
+        for total, layout in self._pieces:
+            columns = self._columns.columns_of(layout)
+            for start in range(0, total, step):
+                old = np.empty((min(step, total - start), len(layout)), np.float32)
+                self._features.read_into(old, offset)
+                targets = places[done : done + len(old)]
+                order = np.argsort(targets)
+                targets = targets[order]
+                rows = np.zeros((len(old), width), np.float32)
+                rows[:, columns[columns >= 0]] = old[order][:, columns >= 0]
+                breaks = (np.flatnonzero(np.diff(targets) != 1) + 1).tolist()
+                for low, high in itertools.pairwise([0, *breaks, len(rows)]):
+                    arranged.write(rows[low:high], 4 * width * int(targets[low]))
+                offset, done = offset + old.nbytes, done + len(old)
+        self._features.close()
+        self._features = arranged

@@ -1,0 +1,1 @@
+"""Parsers: each turns the files of one format into `DocumentBlock`s of documents."""

@@ -1,0 +1,300 @@
+"""Which column each feature goes to, while a schema is being inferred or applied."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from strategy_utils.errors import InputError
+from strategy_utils.logs import log
+from strategy_utils.ranking.formats.blocks import DocumentBlock
+from strategy_utils.ranking.limits import MAX_FEATURES
+from strategy_utils.ranking.schema import Schema, folded, listed
+
+_CELLS_AT_ONCE = 4 << 20
+_TABLES_ONLY = ("query_column", "label_column")
+_MOST_EMPTY_COLUMNS = 1000  # With more numbered features that are always 0, none of them is stored.
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that ignores letter case, and puts f2 before f10."""
+    parts = re.split("([0-9]{1,18})", folded(name))
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)] + [
+        -1,
+        folded(name),
+    ]
+
+
+class ColumnLayout:
+    """The features met so far.
+
+    Columns are known only when the last file ends, so parsers name a feature by a *slot*, which
+    never changes: its index if it is numbered, and a negative number for each value of a named one.
+    """
+
+    def __init__(self, schema: Schema, *, fixed: bool, labelled: bool = True) -> None:
+        """With `fixed`, data must fit `schema`. Otherwise the schema grows to fit the data."""
+        self._schema = schema
+        self.fixed = fixed
+        self.labelled = labelled
+        self._met: set[str] = set()  # The columns with a role that the data has.
+        self._first_table: tuple[str, set[str]] | None = None
+        self._is_nonzero = np.zeros(MAX_FEATURES + 2, bool)  # For each numbered feature.
+        self._numbered = re.compile(re.escape(schema.prefix) + "(0|[1-9][0-9]{0,17})")
+        self._named: dict[str, np.ndarray] = {}
+        self._all_integers: dict[str, bool] = {}  # For each ELWC feature in use.
+        self._warned: set[str] = set()
+        self.has_values = self.met_text = False
+        for name, width in schema.named:
+            self._add_named(name, width)
+
+    @property
+    def schema(self) -> Schema:
+        """The schema of the data so far."""
+        if self.fixed:
+            return self._schema
+        named = tuple((name, len(self._named[name])) for name in self._names())
+        schema = dataclasses.replace(self._schema, named=named)
+        names = (*dict(schema.features), *schema.strings)
+        integers = tuple(name for name in names if self._all_integers.get(name))
+        return dataclasses.replace(schema, integers=integers)
+
+    def layout(self) -> np.ndarray:
+        """The slot of each column that is stored."""
+        return self._all_slots()[self.stored()]
+
+    def stored(self) -> np.ndarray:
+        """Which of the schema's columns are stored. The others are 0 throughout."""
+        first, count = self._schema.first_index, self._schema.count
+        is_stored = np.ones(count + sum(map(len, self._named.values())), bool)
+        if count - (nonzero := self._is_nonzero[first : first + count]).sum() > _MOST_EMPTY_COLUMNS:
+            is_stored[1:count] = nonzero[1:]
+        return np.flatnonzero(is_stored)
+
+    def _all_slots(self) -> np.ndarray:
+        numbered = self._schema.first_index + np.arange(self._schema.count)
+        return np.concatenate([numbered, *(self._named[name] for name in self._names())])
+
+    def slots_of_name(self, name: str, kind: str, width: int) -> np.ndarray | None:
+        """The slots of an ELWC feature, or None to leave it out. Raises a `ValueError` cause."""
+        if numbered := self._numbered.fullmatch(name):
+            index = int(numbered[1])
+            if self._schema.selected and index > self._schema.count:
+                return None
+            slots = np.array([index])
+        elif name in self._named:
+            slots = self._named[name]
+        elif kind == "bytes_list":
+            advice = "To use it, name it in --categorical_columns or --text_columns"
+            self.warn_once(name, f"The feature {name!r} is left out: it holds text. {advice}.")
+            return None
+        elif self._schema.selected:
+            self.warn_once(name, f"The feature {name!r} is left out: num_features is set.")
+            return None
+        elif self.fixed:
+            raise ValueError(f"the model never saw the feature {name!r}. Remove it, or retrain.")
+        else:
+            slots = self._add_named(name, width)
+        if kind == "bytes_list":
+            raise ValueError(f"the feature {name!r} holds text. Store it as float or int64.")
+        if width != len(slots):
+            raise ValueError(
+                f"the feature {name!r} has {width} values where {len(slots)} are expected. "
+                "A numbered feature has one, and any other has as many in every document."
+            )
+        self.note_kind(name, kind)
+        return slots
+
+    def note_role(self, name: str) -> None:
+        """Records that the data has this column, which a role names."""
+        self._met.add(name)
+
+    def has_met(self, name: str | None) -> bool:
+        """Whether `note_role` was told of it."""
+        return name in self._met
+
+    def note_kind(self, name: str, kind: str) -> None:
+        """Records how an ELWC feature is stored, for the export to expect the same."""
+        self._all_integers[name] = self._all_integers.get(name, True) and kind == "int64_list"
+
+    def admit_table(self, table: str, names: list[str]) -> list[str]:
+        """Those of a table's columns without a role that are to be read as numeric features."""
+        if self.fixed:
+            known = {folded(name) for name, _ in self._schema.features}
+            used = [name for name in names if folded(name) in known]
+            if known and not used:
+                raise InputError(
+                    f"{table} has none of the model's features, such as "
+                    f"{self._schema.features[0][0]!r}. Name the columns as those."
+                )
+            present = set(map(folded, used))
+            if absent := [n for n, _ in self._schema.features if folded(n) not in present]:
+                some = listed(absent, 5)
+                self.warn_once(some, f"{table} lacks the model's {some}: taken as 0.")
+            if others := ", ".join(repr(name) for name in names if folded(name) not in known):
+                self.warn_once(others, f"{table}: the model never saw {others}. Left out.")
+            return used
+        own = set(map(folded, names))
+        first, expected = self._first_table = self._first_table or (table, own)
+        if own != expected:
+            raise InputError(
+                f"Only one of {first} and {table} has the column {min(own ^ expected)!r}. Add it "
+                "to the other, or to --ignore_columns."
+            )
+        return names
+
+    def slots_of_column(self, name: str, width: int) -> np.ndarray | None:
+        """As `slots_of_name`, for a column of a table, in any letter case."""
+        key = folded(name)
+        if number := re.fullmatch(re.escape(folded(self._schema.prefix)) + "([0-9]+)", key):
+            name = self._schema.prefix + number[1]
+        elif name not in self._named:
+            name = next((known for known in self._named if folded(known) == key), name)
+        return self.slots_of_name(name, "float_list", width)
+
+    def slots_of_indices(self, indices: np.ndarray) -> np.ndarray:
+        """The slots of a text file's indices, which go on counting through named columns."""
+        self.met_text = True
+        if not (self.fixed and self._named):
+            return indices
+        schema = self._schema
+        end, last = schema.first_index + schema.count, schema.first_index + schema.width - 1
+        self.warn_once(
+            "<text>",
+            f"Text has no feature names, so indices {end} to {last} are read as the model's "
+            f"{', '.join(self._named)}, in that order.",
+        )
+        self._all_integers.update(dict.fromkeys(self._named, False))
+        named = (indices >= end) & (indices <= last)
+        slots = indices.copy()
+        slots[named] = self._all_slots()[indices[named] - schema.first_index]
+        return slots
+
+    def densify(self, block: DocumentBlock) -> Iterator[np.ndarray]:
+        """The documents of `block` as float32 rows in the columns of `layout()`, some at a time."""
+        self._admit(block)
+        first = self._schema.first_index
+        if not self._is_nonzero[first : first + self._schema.count].all():
+            nonzero = block.slots[np.abs(block.values) > 0]
+            self._is_nonzero[np.clip(nonzero, -1, MAX_FEATURES + 1)] = True
+        layout = self.layout()
+        width = len(layout)
+        columns = self.columns_of(block.slots)
+        with np.errstate(over="ignore"):
+            values = block.values.astype(np.float32) + np.float32(0)  # Adding 0 turns -0 into 0.
+        if not (finite := np.isfinite(values)).all():
+            if (bad := np.flatnonzero(np.isinf(values) & (columns >= 0))).size:
+                raise block.error(
+                    block.rows[bad[0]],
+                    f"{self._describe(block.slots[bad[0]])} is {block.values[bad[0]]:g}, which is "
+                    "infinite as a float32. Write a finite number, or NaN for a missing value.",
+                )
+            values[~finite] = 0
+        cells = block.rows * width + columns
+        if not (kept := columns >= 0).all():
+            cells, values = cells[kept], values[kept]
+        self.has_values |= bool(cells.size)
+        if not (cells[1:] > cells[:-1]).all():
+            order = np.argsort(cells, kind="stable")
+            cells, values = cells[order], values[order]
+            if (repeats := np.flatnonzero(cells[1:] == cells[:-1])).size:
+                row, column = divmod(int(cells[repeats[0]]), width)
+                self._repeated(block, row, layout[column])
+                cells, values = np.delete(cells, repeats), np.delete(values, repeats)
+        step = _CELLS_AT_ONCE // max(width, 1)
+        for start in range(0, len(block.labels), step):
+            rows = np.zeros((min(step, len(block.labels) - start), width), np.float32)
+            low, high = np.searchsorted(cells, [start * width, start * width + rows.size])
+            rows.reshape(-1)[cells[low:high] - start * width] = values[low:high]
+            yield rows
+
+    def columns_of(self, slots: np.ndarray) -> np.ndarray:
+        """The column of each slot, or -1 for one that is left out."""
+        layout = self.layout()
+        beyond = self._schema.first_index + self._schema.count
+        table = np.full(beyond + 1 + len(layout), -1)  # Negative slots index it from the end.
+        table[layout] = np.arange(len(layout))
+        return table[np.minimum(slots, beyond)]
+
+    def report(self, patterns: str) -> None:
+        """Says what a user might not expect about the columns of the data just read."""
+        for role, name in self._schema.roles:
+            is_needed = name in self._schema.strings or not (self.fixed or role in _TABLES_ONLY)
+            if is_needed and name not in self._met:
+                raise InputError(
+                    f"{patterns} has no column or feature {name!r}, which --{role} names. Check "
+                    "the name."
+                )
+        if self.fixed:
+            if absent := [name for name in self._named if name not in self._all_integers]:
+                log.warning("%s lacks the model's %s: taken as 0.", patterns, ", ".join(absent))
+            return
+        if self._named:
+            log.info("Features used by name: %s.", ", ".join(self._names()))
+        if self._schema.selected and self._schema.first_index == 0:
+            log.info("Indices start at 0, so num_features selects 0 to %d.", self._schema.count - 1)
+
+    def _admit(self, block: DocumentBlock) -> None:
+        """Widens the schema to the numbered features of `block`, or refuses them."""
+        schema, slots = self._schema, block.slots
+        last = schema.first_index + schema.count - 1
+        if schema.first_index == 1 and (zeros := np.flatnonzero(slots == 0)).size:
+            if self.fixed:
+                raise block.error(
+                    block.rows[zeros[0]],
+                    "the model never saw feature 0: the indices of its training data start at 1. "
+                    "Number the features as there.",
+                )
+            count = schema.count if schema.selected else schema.count + 1
+            schema = dataclasses.replace(schema, first_index=0, count=count)
+        highest = int(slots.max(initial=-1))
+        if highest > last and not schema.selected:
+            if self.fixed:
+                bad = np.argmax(slots > last)
+                known = f"features {schema.first_index} to {last}" if schema.count else "only names"
+                raise block.error(
+                    block.rows[bad],
+                    f"the model never saw feature {slots[bad]}: its training data has {known}. "
+                    "Remove the feature, or train with num_features.",
+                )
+            if highest > MAX_FEATURES:
+                bad = np.argmax(slots > MAX_FEATURES)
+                raise block.error(
+                    block.rows[bad],
+                    f"the feature index {slots[bad]} is above the limit of {MAX_FEATURES:,}. "
+                    "Number the features consecutively, or select some with num_features.",
+                )
+            schema = dataclasses.replace(schema, count=highest + 1 - schema.first_index)
+        self._schema = schema
+
+    def _names(self) -> list[str]:
+        """The named features, in the order of their columns."""
+        if self.fixed:
+            return list(self._named)
+        return sorted(self._named, key=natural_order) if self._first_table else sorted(self._named)
+
+    def _add_named(self, name: str, width: int) -> np.ndarray:
+        used = sum(map(len, self._named.values()))
+        if used + width > MAX_FEATURES:
+            raise ValueError(
+                f"with {name!r}, named features pass the limit of {MAX_FEATURES:,} columns."
+            )
+        self._named[name] = -1 - used - np.arange(width)
+        return self._named[name]
+
+    def _repeated(self, block: DocumentBlock, row: int, slot: int) -> None:
+        cause = f"{self._describe(slot)} is given more than once"
+        if block.is_elwc:
+            raise block.error(row, f"{cause}. If the context has it too, rename one of them.")
+        self.warn_once("<repeat>", f"{block.where(row)}: {cause}. The last value wins throughout.")
+
+    def _describe(self, slot: int) -> str:
+        names = (repr(name) for name, slots in self._named.items() if slot in slots)
+        return f"feature {next(names, slot)}"
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Logs the first message on each topic."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", message)

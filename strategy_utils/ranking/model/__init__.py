@@ -1,0 +1,1 @@
+"""The network, with its batches, losses and metrics."""

@@ -1,0 +1,52 @@
+"""The ranker with its optimizer, loss and metrics."""
+
+import tensorflow as tf
+
+from strategy_utils._compat.types import Strategy
+from strategy_utils.ranking.data import Lists
+from strategy_utils.ranking.model import losses
+from strategy_utils.ranking.model.metrics import RankingMetrics
+from strategy_utils.ranking.model.network import Ranker
+from strategy_utils.ranking.settings import Settings
+from strategy_utils.runtime import devices
+from strategy_utils.strategies import strategy_scope
+from strategy_utils.training.planning.known import per_example
+
+
+def build_model(
+    settings: Settings,
+    lists: Lists,
+    strategy: Strategy,
+    static: bool = False,
+    in_blocks: bool = False,
+) -> Ranker:
+    """The compiled ranker for training on `lists`. `static` is the form for a TPU."""
+    precision = {"off": "float32", "on": "float16" if devices.count_gpus() else "bfloat16"}.get(
+        settings.mixed_precision, settings.mixed_precision
+    )
+    with strategy_scope(strategy):
+        offsets, has_positions = lists.token_offsets.tolist(), lists.shown is not None
+        model = Ranker(settings, lists.schema.width, precision, static, offsets, has_positions)
+        kinds = {name.lower(): name for name in dir(tf.keras.optimizers) if name[0].isupper()}
+        optimizer = getattr(tf.keras.optimizers, kinds[settings.optimizer])(settings.learning_rate)
+        if precision == "float16":
+            optimizer = tf.keras.mixed_precision.LossScaleOptimizer(optimizer)
+        model.compile(
+            optimizer,
+            _ListLoss(settings.loss, in_blocks),
+            metrics=[RankingMetrics(dtype="float32" if static else "float64")],
+            steps_per_execution=settings.steps_per_execution or 1,
+            jit_compile=False,  # Compiling takes seconds, and the default model gains nothing.
+        )
+    return model
+
+
+@per_example
+class _ListLoss(tf.keras.losses.Loss):
+    def __init__(self, key: str, in_blocks: bool) -> None:
+        super().__init__(name=key)
+        self._function = losses.get_loss(key, in_blocks)
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        labels, weights = losses.labels_and_weights(y_true)
+        return self._function(labels, y_pred, weights)

@@ -1,0 +1,62 @@
+"""The ranker's learned look-ups: embeddings of categories and words, and the bias of a position."""
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils._compat.types import Count, Layer
+from strategy_utils.embedding.layer import ShardedEmbedding
+from strategy_utils.ranking.limits import LAST_POSITION
+
+WIDTH = 16
+SHARDED_FROM = 50_000  # Rows. Below that, updating all of them costs less than a step's layers.
+_POSITION_SCALE = 10.0  # The bias must learn faster than the network, which would absorb it.
+
+
+def pooled(vectors: tf.Tensor, bags: tf.Tensor, rows: Count, columns: int) -> tf.Tensor:
+    """The mean vector of each cell, [rows, columns * WIDTH].
+
+    Args:
+      vectors: [tokens, WIDTH].
+      bags: For each token, its row * `columns` + its column, or -1 for padding.
+    """
+    sums, sizes = (
+        tf.math.unsorted_segment_sum(part, bags, rows * columns)
+        for part in (vectors, tf.ones_like(vectors[:, :1]))
+    )
+    return tf.reshape(sums / tf.maximum(sizes, 1.0), [-1, columns * WIDTH])
+
+
+def embedding_table(rows: int, static: bool) -> Layer:
+    """A layer from ids to vectors. They start at zero, so a value counts only once it is seen."""
+    if rows < SHARDED_FROM or static:
+        return _Table((rows, WIDTH))
+    layer = ShardedEmbedding(rows, WIDTH, embeddings_initializer="zeros")
+    layer.build((None,))
+    return layer
+
+
+def position_bias() -> Layer:
+    """A layer from the position at which a document was shown to what that adds to its score."""
+    return _Table((LAST_POSITION + 1,), _POSITION_SCALE)
+
+
+class _Table(tf.keras.layers.Layer):
+    """Its gradient is dense: Keras's optimizers square a sparse one before summing repeats.
+
+    Checkpoints hold the name of this class.
+    """
+
+    def __init__(self, shape: tuple[int, ...], scale: float = 1.0) -> None:
+        super().__init__()
+        self.scale = scale
+        self.values = self.add_weight(name="values", shape=shape, initializer="zeros")
+        self.built = True
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.convert_to_tensor(self.values) * self.scale, ids)
+
+    def get_weights(self) -> list[np.ndarray]:
+        return [tf.convert_to_tensor(self.values).numpy()]
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        self.values.assign(weights[0])

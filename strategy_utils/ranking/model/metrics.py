@@ -1,0 +1,128 @@
+"""Ranking metrics: NDCG, MRR and MAP."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils.ranking.data import Lists
+from strategy_utils.ranking.model.losses import labels_and_weights, relative_gains
+from strategy_utils.ranking.settings import METRICS
+from strategy_utils.training.planning.known import per_example
+
+_BATCH_CELLS = 1 << 20
+
+
+def measure(labels: tf.Tensor, scores: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Each of `METRICS` for each list, from labels and scores of shape [lists, length].
+
+    A negative label marks padding. A document is relevant from label 1 up, and a list with nothing
+    relevant counts 0. Each value is the mean over every order of the documents with equal scores.
+    """
+    length = tf.shape(labels)[1]
+    descending, order = tf.math.top_k(tf.where(labels >= 0, scores, float("-inf")), length)
+    ranked = tf.gather(labels, order, batch_dims=1)
+    ranks, top = tf.range(1, length + 1, dtype=tf.float32), tf.minimum(length, 10)
+    best = tf.math.top_k(labels, top).values
+    gains = relative_gains(tf.concat([ranked[:, :top], best], 1))
+    relevant = tf.cast(ranked >= 1, tf.float32)
+
+    def without_ties() -> tuple[tf.Tensor, ...]:
+        return gains[:, :top], tf.reduce_max(relevant / ranks, 1), relevant * tf.cumsum(relevant, 1)
+
+    def with_ties() -> tuple[tf.Tensor, ...]:
+        """For each rank: where its run of equal scores starts and stops, and what the run holds."""
+        start, stop = (tf.searchsorted(-descending, -descending, s) for s in ("left", "right"))
+        sums = tf.cumsum(tf.stack([relative_gains(ranked), relevant], 2), 1)
+        sums = tf.pad(sums, [[0, 0], [1, 0], [0, 0]])
+        before = tf.gather(sums, start, batch_dims=1)
+        gain, count = tf.unstack(tf.gather(sums, stop, batch_dims=1) - before, 2, axis=2)
+        size, passed = tf.cast(stop - start, tf.float32), ranks - 1 - tf.cast(start, tf.float32)
+        chance = tf.minimum(count / (size - passed), 1)  # Of a relevant one here, after none.
+        is_first = chance * tf.math.cumprod(1 - chance, 1, exclusive=True)
+        hits = before[:, :, 1] + 1 + passed * tf.math.divide_no_nan(count - 1, size - 1)
+        return (gain / size)[:, :top], tf.reduce_sum(is_first / ranks, 1), count / size * hits
+
+    # Both give the expected gains at the top, the reciprocal rank, and at each rank the number of
+    # relevant documents so far if that one is relevant. The first takes half the time.
+    is_tied = (descending[:, 1:] == descending[:, :-1]) & (ranked[:, 1:] >= 0)
+    found, reciprocal_rank, hits = tf.cond(tf.reduce_any(is_tied), with_ties, without_ties)
+    discounts = 1 / tf.math.log1p(ranks[:top])
+    found, ideal = found * discounts, gains[:, top:] * discounts
+    values = {
+        f"ndcg_{k}": tf.math.divide_no_nan(
+            tf.reduce_sum(found[:, :k], 1), tf.reduce_sum(ideal[:, :k], 1)
+        )
+        for k in (1, 5, 10)
+    }
+    values["mrr"] = reciprocal_rank
+    values["map"] = tf.math.divide_no_nan(
+        tf.reduce_sum(hits / ranks, 1), tf.reduce_sum(relevant, 1)
+    )
+    return values
+
+
+def measure_lists(
+    labels: np.ndarray, scores: np.ndarray, sizes: np.ndarray
+) -> dict[str, np.ndarray]:
+    """`measure` of lists that lie end to end, with scores of any precision."""
+    values = {name: np.empty(len(sizes)) for name in METRICS}
+    starts, by_size, done = np.cumsum(sizes) - sizes, np.argsort(-sizes), 0
+    while done < len(sizes):
+        places = np.arange(sizes[by_size[done]])
+        queries = by_size[done : done + max(_BATCH_CELLS // len(places), 1)]
+        valid = places < sizes[queries, None]
+        documents = np.where(valid, starts[queries, None] + places, 0)
+        own = scores[documents]
+        if own.dtype != np.float32:  # Rounding would make ties.
+            own = np.unique(own, return_inverse=True)[1].reshape(own.shape).astype(np.float32)
+        padded = np.where(valid, labels[documents], -1).astype(np.float32)
+        for name, value in measure(tf.constant(padded), tf.constant(own)).items():
+            values[name][queries] = value
+        done += len(queries)
+    return values
+
+
+def counts(lists: Lists) -> dict[str, int]:
+    """What a report says of the data that its metrics are of."""
+    without = int((np.maximum.reduceat(lists.labels, lists.starts) == 0).sum())
+    return {
+        "queries": len(lists),
+        "queries_without_relevant": without,
+        "documents": len(lists.labels),
+    }
+
+
+@per_example
+class RankingMetrics(tf.keras.metrics.Metric):
+    """The means of `measure` over lists. One metric, so that each list is sorted once.
+
+    Its sums are float64, as ten million lists need, unless `dtype` says otherwise for a TPU.
+    """
+
+    def __init__(
+        self,
+        name: str = "ranking",
+        dtype: str = "float64",
+        **options: Any,
+    ) -> None:
+        super().__init__(name=name, **options)
+        self.sums = self.add_weight(  # The last is the number of lists.
+            name="sums", shape=(len(METRICS) + 1,), initializer="zeros", dtype=dtype
+        )
+
+    def update_state(
+        self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: None = None
+    ) -> None:
+        values = measure(labels_and_weights(y_true)[0], y_pred)
+        columns = [values[name] for name in METRICS] + [tf.ones_like(values["map"])]
+        self.sums.assign_add(tf.reduce_sum(tf.cast(tf.stack(columns), self.sums.dtype), 1))
+
+    def result(self) -> dict[str, tf.Tensor]:
+        sums = tf.convert_to_tensor(self.sums)
+        return dict(
+            zip(METRICS, tf.unstack(tf.math.divide_no_nan(sums[:-1], sums[-1])), strict=True)
+        )
+
+    def reset_state(self) -> None:
+        self.sums.assign(tf.zeros(self.sums.shape, self.sums.dtype))

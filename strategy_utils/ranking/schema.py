@@ -1,0 +1,134 @@
+"""What a model's columns are: the one description that reading, the model and the export share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from strategy_utils.errors import UsageError
+
+Json = dict[str, Any]  # Plain values, as in a stored file or a report.
+
+# The fields that flags of the same names set.
+ROLES = (
+    "query_column",
+    "label_column",
+    "id_column",
+    "weight_column",
+    "position_column",
+    "categorical_columns",
+    "text_columns",
+    "ignore_columns",
+)
+_KEYS = ("query_column", "id_column")
+_ALSO_FOR_KEYS = ("categorical_columns", "text_columns", "ignore_columns")
+
+
+def folded(name: str) -> str:
+    """What two spellings of a table's column have in common."""
+    return name.strip().casefold()
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The columns of a data set. Numeric features are the numbered ones, then the named ones.
+
+    Attributes:
+      count: How many numbered features there are. In ELWC, feature N is called `prefix` + N.
+      first_index: The number of the first, 0 or 1.
+      named: The name and width of each other numeric feature of a table or of ELWC records.
+      integers: The ELWC features that the training data stored as int64 throughout.
+      prefix: What the names of numbered ELWC features start with.
+      label: The name of the ELWC label.
+      selected: Whether `num_features` chose the columns, so that others are left out on purpose.
+      query_column: In a table, rows with one value here form a list.
+      label_column: A table's label.
+      id_column: Names the document.
+      weight_column: Each document's weight in training.
+      position_column: Where the document was shown.
+      categorical_columns: Features that hold one id or category.
+      text_columns: Features that hold words.
+      ignore_columns: Left out on purpose.
+    """
+
+    count: int
+    first_index: int = 1
+    named: tuple[tuple[str, int], ...] = ()
+    integers: tuple[str, ...] = ()
+    prefix: str = "custom_features_"
+    label: str = "utility"
+    selected: bool = False
+    query_column: str | None = "qid"
+    label_column: str | None = "label"
+    id_column: str | None = None
+    weight_column: str | None = None
+    position_column: str | None = None
+    categorical_columns: tuple[str, ...] = ()
+    text_columns: tuple[str, ...] = ()
+    ignore_columns: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        """The number of numeric columns."""
+        return self.count + sum(width for _, width in self.named)
+
+    @property
+    def features(self) -> tuple[tuple[str, int], ...]:
+        """Each numeric feature's name and width, in the order of the columns."""
+        indices = range(self.first_index, self.first_index + self.count)
+        return tuple((f"{self.prefix}{index}", 1) for index in indices) + self.named
+
+    @property
+    def spans(self) -> dict[str, range]:
+        """Each numeric feature's columns."""
+        spans, start = {}, 0
+        for name, width in self.features:
+            spans[name], start = range(start, start + width), start + width
+        return spans
+
+    @property
+    def strings(self) -> tuple[str, ...]:
+        """The features that are kept as text."""
+        return self.categorical_columns + self.text_columns
+
+    @property
+    def roles(self) -> list[tuple[str, str]]:
+        """Each of `ROLES` with each column that it names."""
+        values = ((role, getattr(self, role) or ()) for role in ROLES)
+        return [(r, n) for r, v in values for n in ([v] if isinstance(v, str) else v)]
+
+    def check_roles(self) -> None:
+        """Refuses a column with two roles that exclude each other."""
+        seen: dict[str, str] = {}
+        for role, name in self.roles:
+            earlier = seen.get(folded(name))
+            if earlier and not (earlier in _KEYS and role in _ALSO_FOR_KEYS):
+                raise UsageError(
+                    f"The column {name!r} is named by --{earlier} and again by "
+                    f"--{role}. Give it one role."
+                )
+            seen[folded(name)] = role
+
+    def without(self, *roles: str) -> "Schema":
+        """For data in which the columns with these roles are not needed, and may be absent."""
+        names = tuple(name for role, name in self.roles if role in roles)
+        unset: Json = dict.fromkeys(roles)
+        return dataclasses.replace(self, ignore_columns=self.ignore_columns + names, **unset)
+
+    def to_json(self) -> Json:
+        """Plain values, equal to themselves after a trip through JSON."""
+        return {name: _nested(value, list) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Schema":
+        """The inverse of `to_json`."""
+        return cls(**{name: _nested(value, tuple) for name, value in fields.items()})
+
+
+def _nested(value: Any, kind: type) -> Any:
+    is_sequence = isinstance(value, (list, tuple))
+    return kind(_nested(item, kind) for item in value) if is_sequence else value
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """The first few of `names`, for a message."""
+    return ", ".join(names if len(names) <= most else [*names[:most], "..."])

@@ -1,0 +1,1 @@
+"""Exports: writing one, parsing its requests, and opening one again."""

@@ -1,0 +1,159 @@
+"""The ranker as a SavedModel of core TensorFlow ops, with its preprocessing inside."""
+
+import functools
+import io
+import json
+import keyword
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils.ranking.features.encoder import Encoder, FeatureSet
+from strategy_utils.ranking.features.scaling import Scaling
+from strategy_utils.ranking.model import network
+from strategy_utils.ranking.model.lookups import pooled
+from strategy_utils.ranking.schema import Json
+from strategy_utils.ranking.serving import requests
+from strategy_utils.ranking.serving.stored_export import DESCRIPTION, STATE
+from strategy_utils.ranking.settings import FORMAT_VERSION
+
+
+class ExportWeights(NamedTuple):
+    layers: list[tuple[np.ndarray, np.ndarray]]
+    table: np.ndarray | None  # The embeddings of all vocabularies.
+    state: dict[str, np.ndarray]  # What `--init_from` needs, and serving does not.
+
+
+class Exporter:
+    """Traces the signatures once, for any number of sets of weights. It uses no strategy."""
+
+    def __init__(
+        self, weights: ExportWeights, scaling: Scaling, features: FeatureSet, settings: Json
+    ) -> None:
+        """`settings` are only recorded."""
+        layers, table, _ = weights
+        self._schema = schema = features.schema
+        self._features, self._scaling = features, scaling
+        self.columns = features.columns
+        self._description = {
+            "format_version": FORMAT_VERSION,
+            "schema": schema.to_json(),
+            "columns": features.columns.tolist(),
+            "matches": features.matches,
+            "settings": settings,
+        }
+        self._module = module = tf.Module()
+        module.layers = [[tf.Variable(array, trainable=False) for array in pair] for pair in layers]
+        module.encoder = Encoder(features)
+        if table is not None:
+            module.table = tf.Variable(table, trainable=False)
+        specs = [tf.TensorSpec([None, len(features.columns)])]
+        specs += [[tf.TensorSpec([None], tf.string)] * len(schema.strings)]
+        module.score = tf.function(lambda numbers, cells: self._score(numbers, cells), specs, False)
+
+        examples = _traced(self._examples, _inputs([None], tf.string))
+        self._signatures = {
+            "serving_default": examples,
+            "tensorflow/serving/regress": examples,
+            "tensorflow/serving/predict": _traced(self._example_lists, _inputs([None], tf.string)),
+        }
+        if not schema.strings:
+            self._signatures["dense"] = _traced(self._dense, _inputs([None, None, schema.width]))
+        if schema.strings or schema.named:
+            self._signatures["columns"] = _traced(self._columns, *self._column_specs())
+
+    def save(self, weights: ExportWeights, path: str) -> None:
+        layers, table, state = weights
+        for variables, arrays in zip(self._module.layers, layers, strict=True):
+            for variable, array in zip(variables, arrays, strict=True):
+                variable.assign(array)
+        if table is not None:
+            self._module.table.assign(table)
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(self._module, path, self._signatures, options)
+        tf.io.gfile.makedirs(os.path.dirname(os.path.join(path, DESCRIPTION)))
+        with tf.io.gfile.GFile(os.path.join(path, DESCRIPTION), "w") as file:
+            file.write(json.dumps(self._description))
+        np.savez(archive := io.BytesIO(), **state)  # type: ignore[arg-type]
+        with tf.io.gfile.GFile(os.path.join(path, STATE), "wb") as file:
+            file.write(archive.getvalue())
+
+    def score(self, numbers: np.ndarray, cells: list[tf.Tensor]) -> tf.Tensor:
+        """What an export of the present weights would give."""
+        return self._module.score(numbers, cells)
+
+    def _score(self, numbers: tf.Tensor, cells: list[tf.Tensor]) -> tf.Tensor:
+        module, embedded = self._module, []
+        if cells:
+            numbers, ids, owners = module.encoder(numbers, cells)
+            columns = tf.searchsorted(self._features.offsets[1:].astype(np.int32), ids, "right")
+            bags = owners * len(cells) + tf.cast(columns, tf.int64)
+            embedded = [
+                pooled(tf.gather(module.table, ids), bags, tf.shape(numbers)[0], len(cells))
+            ]
+        # Rounding depends on a row's place in the batch, so equal documents are scored as one.
+        inputs = tf.concat([tf.where(self._scaling.factor != 0, numbers, 0.0), *embedded], 1)
+        distinct, twins = tf.unique(tf.bitcast(tf.fingerprint(inputs), tf.int64))
+        firsts = tf.math.unsorted_segment_min(tf.range(tf.size(twins)), twins, tf.size(distinct))
+        rows = tf.concat([self._scaling(numbers), *embedded], 1)
+        layers = [functools.partial(network.dense, *pair) for pair in module.layers]
+        return tf.gather(network.feed_forward(rows, layers), tf.gather(firsts, twins))
+
+    def _examples(self, inputs: tf.Tensor) -> tf.Tensor:
+        documents = requests.parse_documents(inputs, self._schema, self.columns)
+        return self._module.score(*documents)
+
+    def _example_lists(self, inputs: tf.Tensor) -> tf.Tensor:
+        examples, places, valid = requests.split_lists(inputs)
+        documents = requests.parse_documents(examples, self._schema, self.columns, places[:, 0])
+        scores = tf.scatter_nd(places, self._module.score(*documents), tf.shape(valid, tf.int64))
+        return tf.where(valid, scores, tf.float32.min)
+
+    def _dense(self, inputs: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(inputs, [-1, self._schema.width])
+        if len(self.columns) < self._schema.width:
+            rows = tf.gather(rows, self.columns, axis=1)
+        scores = self._module.score(tf.where(tf.math.is_nan(rows), 0.0, rows), [])
+        return tf.reshape(scores, tf.shape(inputs)[:-1])
+
+    def _columns(self, *inputs: tf.Tensor) -> tf.Tensor:
+        cells = [part for part in inputs if part.dtype == tf.string]
+        numbers = [p if p.shape.rank == 2 else p[:, None] for p in inputs if p.dtype != tf.string]
+        sizes = tf.stack([tf.shape(part)[0] for part in inputs])
+        message = "The columns must have one value for each document"
+        with tf.control_dependencies([tf.debugging.assert_equal(sizes, sizes[0], message)]):
+            rows = tf.concat([tf.zeros([tf.identity(sizes[0]), 0]), *numbers], 1)
+        return self._module.score(requests.finite(rows), cells)
+
+    def _column_specs(self) -> list[tf.TensorSpec]:
+        widths = requests.features_in(self._schema, self.columns)
+        kinds = [([None] if width == 1 else [None, width], tf.float32) for width in widths.values()]
+        kinds += [([None], tf.string)] * len(self._schema.strings)
+        names = input_names([*widths, *self._schema.strings])
+        return [tf.TensorSpec(*kind, name) for kind, name in zip(kinds, names, strict=True)]
+
+
+def input_names(columns: list[str]) -> list[str]:
+    """The columns' own names, as far as a signature allows: its inputs are Python identifiers."""
+    names: list[str] = []
+    for column in columns:
+        name = re.sub(r"\W", "_", column, flags=re.ASCII)
+        if not name[0].isalpha() or keyword.iskeyword(name) or name == "self":
+            name = f"arg_{name}"
+        while name != column and (name in columns or name in names):
+            name += "_"
+        names.append(name)
+    return names
+
+
+def _inputs(shape: list[int | None], dtype: tf.DType = tf.float32) -> tf.TensorSpec:
+    return tf.TensorSpec(shape, dtype, name="inputs")
+
+
+def _traced(function: Callable[..., tf.Tensor], *specs: tf.TensorSpec) -> Callable[..., Json]:
+    signature = tf.function(lambda *inputs: {"outputs": function(*inputs)}, autograph=False)
+    return signature.get_concrete_function(*specs)
