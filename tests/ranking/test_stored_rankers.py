@@ -54,6 +54,30 @@ def test_an_export_of_format_2_scores_and_starts_a_run(stored):
     np.testing.assert_allclose(ranking.predict("next", "data.csv"), expected, atol=1e-5)
 
 
+@pytest.mark.skipif(not KERAS_3, reason="the checkpoints are of Keras 3 models")
+@pytest.mark.parametrize(
+    ("run", "flags"), [("alone", []), ("validated", ["--valid_input_pattern=data.csv"])]
+)
+def test_a_run_of_format_2_ends_as_it_would_have(stored, run, flags):
+    """Its table has blanks, accents, times and row numbers, and enough queries to hold some out."""
+    stored("format2-runs")
+    for epochs in (2, 12):  # The second time, the record is of the present format.
+        command = ["train", "--flagfile=flags.txt", f"--model_dir={run}", f"--num_epochs={epochs}"]
+        assert main([*command, *flags]) == 0
+        expected = np.loadtxt(f"{run}-scores-{epochs}.txt")
+        np.testing.assert_allclose(ranking.predict(run, "data.csv"), expected, atol=1e-5)
+
+
+def test_a_run_started_from_format_2_reads_blanks_times_and_accents_as_its_weights_need(stored):
+    """Its float32 logarithm of a time differs between processors, so no scores are stored."""
+    stored("format2-runs")
+    flags = {"train_input_pattern": "hours.csv", "learning_rate": 1e-9, "num_epochs": 1}
+    ranking.train(init_from="hours-export", model_dir="next", **flags)
+    then, now = (ranking.predict(model, "hours.csv") for model in ("hours-export", "next"))
+    # The match features move, as the words are counted again.
+    np.testing.assert_allclose(now, then, atol=0.05 * then.std())
+
+
 def test_a_later_format_is_refused(stored, tmp_path):
     stored("format2-ranker")
     (tmp_path / "export/assets.extra/ranker.json").write_text('{"format_version": 3}')
