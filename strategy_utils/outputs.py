@@ -15,7 +15,14 @@ _FILE_SUFFIXES = (".keras", ".h5", ".hdf5", ".ckpt", ".tflite", ".onnx")
 
 
 def is_chief(strategy: tf.distribute.Strategy | None) -> bool:
-    """True on exactly one task of a job: its `chief`, or worker 0 where there is none."""
+    """True on exactly one task of a job: its `chief`, or worker 0 where there is none.
+
+    Args:
+        strategy: What `get_strategy` returned.
+
+    >>> is_chief(None)
+    True
+    """
     return task_context(strategy).is_chief
 
 
@@ -24,6 +31,13 @@ def get_output_filepath(filepath: str, strategy: tf.distribute.Strategy | None) 
 
     For a model or checkpoint file name, `out/model.keras` becomes
     `out/workertemp_1/model.keras`. Nothing removes these folders; `output_path` leaves none.
+
+    Args:
+        filepath: Where the job's result belongs.
+        strategy: What `get_strategy` returned.
+
+    >>> get_output_filepath("out/model.keras", None)
+    'out/model.keras'
     """
     context = task_context(strategy)
     if context.is_chief or not context.cluster:
@@ -52,8 +66,16 @@ def output_path(
     An object store cannot replace a folder at once. There the old files leave before the new ones
     arrive, and the one by which readers know a model, such as `saved_model.pb`, arrives last.
 
-        with output_path("out/model.keras", strategy) as path:
-            model.save(path)
+    Args:
+        path: Where the job's result belongs.
+        strategy: What `get_strategy` returned.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with output_path(f"{folder}/result.txt", None) as path:
+    ...         _ = pathlib.Path(path).write_text("done")
+    ...     os.listdir(folder)
+    ['result.txt']
     """
     target = os.fspath(path).removeprefix("file://").rstrip("/")
     require_file_system(target)

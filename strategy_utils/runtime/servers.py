@@ -28,7 +28,7 @@ from strategy_utils.runtime.jobs import Job
 
 # After SIGTERM. A scheduler signals all tasks at once, and the chief needs them for its save.
 _LINGER_SECONDS = {"worker": 10, "ps": 25}
-exit_code = 0  # What the chief tells its servers, unless it ends with an exception.
+_exit_code = 0  # What the chief tells its servers, unless it ends with an exception.
 
 
 def _mailbox(
@@ -113,6 +113,12 @@ def coordinate(job: Job) -> None:
     atexit.register(_dismiss, job, os.getpid())
 
 
+def dismiss_with(code: int) -> None:
+    """On the chief: sets the code with which its servers will exit."""
+    global _exit_code
+    _exit_code = code
+
+
 def _disconnect(task: Task) -> None:
     """Closes our connections to a frozen worker, so that TensorFlow gives its work to another."""
     with contextlib.suppress(OSError, psutil.Error):
@@ -132,7 +138,7 @@ def _dismiss(job: Job, pid: int) -> None:
         return
     assert job.context.cluster
     error = getattr(sys, "last_value", None)
-    code = getattr(error, "exit_code", 1) if error else exit_code
+    code = getattr(error, "exit_code", 1) if error else _exit_code
     lost = job.health.lost
     for task in [task for task in job.context.cluster.peers if task not in lost]:
         for _ in range(3):

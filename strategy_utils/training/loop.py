@@ -90,7 +90,7 @@ class Loop:
             if result.input_seconds and self.cursor.position:
                 self._notice_slow_input(result.input_seconds, seconds)
             self.job.health.progress()
-            self.cursor.position += result.steps
+            self.cursor.advance(result.steps)
             self.ran_out, self._digest = result.steps < count, result.digest
             step += result.steps
             if result.steps:

@@ -42,7 +42,8 @@ class FitOptions:
     def __post_init__(self) -> None:
         names = ["batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size"]
         names += ["checkpoint_steps"]
-        names += ["validation_freq"] * (not isinstance(self.validation_freq, Container))
+        if not isinstance(self.validation_freq, Container):
+            names.append("validation_freq")
         checks.check_counts(**{name: getattr(self, name) for name in names})
         if self.checkpoint_steps and not self.model_dir:
             raise UsageError("checkpoint_steps needs a model_dir to write to.")

@@ -16,7 +16,8 @@ from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.checkpoint import files
-from strategy_utils.training.checkpoint.state import Saved
+from strategy_utils.training.checkpoint.model_state import ModelState
+from strategy_utils.training.checkpoint.saved import Saved
 from strategy_utils.training.evaluate import Evaluation
 from strategy_utils.training.step import Step
 
@@ -79,9 +80,9 @@ def _evaluate(
             tf.io.gfile.stat(path)  # Or it is not damaged, but gone.
             log.warning("Skipping the damaged checkpoint %s: %s.", path, damage)
             return None
-        saved = Saved(path, job)
-        saved.check(step, "layers", "weights")
-        saved.restore(step, "weights")
+        saved, state = Saved(path, job), ModelState(step)
+        state.check(saved, "layers", "weights")
+        state.set_state(saved, ["weights"])
     except (tf.errors.NotFoundError, tf.errors.AbortedError):
         log.warning("%s was pruned before its turn: evaluation is slower than training.", path)
         return None

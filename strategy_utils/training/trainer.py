@@ -4,17 +4,20 @@ import contextlib
 import signal
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.types import History, Logs
 from strategy_utils.errors import Preempted, StrategyUtilsError
 from strategy_utils.logs import log
 from strategy_utils.runtime import servers
 from strategy_utils.training import consistency
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.checkpoint import resuming, state
+from strategy_utils.training.checkpoint import random_state, resuming
 from strategy_utils.training.checkpoint.files import Checkpoints
+from strategy_utils.training.checkpoint.model_state import ModelState, variable_groups
+from strategy_utils.training.checkpoint.saved import Saved, stored_progress
 from strategy_utils.training.checkpoint.saver import Saver
 from strategy_utils.training.data.sources import Source
 from strategy_utils.training.loop import MAX_STEPS, BatchCallbacks, Loop
@@ -33,26 +36,17 @@ class Trainer:
         self.model, self.job, self.options = runner.step.model, runner.job, options
         self.store = Checkpoints(options.model_dir) if options.model_dir else None
         self._start = start = resuming.Start(runner, source, options, self.store)
-        progress, source.seed = start.progress, start.progress.seed
-        source.is_saved = bool(self.store)
-        for _ in range(progress.pauses):
-            source.pause()
         cursor = runner.cursor(source)
-        if progress.why_finished(options.epochs):
-            cursor.start(self.job)
-        else:
-            cursor.start(self.job, progress.passes, progress.position, start.data_state())
+        cursor.set_state(self.job, start.place, is_saved=bool(self.store))
         self.loop = Loop(built(runner, cursor), cursor)
-        self.step = self.loop.runner.step
-        start.settle(self.step, cursor.batch_size())
+        self._model_state = ModelState(self.loop.runner.step)
+        start.settle(self._model_state, cursor.batch_size())
         self.progress = start.progress
-        self.saved = None if start.is_new_phase else start.saved
         good_step = self.progress.total if start.saved else None
         self._saver = self.store and Saver(self.store, self.job, good_step)
         self._saved_at, self._saved_total = time.monotonic(), self.progress.total
 
-    def run(self, callbacks: Callbacks, validate: Callable[[int], dict[str, Any]]) -> Any:
-        """Returns the `History`."""
+    def run(self, callbacks: Callbacks, validate: Callable[[int], Logs]) -> History:
         self.callbacks, on_batch = callbacks, callbacks.for_batches("train")
         with self.loop.runner.session(), contextlib.ExitStack() as stack:
             if self._saver:
@@ -70,63 +64,63 @@ class Trainer:
                 optimizer_compat.finalize_optimizer(self.model)
             callbacks.list.on_train_end(logs or None if self.options.like_keras else logs)
         if self.store:
-            resuming.ended_in[self.model] = self.store.folder
+            resuming.note_end(self.model, self.store)
         return self.model.history
 
-    def _begin(self) -> None:
-        saved, progress = self.saved, self.progress
-        finished = progress.why_finished(self.options.epochs)
-        compiled = optimizer_compat.learning_rate(self.model.optimizer)
-        self._start.restore_model(self.step)
-        rate = optimizer_compat.learning_rate(self.model.optimizer)
-        if rate != compiled and not finished:
-            log.info("The learning rate is the checkpoint's %g, not %g.", rate, compiled)
-        with self.callbacks.continuing(progress.epoch) if saved else contextlib.nullcontext():
-            self.callbacks.list.on_train_begin()
-        if saved:
-            self.callbacks.set_state(saved.get("callbacks"))
-            vars(self.model.history).update(saved.get("history"))
-            saved.restore(self.step, "optimizer", scalars_only=True)
-            saved.restore_random_state()
-        if self._saver and self.job.context.is_chief:
-            groups = state.variable_groups(self.step)
-            self._saver.watch(groups["weights"], groups["optimizer"])
-        if finished and saved:
-            log.warning(
-                "Nothing is trained. Training in %s is finished: %s. The model is the one saved "
-                "there. Give more epochs to go on, or another model_dir for another run.",
-                self.options.model_dir,
-                finished,
-            )
-        elif finished:
-            log.warning("Nothing is trained: initial_epoch is not below epochs.")
-        elif saved:
-            progress.stopped_at = None
-            place = (saved.path, progress.epoch + 1, progress.total)
-            log.info("Resuming from %s: epoch %d, step %d.", *place)
-        elif self._start.is_new_phase:
-            log.info(
-                "A new phase begins with epoch %d, as the model is now compiled.",
-                progress.epoch + 1,
-            )
+    def get_state(self) -> dict[str, Any]:
+        """A checkpoint's contents: the state of each part. Every task calls it."""
+        history = self.model.history
+        return {
+            "history": {"history": history.history, "epoch": history.epoch},
+            "callbacks": self.callbacks.get_state(),
+            **stored_progress(self.progress, self.loop.cursor.get_state(self.job)),
+            "random": random_state.get_state(self.job),
+            **self._model_state.get_state(),
+        }
 
-    def _epoch(
-        self, on_batch: BatchCallbacks, validate: Callable[[int], dict[str, Any]]
-    ) -> dict[str, Any]:
-        progress = self.progress
+    def set_state(self, saved: Saved) -> None:
+        """Puts back each part but the progress and the cursor, which were needed for building."""
+        compiled = optimizer_compat.learning_rate(self.model.optimizer)
         self.model.reset_metrics()
-        self.callbacks.list.on_epoch_begin(progress.epoch)
-        if self.saved and progress.begun:
-            # The hook above has run before: a schedule must not lower the rate a second time.
-            self.saved.restore(self.step, "optimizer", scalars_only=True)
-            self.saved.restore(
-                self.step, *["metrics"] * bool(progress.step and not progress.trained)
-            )
-            self.saved.restore_random_state()
-        progress.begun = True
+        self._model_state.set_state(saved, self._start.groups_to_restore())
+        rate = optimizer_compat.learning_rate(self.model.optimizer)
+        if rate != compiled and not self.progress.why_finished(self.options.epochs):
+            log.info("The learning rate is the checkpoint's %g, not %g.", rate, compiled)
+        with self._repeating_hooks(), self.callbacks.continuing(self.progress.epoch):
+            self.callbacks.list.on_train_begin()
+        self.callbacks.set_state(saved.get("callbacks"))
+        vars(self.model.history).update(saved.get("history"))
+        random_state.set_state(self.job, saved.state["random"])
+
+    @contextlib.contextmanager
+    def _repeating_hooks(self) -> Iterator[None]:
+        """For hooks that ran before the checkpoint: a schedule must not lower the rate twice."""
+        with self._model_state.counters_unchanged(), random_state.unchanged():
+            yield
+
+    def _begin(self) -> None:
+        start = self._start
+        if start.saved and not start.is_new_phase:
+            self.set_state(start.saved)
+        else:
+            if start.saved:
+                self._model_state.set_state(start.saved, start.groups_to_restore())
+            self.callbacks.list.on_train_begin()
+        if self._saver and self.job.context.is_chief:
+            groups = variable_groups(self.loop.runner.step)
+            self._saver.watch(groups["weights"], groups["optimizer"])
+        start.announce()
+
+    def _epoch(self, on_batch: BatchCallbacks, validate: Callable[[int], Logs]) -> Logs:
+        progress = self.progress
+        if not progress.is_within_steps:
+            self.model.reset_metrics()
+        with self._repeating_hooks() if progress.begun else contextlib.nullcontext():
+            self.callbacks.list.on_epoch_begin(progress.epoch)
+        progress.begin_epoch()
         if not progress.trained:
             self._train(on_batch)
-            progress.trained = True
+            progress.end_steps()
         logs = {**progress.logs, **validate(progress.epoch)}
         self.callbacks.list.on_epoch_end(progress.epoch, logs)
         consistency.compare_weights(self.job, self.model)
@@ -134,9 +128,7 @@ class Trainer:
             "the end of an epoch", on_batch.wants_stop()
         )
         self.model.stop_training = any(stops)
-        progress.epoch, progress.step, progress.logs = progress.epoch + 1, 0, {}
-        progress.begun = progress.trained = False
-        progress.stopped_at = self.options.epochs if any(stops) else None
+        progress.end_epoch(is_stopped=any(stops))
         self._save()
         return logs
 
@@ -148,16 +140,13 @@ class Trainer:
                 on_batch, progress.step, limit, self._room, self._is_save_overdue
             ):
                 if isinstance(event, LoopResult):
-                    progress.step += event.steps
-                    progress.total += event.steps
-                    progress.logs = event.logs
+                    progress.advance(event.steps, event.logs)
                 elif event.save or self._is_save_step():
                     self._save()
             if loop.ran_out or not limit:
                 loop.cursor.end_pass()
             else:
-                loop.cursor.source.pause()
-                progress.pauses += 1
+                loop.cursor.pause()
             if progress.step or is_new_pass:
                 break
         if loop.ran_out and progress.step < (limit or 1):
@@ -175,7 +164,7 @@ class Trainer:
 
     def _is_save_step(self) -> bool:
         every, total = self.options.checkpoint_steps, self.progress.total
-        return bool(every) and total % (every or 1) == 0 and total != self._saved_total
+        return every is not None and total % every == 0 and total != self._saved_total
 
     def _is_save_overdue(self) -> bool:
         is_late = time.monotonic() - self._saved_at > SAVE_SECONDS
@@ -185,16 +174,9 @@ class Trainer:
         """Training goes on if it fails."""
         if not self._saver:
             return
-        progress, history, cursor = self.progress, self.model.history, self.loop.cursor
-        progress.passes, progress.position = cursor.passes, cursor.position
+        progress = self.progress
         with self.job.health.guard("saving a checkpoint"):
-            contents = {
-                "progress": vars(progress),
-                "history": {"history": history.history, "epoch": history.epoch},
-                "callbacks": self.callbacks.get_state(),
-                "data": cursor.get_state(self.job),
-                **state.capture(self.step, self.job),
-            }
+            contents = self.get_state()
             self._saver.save(progress.total, progress.epoch, contents, progress.earlier_phases)
         self._saved_at, self._saved_total = time.monotonic(), progress.total
 
@@ -223,5 +205,5 @@ class Trainer:
             log.info("Stopped by %s. Step %d is saved; run the same command to resume.", name, step)
         else:
             log.warning("Stopped by %s at step %d. Without model_dir nothing is saved.", name, step)
-        servers.exit_code = Preempted.exit_code if number == signal.SIGTERM else 1
+        servers.dismiss_with(Preempted.exit_code if number == signal.SIGTERM else 1)
         raise (Preempted() if number == signal.SIGTERM else KeyboardInterrupt()) from None

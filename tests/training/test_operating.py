@@ -10,7 +10,9 @@ cases = cases_fixture("operating")
 
 @on(["workers2"], "differing_tasks")
 def test_a_setting_that_differs_is_named_with_each_value(cases, setting, case):
-    for errors in cases(setting, case):
+    results = cases(setting, case)
+    assert [len(errors) for errors in results] == [11, 11]
+    for errors in results:
         for expected, error in errors.items():
             assert expected in error
 
@@ -23,6 +25,7 @@ def test_memory_does_not_grow_with_what_tasks_have_sent(cases, setting, case):
 @on(["off"], "one_bad_batch", core=["off"])
 def test_a_diverged_state_displaces_no_checkpoint(cases, setting, case):
     (runs,) = cases(setting, case)
+    assert runs["clean"]["weights"].size
     for name in ("bad", "bad again"):
         assert runs[name]["files"] == ["ckpt-000000003-00001", "ckpt-000000006-00002"]
         assert "NaN or infinite between steps 6 and" in runs[name]["log"]

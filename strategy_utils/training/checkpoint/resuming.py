@@ -5,7 +5,6 @@ import json
 import os
 import random
 import weakref
-from typing import Any
 
 import numpy as np
 
@@ -15,24 +14,33 @@ from strategy_utils._compat.types import Model
 from strategy_utils.errors import CheckpointError
 from strategy_utils.logs import log
 from strategy_utils.training.checkpoint.files import Checkpoints
-from strategy_utils.training.checkpoint.state import Progress, Saved, describe
+from strategy_utils.training.checkpoint.model_state import ModelState, describe
+from strategy_utils.training.checkpoint.progress import Progress
+from strategy_utils.training.checkpoint.saved import Saved
 from strategy_utils.training.data.arguments import DataArguments, are_same_labels
+from strategy_utils.training.data.cursor import Place
 from strategy_utils.training.data.sources import Source
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.runners.base import Runner
 from strategy_utils.training.step import Step
 
 # For each model, the folder in which its last `fit` in this process came to an end.
-ended_in: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_ended_in: "weakref.WeakKeyDictionary[Model, str]" = weakref.WeakKeyDictionary()
+
+
+def note_end(model: Model, store: Checkpoints) -> None:
+    """A `fit` has ended, so the model holds the state that is in `store`."""
+    _ended_in[model] = store.folder
 
 
 class Start:
-    """Every task makes each call.
+    """A decision, which `Trainer` carries out. Every task makes each call.
 
     Attributes:
         saved: The checkpoint to go on from, if any.
         is_new_phase: `initial_epoch` follows a finished `fit`, and the model is trained anew from
             there: with its optimizer as it is now, and with fresh callbacks.
+        progress, place: Where training and the data begin.
     """
 
     def __init__(
@@ -49,14 +57,18 @@ class Start:
         labels = self._job.communicator.all_gather_object("starting", labels)[0]
         rate = optimizer_compat.learning_rate(self._model.optimizer)
         stored, first = self._stored, options.initial_epoch
-        self._fresh = Progress(first, total=stored.total, seed=stored.seed, order=self._order)
-        self._fresh.phase, self._fresh.compiled_rate = first, rate
+        self._fresh = Progress(
+            first, total=stored.total, order=self._order, phase=first, compiled_rate=rate
+        )
         self._now = {"epochs": options.epochs, "labels": labels}
-        self._holds_state = bool(store and ended_in.get(self._model) == store.folder)
+        self._holds_state = bool(store and _ended_in.get(self._model) == store.folder)
         follows = first > stored.phase and stored.why_finished(stored.epochs or first)
         is_changed = self.saved and (self._holds_state or self._is_recompiled(runner.step))
         self.is_new_phase = bool(follows and is_changed)
-        self.progress = dataclasses.replace(self._starting_point(source), **self._now)
+        progress, self.place = self._starting_point(source)
+        self.progress = dataclasses.replace(progress, **self._now)
+        if progress.why_finished(options.epochs):
+            self.place = Place(self.place.seed, pauses=self.place.pauses)
 
     def _find(self, store: Checkpoints) -> tuple[Saved | None, Progress]:
         """The newest checkpoint, unless this call is a phase that has since been followed."""
@@ -64,14 +76,14 @@ class Start:
         if not path:
             return None, Progress()
         newest = Saved(path, self._job)
-        progress = Progress(**newest.get("progress"))
+        progress = newest.progress()
         if progress.phase > self._options.initial_epoch:
             kept = self._job.communicator.on_chief("looking for a checkpoint", store.paths)
             for path in (
                 each for each in kept if os.path.basename(each) in progress.earlier_phases
             ):
                 earlier = Saved(path, self._job)
-                then = Progress(**earlier.get("progress"))
+                then = earlier.progress()
                 if then.phase == self._options.initial_epoch and then.why_finished(
                     self._options.epochs
                 ):
@@ -87,33 +99,37 @@ class Start:
             or (self._model.built and then["trainable weights"] != now["trainable weights"])
         )
 
-    def _starting_point(self, source: Source) -> Progress:
+    def _starting_point(self, source: Source) -> tuple[Progress, Place]:
         stored, options = self._stored, self._options
         if not self.saved:
             seed = self._job.communicator.all_gather_object("choosing a seed", _seed(self._model))
-            return dataclasses.replace(self._fresh, seed=seed[0])
+            return self._fresh, Place(seed[0])
+        place = self.saved.place()
         if self.is_new_phase:
             # Arrays are shuffled by the number of the pass, which therefore goes on counting.
-            passes = [0] * len(stored.passes) if source.batch_size else []
+            passes = [0] * len(place.passes) if source.batch_size else []
             pinned = [*stored.earlier_phases, os.path.basename(self.saved.path)]
-            return dataclasses.replace(self._fresh, passes=passes, earlier_phases=pinned)
+            return dataclasses.replace(self._fresh, earlier_phases=pinned), Place(
+                place.seed, passes
+            )
         if stored.epoch < options.initial_epoch:
             kept = {
                 name: getattr(stored, name) for name in ("phase", "earlier_phases", "compiled_rate")
             }
-            return dataclasses.replace(self._fresh, **kept)
+            return dataclasses.replace(self._fresh, **kept), Place(place.seed)
         self._check_labels()
         progress = dataclasses.replace(stored, order=self._order)
         if not self._is_same_order:
-            if progress.position:
+            if place.position:
                 log.warning(
                     "The data is not in the order that it had (another batch size, worker count, "
                     "file or unseeded shuffle), so epoch %d reads it from the start.",
                     progress.epoch + 1,
                 )
-                progress.step = progress.step if options.steps_per_epoch else 0
-            progress.passes, progress.position = [0] * len(progress.passes), 0
-        return progress
+                if not options.steps_per_epoch:
+                    progress = dataclasses.replace(progress, step=0)
+            place = Place(place.seed, [0] * len(place.passes), pauses=place.pauses)
+        return progress, place
 
     def _check_labels(self) -> None:
         assert self.saved
@@ -128,36 +144,50 @@ class Start:
             )
         log.info("The labels are not those that %s was trained on.", self.saved.path)
 
-    def settle(self, step: Step, batch_size: int | None) -> None:
+    def settle(self, state: ModelState, batch_size: int | None) -> None:
         """Once the model is built: checks it against the checkpoint."""
         saved = self.saved
         sizes = {"batch size": batch_size, "steps_per_epoch": self._options.steps_per_epoch}
-        self.progress.sizes = sizes
+        self.progress = dataclasses.replace(self.progress, sizes=sizes)
         if saved:
-            saved.check(step, "layers", "weights")
+            state.check(saved, "layers", "weights")
         if not saved or self.is_new_phase:
             return
         hint = " To begin another phase after it has finished, pass initial_epoch."
-        saved.check(step, "trainable weights", "optimizer", "optimizer variables", hint=hint)
+        state.check(saved, "trainable weights", "optimizer", "optimizer variables", hint=hint)
         for name, then in (self._stored.sizes or {}).items():
             if then != sizes[name] and (name != "batch size" or (then and sizes[name])):
                 log.warning(
                     "Resuming with another %s: it was %s, and is %s.", name, then, sizes[name]
                 )
 
-    def data_state(self) -> Any:
-        """What the cursor saved, if it still applies."""
-        stored, progress = self._stored, self.progress
-        is_there = (progress.passes, progress.position) == (stored.passes, stored.position)
-        is_there = is_there and self._is_same_order and not self.is_new_phase
-        state = self.saved.get("data") if self.saved and is_there else None
-        return state if state and len(state) == self._job.context.size else None
+    def announce(self) -> None:
+        """Says what the call does, unless it simply trains from the beginning."""
+        progress, finished = self.progress, self.progress.why_finished(self._options.epochs)
+        if finished and self.saved and not self.is_new_phase:
+            log.warning(
+                "Nothing is trained. Training in %s is finished: %s. The model is the one saved "
+                "there. Give more epochs to go on, or another model_dir for another run.",
+                self._options.model_dir,
+                finished,
+            )
+        elif finished:
+            log.warning("Nothing is trained: initial_epoch is not below epochs.")
+        elif self.is_new_phase:
+            epoch = progress.epoch + 1
+            log.info("A new phase begins with epoch %d, as the model is now compiled.", epoch)
+        elif self.saved:
+            where = (self.saved.path, progress.epoch + 1, progress.total)
+            log.info("Resuming from %s: epoch %d, step %d.", *where)
 
-    def restore_model(self, step: Step) -> None:
-        if self.saved and not self.is_new_phase:
-            self.saved.restore(step, "weights", "optimizer", "others")
-        elif self.saved and not self._holds_state:
-            self.saved.restore(step, "weights")
+    def groups_to_restore(self) -> list[str]:
+        """Of `ModelState`, if there is a checkpoint."""
+        if self.is_new_phase:
+            return [] if self._holds_state else ["weights"]
+        groups = ["weights", "optimizer", "others"]
+        if self.progress.is_within_steps:
+            groups.append("metrics")
+        return groups
 
 
 def _seed(model: Model) -> int:

@@ -1,5 +1,6 @@
 """A position in a `Source`."""
 
+import dataclasses
 import functools
 import itertools
 import warnings
@@ -17,12 +18,30 @@ from strategy_utils.training.data.digests import different_data
 from strategy_utils.training.data.sources import Source
 
 
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A cursor's state. The default is the beginning.
+
+    Attributes:
+        seed: That of a source that shuffles itself.
+        passes: The steps that each finished pass had.
+        position: The steps taken in the current pass.
+        pauses: How many epochs have ended within a pass.
+        iterators: For each task, what lets it go on from there without reading again, if anything.
+    """
+
+    seed: int = 0
+    passes: Sequence[int] = ()
+    position: int = 0
+    pauses: int = 0
+    iterators: Sequence[Any] | None = None
+
+
 class Cursor:
     """Reads a source pass by pass, `width` batches a step.
 
     Attributes:
-        passes: The steps that each finished pass had.
-        position: The steps taken in the current pass.
+        passes, position, pauses: As in `Place`.
         samples: The batches of one step, as far as this task has them.
         shapes: Those of the parts of some task's first sample.
     """
@@ -30,25 +49,31 @@ class Cursor:
     def __init__(self, source: Source, width: int = 1) -> None:
         self.source, self.width = source, width if source.per_replica else 1
         self.passes: list[int] = []
-        self.position = 0
+        self.position = self.pauses = 0
         self.samples: list[batches.Batch] = []
         self.spec: Spec = None
         self.shapes: list[list[int | None]] = []
         self._iterator: DataIterator = None
         self._first_step: Any = None
 
-    def start(
-        self, job: Job, passes: Sequence[int] = (), position: int = 0, state: Any = None
-    ) -> None:
-        """Goes to a place. Refuses data that is empty, or not the same on every task.
+    def start(self, job: Job) -> None:
+        """Goes to the beginning."""
+        self.set_state(job, Place())
 
-        `state` is what `get_state` gave there, if anything.
+    def set_state(self, job: Job, place: Place, is_saved: bool = False) -> None:
+        """Takes a new cursor to a place. Refuses data that is empty, or not the same on every task.
+
+        `is_saved`: whether `get_state` will be called.
         """
-        self.seek(passes, position, state[job.context.rank] if state else None)
+        self.source.prepare(place.seed, is_saved)
+        for _ in range(place.pauses):
+            self.pause()
+        iterator = place.iterators[job.context.rank] if place.iterators else None
+        self.seek(place.passes, place.position, iterator)
         shapes = [list(part.shape) for part in batches.leaves(self.samples[:1])]
         everyones = job.communicator.all_gather_object("reading data", [self.source.length, shapes])
         lengths, held = zip(*everyones, strict=True)
-        if not any(held) and not passes and not position:
+        if not any(held) and not place.passes and not place.position:
             raise UsageError(
                 "The data is empty: it gave no batch. Check its files, filters and drop_remainder."
             )
@@ -84,7 +109,12 @@ class Cursor:
             )
         self.position = position
 
-    def get_state(self, job: Job) -> Any:
+    def get_state(self, job: Job) -> Place:
+        """Every task calls it."""
+        iterators = self._iterator_states(job)
+        return Place(self.source.seed, list(self.passes), self.position, self.pauses, iterators)
+
+    def _iterator_states(self, job: Job) -> list[Any]:
         """Each task's iterator, if the source can go on from that without reading again."""
         own = []
         if self.source.can_save() and self._first_step is None:
@@ -116,6 +146,15 @@ class Cursor:
     def left(self) -> int | None:
         """Steps to the end of the pass, if known."""
         return None if self.source.length is None else self.source.length - self.position
+
+    def advance(self, steps: int) -> None:
+        """Counts steps that have been taken from the iterator."""
+        self.position += steps
+
+    def pause(self) -> None:
+        """An epoch has ended within the pass."""
+        self.source.pause()
+        self.pauses += 1
 
     def end_pass(self) -> None:
         if self._iterator is not None and self.left == 0:

@@ -30,6 +30,10 @@ class Source:
     batch_size: int | None = None
     seed = 0
 
+    def prepare(self, seed: int, is_saved: bool) -> None:
+        """Called before the first pass."""
+        self.seed, self.is_saved = seed, is_saved
+
     def open(self, index: int, skip: int) -> tf.data.Dataset:
         """Pass number `index`, without its first `skip` batches."""
         raise NotImplementedError

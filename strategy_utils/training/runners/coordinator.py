@@ -111,8 +111,7 @@ class CoordinatorRunner:
             while size:
                 result = self._steps_of(share, size)
                 with lock:
-                    share.position += result.steps
-                    share.has_ended = result.steps < size
+                    share.advance(result.steps, has_ended=result.steps < size)
                     unclaimed += size - result.steps
                     total.steps += result.steps
                     total.examples += result.examples

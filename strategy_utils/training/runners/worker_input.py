@@ -70,6 +70,9 @@ class WorkerInput:
         """Endless data begins again: going on would read every earlier epoch."""
         self._passes, self.position = passes, 0 if datasets.never_ends(self._dataset) else position
 
+    def advance(self, steps: int, has_ended: bool) -> None:
+        self.position, self.has_ended = self.position + steps, has_ended
+
     def move_to_chief(self) -> None:
         """For the rest of the pass. Nothing says which examples were used, so it begins again."""
         self.device = self._remote = None
@@ -106,7 +109,7 @@ class WorkerCursor(Cursor):
                 blocked[0].obstacle,
             )
 
-    def get_state(self, job: Job) -> Any:
+    def _iterator_states(self, job: Job) -> list[Any]:
         return [[share.position for share in self.shares]]
 
     def bounded(self, steps: int) -> int:

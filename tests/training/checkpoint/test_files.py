@@ -13,7 +13,7 @@ from strategy_utils import CheckpointError
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training.checkpoint import files, format2, saver
-from strategy_utils.training.checkpoint.state import Saved
+from strategy_utils.training.checkpoint.saved import Saved
 
 pytestmark = pytest.mark.stack
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training.data import arrays, datasets
-from strategy_utils.training.data.cursor import Cursor
+from strategy_utils.training.data.cursor import Cursor, Place
 
 pytestmark = pytest.mark.stack
 
@@ -27,10 +27,9 @@ SOURCES = {
 }
 
 
-def started(name, is_saved, *place):
+def started(name, is_saved, place=None):
     cursor = Cursor(SOURCES[name]())
-    cursor.source.is_saved = is_saved
-    cursor.start(job_of(None), *place)
+    cursor.set_state(job_of(None), place or Place(), is_saved)
     return cursor
 
 
@@ -40,7 +39,7 @@ def read(cursor, steps):
     for _ in range(steps):
         assert cursor.bounded(1) == 1
         found.append(next(cursor.next_iterator()).numpy().tolist())
-        cursor.position += 1
+        cursor.advance(1)
         if cursor.position == 4:
             cursor.end_pass()
     return found
@@ -56,25 +55,24 @@ def test_going_on_from_any_place_reads_what_would_have_followed(name, is_saved):
         cursor = started(name, is_saved)
         for steps in (stop, 2):
             read(cursor, steps)
-            place = cursor.passes, cursor.position, cursor.get_state(job_of(None))
-            cursor = started(name, is_saved, *place)
+            cursor = started(name, is_saved, cursor.get_state(job_of(None)))
         assert read(cursor, 14 - stop) == whole[stop + 2 :]
 
 
 @pytest.mark.parametrize("name", ["dataset", "unknown length"])
 def test_a_place_without_a_saved_iterator_is_found_and_can_then_be_saved(name):
     whole = read(started(name, False), 8)
-    cursor = started(name, True, [], 2)  # Far enough for the iterator to begin with a `skip`.
+    cursor = started(name, True, Place(position=2))  # The iterator then begins with a `skip`.
     assert read(cursor, 1) == whole[2:3]
-    state = cursor.get_state(job_of(None))
-    assert read(started(name, True, [], 3, state), 5) == whole[3:]
+    place = cursor.get_state(job_of(None))
+    assert read(started(name, True, place), 5) == whole[3:]
     # Reading the pass again would give those batches too, but not from a wrong position.
-    assert read(started(name, True, [], 1, state), 1) == whole[3:4]
+    assert read(started(name, True, Place(position=1, iterators=place.iterators)), 1) == whole[3:4]
 
 
 def test_a_place_after_the_last_batch_of_a_pass_still_has_a_sample():
     last = read(started("unknown length", False), 4)[-1]
-    cursor = started("unknown length", False, [], 4)
+    cursor = started("unknown length", False, Place(position=4))
     assert cursor.samples[0].numpy().tolist() == last
     assert list(cursor.next_iterator()) == []
 
