@@ -19,6 +19,10 @@ EXTRAS_newest := current
 VENV_newest := --python 3.14
 EXTRAS_ray := current,test
 WITH_ray := "ray[train]"
+# keras-hub 0.32 does not import on Keras 3.16, and its byte-pair tokenizer fails with tokenizers 1.
+EXTRAS_hub := test
+WITH_hub := keras==3.15.1 keras-hub==0.32.0 tensorflow-text grain "tokenizers<1"
+VENV_hub := --python 3.11
 
 .PHONY: demo test lint stacks bench
 .PRECIOUS: .venv/%/installed

@@ -55,6 +55,8 @@ def measured(folder, stack, module, *flags, launch=()):
             f".venv/{stack}/bin/python",
             *command,
         ]
+    else:  # Stock Keras is timed too, so `model.fit` must stay its own.
+        command.append("--strategy=off")
     python(stack, *command)
     return json.loads((folder / "loops.json").read_text())
 

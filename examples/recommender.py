@@ -36,8 +36,7 @@ def build_model(users: int, items: int, mean: float) -> keras.Model:
 
 
 def main(_: list[str]) -> None:
-    # With no strategy, model.fit would be stock Keras's, which cannot train these tables.
-    strategy = su.get_strategy_from_flags() or su.get_strategy("one_device")
+    strategy = su.get_strategy_from_flags()  # Before any TensorFlow op.
     keras.utils.set_random_seed(0)
     random = np.random.default_rng(0)
     pairs, ratings = read_ratings(random)

@@ -18,6 +18,7 @@ from strategy_utils.api.functions import evaluate, fit, predict
 from strategy_utils.embedding.layer import ShardedEmbedding
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import job_of
+from strategy_utils.runtime.one_machine import default_strategy
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.strategies import strategy_scope
 
@@ -56,7 +57,7 @@ def run(strategy: tf.distribute.Strategy | None, timeout: float) -> bool:
     speed = _all_reduce_speed(strategy)
     faulthandler.cancel_dump_traceback_later()
     if job.context.is_chief:
-        name = type(strategy).__name__ if strategy else "No strategy"
+        name = "No strategy" if strategy in (None, default_strategy()) else type(strategy).__name__
         devices = sorted({d.device_type for d in tf.config.list_logical_devices()})
         print(f"{name}, {distribute.replica_count(strategy)} replica(s), {' and '.join(devices)}")
         Console().print(table)

@@ -1,12 +1,12 @@
 """From a name to a `tf.distribute.Strategy`."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._patches import model_dispatch
+from strategy_utils._patches import model_dispatch, variable_creation
 from strategy_utils.api import model_methods
 from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.cluster.spec import Cluster
@@ -19,11 +19,13 @@ from strategy_utils.runtime.names import ONE_MACHINE, alone_in_cluster, short_na
 from strategy_utils.runtime.one_machine import DeviceOptions
 from strategy_utils.runtime.tpu import connect as connect_tpu
 
+Partitioner = Any  # One of `tf.distribute.experimental.partitioners`, or None.
+
 
 def get_strategy(
     strategy: str | None,
     cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None,
-    variable_partitioner: Any = parameter_server.DEFAULT_PARTITIONER,
+    variable_partitioner: Partitioner = parameter_server.DEFAULT_PARTITIONER,
     tpu: str | None = "",
     *,
     num_gpus: int | None = None,
@@ -36,6 +38,7 @@ def get_strategy(
 ) -> tf.distribute.Strategy | None:
     """Returns the named strategy, or None for `None` and "off". Call it before any TensorFlow op.
 
+    On one device "auto" gives TensorFlow's default strategy, which distributes nothing.
     Under parameter server, a worker or ps task serves inside this call and exits with the job.
 
     Args:
@@ -100,24 +103,33 @@ class NullContextManager:
 
 
 class _Scope:
+    """Like TensorFlow's own, it may be entered again."""
+
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._strategy, self._scope = strategy, strategy.scope()
+        self._strategy = strategy
+        self._entries: list[ExitStack] = []
 
     def __enter__(self) -> tf.distribute.Strategy:
-        model_dispatch.install(model_methods.call)
-        entered = self._scope.__enter__()
-        model_dispatch.open_scopes.append(self._strategy)
-        return entered
+        strategy = self._strategy
+        is_keras_3 = model_dispatch.install(model_methods.call)
+        with ExitStack() as stack:
+            if strategy is not one_machine.default_strategy():
+                if is_keras_3:
+                    variable_creation.allow_plain_use(strategy)
+                stack.enter_context(strategy.scope())
+            stack.enter_context(model_dispatch.noting_models(strategy))
+            self._entries.append(stack.pop_all())
+        return strategy
 
     def __exit__(self, *exception: Any) -> None:
-        model_dispatch.open_scopes.remove(self._strategy)
-        self._scope.__exit__(*exception)
+        self._entries.pop().__exit__(*exception)
 
 
 def strategy_scope(strategy: tf.distribute.Strategy | None) -> AbstractContextManager[Any]:
     """`strategy.scope()`, or a `NullContextManager` for None.
 
-    `fit`, `evaluate` and `predict` of a Keras 3 model that is made in it are this package's.
+    A Keras 3 model that is made in it gets this package's `fit`, `evaluate`, `predict` and their
+    `*_on_batch` forms. Only building the model needs the scope.
 
     Args:
       strategy: What `get_strategy` returned, or a strategy that you have made.
@@ -135,8 +147,8 @@ def _create(
     strategy: str | None,
     name: str,
     options: DeviceOptions,
-    cluster_resolver: Any,
-    variable_partitioner: Any,
+    cluster_resolver: joining.Resolver | None,
+    variable_partitioner: Partitioner,
     tpu: str | None,
     worker_hosts: str | Sequence[str] | None,
     task_index: int | None,
@@ -158,7 +170,8 @@ def _create(
         log.info("%s", cluster.describe())
         if not cluster.peers:
             joining.answer_probes(cluster)
-    if name == "auto":
+    is_automatic = name == "auto"
+    if is_automatic:
         name = _choose(cluster, options)
 
     options.check(name)
@@ -175,10 +188,14 @@ def _create(
         )
     chosen = one_machine.create(name, options)
     note_choice(chosen)
+    if chosen is None and is_automatic:
+        return one_machine.default_strategy()
     return chosen
 
 
-def _beside_one_machine(name: str, worker_hosts: Any, task_index: int | None) -> Cluster | None:
+def _beside_one_machine(
+    name: str, worker_hosts: str | Sequence[str] | None, task_index: int | None
+) -> Cluster | None:
     """The cluster, where this task is its only trainer or its evaluator.
 
     Several trainers get only a warning, because TF-Ranking allows them. The flags refuse them.

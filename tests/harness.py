@@ -29,6 +29,7 @@ needs_tf_ranking = pytest.mark.skipif(not HAS_TF_RANKING, reason="needs the rank
 # Name: flags for launch, flags for the script.
 SETTINGS = {
     "off": ([], ["--strategy=off"]),
+    "auto": ([], []),
     "one_device": ([], ["--strategy=one_device"]),
     "mirrored2": ([], ["--strategy=mirrored", "--num_cpu_devices=2"]),
     "mirrored3": ([], ["--strategy=MirroredStrategy", "--num_cpu_devices=3"]),
@@ -157,7 +158,8 @@ def tf_config(cluster, role, index):
 class Cases:
     """Many cases in one cluster, started once for each setting. See programs/cases.py."""
 
-    def __init__(self, module, folder, names):
+    def __init__(self, module, folder, names, env=None):
+        self._env = env
         self._module, self._folder, self._names, self._outputs = module, folder, names, {}
 
     def __call__(self, setting, name):
@@ -172,7 +174,7 @@ class Cases:
                 else under(setting, command)
             )
             self._outputs[setting] = "The cluster did not finish; see its first test."
-            self._outputs[setting] = run(command, seconds=540)
+            self._outputs[setting] = run(command, seconds=540, env=self._env)
         results = [pickle.loads(p.read_bytes()) for p in sorted(folder.glob(f"{name}.*.pickle"))]
         assert results, self._outputs[setting][-4000:]
         for failure, _ in results:
@@ -180,7 +182,7 @@ class Cases:
         return [value for _, value in results]
 
 
-def cases_fixture(module, references=()):
+def cases_fixture(module, references=(), env=None):
     """A fixture that runs, for each setting, the cases that the selected tests name.
 
     Those among `references` also run under stock Keras.
@@ -201,7 +203,7 @@ def cases_fixture(module, references=()):
                 chosen = (p["case"] for p in wanted if p.get("setting") == setting)
             return list(dict.fromkeys(chosen))
 
-        return Cases(module, tmp_path_factory.mktemp("cases"), names)
+        return Cases(module, tmp_path_factory.mktemp("cases"), names, env)
 
     return cases
 

@@ -72,7 +72,7 @@ def test_the_recipes_run_as_written(setting, tmp_path):
     blocks = re.findall("^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     script = "".join(blocks).replace('"auto"', '"mirrored", num_cpu_devices=2')
     output = run([sys.executable, "-c", script], cwd=tmp_path)
-    for recipe in ("best", "folds", "fine-tuned"):
+    for recipe in ("best", "folds", "fine-tuned", "tape"):
         assert float(output.split(f"{recipe} loss: ")[1].split()[0]) < 1, output  # Untrained, 8.
 
 

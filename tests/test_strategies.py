@@ -31,7 +31,7 @@ def started():
     [
         (None, type(None)),
         ("OFF", type(None)),
-        ("auto", type(None)),
+        ("auto", type(tf.distribute.get_strategy())),
         ("one_device", tf.distribute.OneDeviceStrategy),
         (su.MIRRORED_STRATEGY, tf.distribute.MirroredStrategy),
         ("Mirrored", tf.distribute.MirroredStrategy),
@@ -55,6 +55,7 @@ def test_late_and_repeated_calls_give_real_strategies(name, kind):
         ("mirrored", {"num_gpus": 64}, "--num_gpus=64, but TensorFlow sees .*doctor"),
         ("auto", {"num_gpus": 64}, "--num_gpus=64, but"),
         ("mirrored", {"num_cpu_devices": 50}, "too late"),
+        ("mirrored", {"num_cpu_devices": 100_000}, "more than the limit of 256"),
         ("one_device", {"num_cpu_devices": 2}, "does not apply"),
         ("mirrored", {"all_reduce_alg": "nccl", "num_cpu_devices": 1}, "needs GPUs"),
         ("mirrored", {"all_reduce_alg": "ring"}, "Unknown --all_reduce_alg"),
@@ -82,7 +83,8 @@ def test_flags_and_their_alias():
     strategy = su.get_strategy_from_flags(parsed("--distribution_strategy=one_device"))
     assert isinstance(strategy, tf.distribute.OneDeviceStrategy)
     with mock.patch.object(tf.debugging, "set_log_device_placement") as placement:
-        assert su.get_strategy_from_flags(parsed("--log_device_placement")) is None
+        strategy = su.get_strategy_from_flags(parsed("--log_device_placement"))
+    assert strategy is tf.distribute.get_strategy()
     placement.assert_called_once_with(True)
 
 

@@ -188,11 +188,6 @@ def configured_limit(model: Model, name: str) -> int | None:
     return getattr(keras_of(model).config, name, lambda: None)()
 
 
-def unknown_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Those of `evaluate`'s further keywords that Keras's own `fit` does not pass."""
-    return {name: value for name, value in keywords.items() if name != "_use_cached_eval_dataset"}
-
-
 def all_variables(model: Model) -> list[Any]:
     """Its weights and its metrics' state."""
     return model_variables(model) + metric_variables(model)

@@ -18,8 +18,8 @@ def held_by(model: Model, nested: bool = True) -> list[Any]:
     holders = layers(model) if nested else [model]
     held = [getattr(model, "optimizer", None), *(v for x in holders for v in own_attributes(x))]
     found = {id(item): item for item in held if hasattr(type(item), "apply_gradients")}
-    inner = {id(getattr(item, "inner_optimizer", None)) for item in found.values()}
-    return [item for key, item in found.items() if key not in inner]
+    wrapped = {id(part) for item in found.values() for part in parts(item)[1:]}
+    return [item for key, item in found.items() if key not in wrapped]
 
 
 def in_use(model: Model) -> list[Any]:
@@ -39,6 +39,22 @@ def is_built(optimizer: Optimizer) -> bool:
 def inner(optimizer: Optimizer) -> Any:
     """The optimizer inside a loss-scaling one."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def parts(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, then those to which it hands its work, at any depth."""
+    return [optimizer, *(part for each in _wrapped_by(optimizer) for part in parts(each))]
+
+
+def cores(optimizer: Optimizer) -> list[Optimizer]:
+    """Those of its parts that update variables themselves."""
+    return [part for part in parts(optimizer) if not _wrapped_by(part)]
+
+
+def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    if inner(optimizer) is not optimizer:
+        return [inner(optimizer)]
+    return list(vars(optimizer).get("_inner_optimizers", ()))  # Of a `MultiOptimizer`.
 
 
 def variables_of(optimizer: Optimizer) -> list[Variable]:
@@ -64,14 +80,15 @@ def loss_scaling_method(optimizer: Optimizer) -> str | None:
 
 
 def accumulates(optimizer: Optimizer) -> bool:
-    return bool(getattr(inner(optimizer), "gradient_accumulation_steps", None))
+    return any(getattr(core, "gradient_accumulation_steps", None) for core in cores(optimizer))
 
 
 def finalize_optimizer(model: Model) -> None:
     """Moves an optimizer's moving average into the weights, as the end of `Model.fit` does."""
-    if getattr(inner(model.optimizer), "use_ema", False):
+    optimizer = model.optimizer
+    if hasattr(optimizer, "finalize_variable_values") and is_built(optimizer):
         with (strategy_of(model) or tf.distribute.get_strategy()).scope():
-            model.optimizer.finalize_variable_values(model.trainable_weights)
+            optimizer.finalize_variable_values(model.trainable_weights)
 
 
 def _rate_of(core: Optimizer) -> Any:
@@ -87,26 +104,43 @@ def is_from_keras_3(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "apply")
 
 
-def slots_of(optimizer: Optimizer, table: Variable) -> dict[str, Any]:
+def index_of(optimizer: Optimizer, variable: Variable) -> int | None:
+    """The variable's place in the optimizer's lists of slots, if it was built for it."""
+    name = "_trainable_variables_indices" if is_from_keras_3(optimizer) else "_index_dict"
+    return vars(optimizer).get(name, {}).get(private(optimizer, "_var_key")(variable))
+
+
+def _slot_lists(optimizer: Optimizer) -> dict[str, list[Variable]]:
+    found = vars(optimizer).items()
+    return {name: v for name, v in found if isinstance(v, list) and name not in _REGISTERS}
+
+
+def slots_of(optimizer: Optimizer, table: Variable) -> dict[str, Variable]:
     """The optimizer's variables with a row for each of the table's, by their list's name."""
-    indices = private(
-        optimizer, "_trainable_variables_indices" if is_from_keras_3(optimizer) else "_index_dict"
-    )
-    index = indices[private(optimizer, "_var_key")(table)]
-    lists = {
-        n: v for n, v in vars(optimizer).items() if isinstance(v, list) and n not in _REGISTERS
-    }
-    found = {name: values[index] for name, values in lists.items() if len(values) > index}
+    index = index_of(optimizer, table)
+    if index is None:
+        return {}
+    found = {name: v[index] for name, v in _slot_lists(optimizer).items() if len(v) > index}
+    if any(kind.__name__ == "Adafactor" for kind in type(optimizer).__mro__):
+        del found["_c"]  # It has a value for each column, and the table may be square.
     return {
         n: v for n, v in found.items() if hasattr(v, "assign") and v.shape[:1] == table.shape[:1]
     }
+
+
+def unlisted_variables(optimizer: Optimizer) -> list[Variable]:
+    """Those that `slots_of` cannot find, as in a dictionary."""
+    listed = {id(v) for values in _slot_lists(optimizer).values() for v in values}
+    return [v for v in optimizer.variables if id(v) not in listed]
 
 
 def require_row_updates(optimizer: Optimizer) -> None:
     """Refuses an optimizer that cannot leave the other rows alone."""
     options = ("use_ema", "gradient_accumulation_steps")
     causes = [name for name in options if getattr(optimizer, name, None)]
-    if causes := causes + ["A legacy optimizer"] * (not hasattr(optimizer, "update_step")):
+    if not hasattr(optimizer, "update_step"):
+        causes.append("A legacy optimizer")
+    if causes:
         raise UsageError(
             f"{causes[0]} would touch every row of a ShardedEmbedding in every step. Do without "
             "it, or use keras.layers.Embedding."

@@ -1,47 +1,92 @@
-"""The one hook on a class: Keras 3's `fit`, `evaluate` and `predict`, for the models made in
-`strategy_scope`. Every other model gets Keras's own, and no model holds anything of ours."""
+"""The one hook on a class: the methods with which Keras 3 trains, evaluates and predicts, for the
+models made in `strategy_scope`. Every other model gets Keras's own."""
 
+import contextlib
 import functools
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from strategy_utils._compat.versions import moved, private
+import tensorflow as tf
 
-METHODS = ("fit", "evaluate", "predict")
+from strategy_utils._compat.keras import strategy_of
+from strategy_utils._compat.types import Model, Strategy
+from strategy_utils._compat.versions import moved
+from strategy_utils._patches import adoption
+from strategy_utils._patches.attributes import replace
 
-open_scopes: list[Any] = []  # The strategies whose `strategy_scope` has been entered, and not left.
-_ours: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Each method, and the step that it runs.
+MODES = {
+    "fit": "train",
+    "evaluate": "test",
+    "predict": "predict",
+    "train_on_batch": "train",
+    "test_on_batch": "test",
+    "predict_on_batch": "predict",
+}
+
+
+class _OpenScopes(threading.local):
+    strategies: tuple[Strategy, ...] = ()
+
+
+_open = _OpenScopes()
+_strategies: "weakref.WeakSet[Strategy]" = weakref.WeakSet()
+_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def noting_models(strategy: Strategy) -> Iterator[None]:
+    """The models that this thread makes in the block, under this strategy, are ours."""
+    _strategies.add(strategy)
+    before, _open.strategies = _open.strategies, (*_open.strategies, strategy)
+    try:
+        yield
+    finally:
+        _open.strategies = before
+
+
+def follow_weights(model: Model) -> None:
+    """Before training: a model that was put together outside the scope, from layers that were
+    built in it, is taken as made there. Otherwise each worker would train its copy alone."""
+    if strategy_of(model) is None and (found := adoption.strategy_of_weights(model)) in _strategies:
+        replace(model, _distribute_strategy=found)
+        _models.add(model)
 
 
 @functools.cache
-def install(route: Callable[..., Any]) -> None:
-    """From now on such a model's methods are `route(name, stock, model, *args, **kwargs)`."""
+def install(route: Callable[..., Any]) -> bool:
+    """From now on such a model's methods are `route(name, stock, model, *args, **kwargs)`.
+
+    Returns whether this is Keras 3 on TensorFlow. If it is not, nothing changes.
+    """
     import keras
 
     if not hasattr(keras, "ops") or keras.backend.backend() != "tensorflow":
-        return
-    owners = [
-        cls for cls in keras.Model.__mro__ if {"make_train_function", *METHODS} <= {*vars(cls)}
-    ]
+        return False
+    owners = [cls for cls in keras.Model.__mro__ if {"make_train_function", *MODES} <= {*vars(cls)}]
     if not owners:
         raise moved("Keras's trainer class")
     trainer, initialise = owners[0], owners[0].__init__
 
     @functools.wraps(initialise)
-    def note_scope(self: Any, *args: Any, **kwargs: Any) -> None:
+    def note_scope(self: Model, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        if any(private(self, "_distribute_strategy") is each for each in open_scopes):
-            _ours.add(self)
+        if tf.distribute.get_strategy() in _open.strategies:
+            _models.add(self)
 
     def dispatching(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(route, name, stock) if self in _ours else stock
+        def method(self: Model, *args: Any, **kwargs: Any) -> Any:
+            if MODES[name] == "train" and isinstance(self, keras.Model):
+                follow_weights(self)
+            run = functools.partial(route, name, stock) if self in _models else stock
             return run(self, *args, **kwargs)
 
         return method
 
     trainer.__init__ = note_scope
-    for name in METHODS:
+    for name in MODES:
         setattr(trainer, name, dispatching(name, vars(trainer)[name]))
+    return True

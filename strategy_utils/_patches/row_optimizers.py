@@ -12,60 +12,88 @@ import tensorflow as tf
 
 from strategy_utils._compat.optimizers import is_from_keras_3, slots_of
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Optimizer, Variable
-from strategy_utils._compat.versions import private
+from strategy_utils._compat.types import Gradient, Optimizer, Variable
+from strategy_utils._compat.versions import private, raise_if_moved
 from strategy_utils._patches.attributes import patched
+from strategy_utils.errors import UsageError
 
 
 class Rows:
     """Some rows of a variable, which an optimizer's `update_step` takes for the variable."""
 
-    def __init__(self, variable: Variable, value: tf.Tensor) -> None:
-        self.before = self.value = value
-        self.dtype, self.shape, self.name = value.dtype, value.shape, variable.name
+    def __init__(self, variable: Variable, value: tf.Tensor, path: str = "") -> None:
+        self.before = self.now = value
+        self.dtype, self.shape, self.name, self.path = value.dtype, value.shape, variable.name, path
         self._unique_id = private(variable, "_unique_id")
 
-    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> tf.Tensor:
-        return self.value
+    @property
+    def value(self) -> "Rows":
+        """As for a Keras variable, it follows later assignments."""
+        return self
 
-    def assign(self, value: Any) -> None:
-        self.value = tf.convert_to_tensor(value)
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        return self.now
 
-    def assign_add(self, value: Any) -> None:
-        self.value += value
+    def __neg__(self) -> tf.Tensor:
+        return -self.now
 
-    def assign_sub(self, value: Any) -> None:
-        self.value -= value
+    def assign(self, value: tf.Tensor) -> None:
+        self.now = tf.convert_to_tensor(value)
+
+    def assign_add(self, value: tf.Tensor) -> None:
+        self.now += value
+
+    def assign_sub(self, value: tf.Tensor) -> None:
+        self.now -= value
 
 
 for _name in ("add", "sub", "mul", "truediv", "pow"):
     _apply = getattr(operator, _name)
-    setattr(Rows, f"__{_name}__", lambda self, x, f=_apply: f(self.value, x))
-    setattr(Rows, f"__r{_name}__", lambda self, x, f=_apply: f(x, self.value))
+    setattr(Rows, f"__{_name}__", lambda self, x, f=_apply: f(self.now, x))
+    setattr(Rows, f"__r{_name}__", lambda self, x, f=_apply: f(x, self.now))
 
 
 def update_rows(
     optimizer: Optimizer, table: Variable, gradient: tf.Tensor, rows: Rows, slots: dict[str, Rows]
 ) -> None:
     """The optimizer's own update, weight decay included, on a table of just these rows."""
-    if optimizer.weight_decay is not None and private(optimizer, "_use_weight_decay")(table):
-        factors = (
-            tf.cast(x, rows.dtype) for x in (optimizer.weight_decay, optimizer.learning_rate)
-        )
-        rows.assign_sub(rows * next(factors) * next(factors))
     real = slots_of(optimizer, table)
     lists = {
         name: [slots[name] if each is real[name] else each for each in vars(optimizer)[name]]
         for name in slots
     }
-    with patched(optimizer, **lists):
-        optimizer.update_step(
-            gradient, rows, *[optimizer.learning_rate] * is_from_keras_3(optimizer)
-        )
+    try:
+        _decay(optimizer, table, rows)
+        with patched(optimizer, **lists):
+            if is_from_keras_3(optimizer):
+                optimizer.update_step(gradient, rows, optimizer.learning_rate)
+            else:
+                optimizer.update_step(gradient, rows)
+    except Exception as error:
+        raise_if_moved(error)
+        raise not_by_rows(optimizer, "its update needs the whole table") from error
+
+
+def not_by_rows(optimizer: Optimizer, cause: str) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} cannot train a ShardedEmbedding: {cause}. Use another "
+        "optimizer for the table, or keras.layers.Embedding."
+    )
+
+
+def _decay(optimizer: Optimizer, table: Variable, rows: Rows) -> None:
+    decay = private(type(optimizer), "_apply_weight_decay")
+    if decay.__qualname__.partition(".")[0] not in ("TFOptimizer", "Optimizer", "_BaseOptimizer"):
+        decay(optimizer, [rows])  # Muon's, say. Keras's general one works only on variables.
+    elif optimizer.weight_decay is not None and private(optimizer, "_use_weight_decay")(table):
+        share = tf.cast(optimizer.weight_decay, rows.dtype)
+        rows.assign_sub(rows * share * tf.cast(optimizer.learning_rate, rows.dtype))
 
 
 def updates_diverted(
-    optimizer: Optimizer, updater: Callable[[Any, Any], Any], undecayed: Callable[[Any], bool]
+    optimizer: Optimizer,
+    updater: Callable[[Gradient, Variable], Callable[[], None] | None],
+    undecayed: Callable[[Variable], bool],
 ) -> AbstractContextManager[Any]:
     """A context in which, after clipping, `updater(gradient, variable)` may return a function that
     stands for the update. The optimizer leaves the `undecayed` variables' weight decay to that."""
@@ -76,7 +104,9 @@ def updates_diverted(
         found = [(pair, updater(*pair)) for pair in pairs]
         return [pair for pair, own in found if not own], [own for _, own in found if own]
 
-    def update_3(gradients: Any, variables: Any, learning_rate: Any) -> None:
+    def update_3(
+        gradients: list[Gradient], variables: list[Variable], learning_rate: Variable
+    ) -> None:
         rest, ours = sorted_out(zip(gradients, variables, strict=True))
         update(
             [gradient for gradient, _ in rest], [variable for _, variable in rest], learning_rate

@@ -1,21 +1,25 @@
 """How variables are created.
 
 A strategy would partition a table that is already a shard, or broadcast it in one message, and
-Keras would put off making it.
+Keras would put off making it. A strategy's variables also refuse some of what plain ones allow.
 """
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.distribute import is_distributed
+from strategy_utils._compat.distribute import is_distributed, strategy_of_variable
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import Strategy, Variable
 from strategy_utils._compat.versions import private, private_import
 from strategy_utils._patches.attributes import patched, replace
+
+_plainly_usable: "weakref.WeakSet[Strategy]" = weakref.WeakSet()
 
 
 def unpartitioned(strategy: Strategy) -> AbstractContextManager[Any]:
@@ -47,6 +51,46 @@ def create_without_broadcast(strategy: Strategy, then: Callable[[Any], None]) ->
     replace(
         extended, _create_variable=do_not_convert(create), _validate_colocate_with_variable=validate
     )
+
+
+def allow_plain_use(strategy: tf.distribute.Strategy) -> None:
+    """From now on `float(optimizer.learning_rate)` works under the strategy, and so does building
+    an optimizer outside its scope."""
+    if strategy in _plainly_usable:
+        return
+    _plainly_usable.add(strategy)
+    extended = strategy.extended
+    create, colocate = private(extended, "_create_variable"), extended.colocate_vars_with
+
+    def create_variable(next_creator: Any, **arguments: Any) -> Variable:
+        variable = create(next_creator, **arguments)
+        kind: type = type(variable)
+        if variable.shape.rank == 0 and not hasattr(kind, "__float__"):
+            object.__setattr__(variable, "__class__", _as_number(kind))
+        return variable
+
+    @contextlib.contextmanager
+    def colocate_vars_with(variable: Variable) -> Iterator[None]:
+        if tf.distribute.has_strategy():
+            with colocate(variable):
+                yield
+        elif strategy_of_variable(variable) == strategy:
+            with strategy.scope(), colocate(variable):
+                yield
+        else:  # It has yet to be adopted, and its slots will be too.
+            yield
+
+    replace(
+        extended,
+        _create_variable=do_not_convert(create_variable),
+        colocate_vars_with=do_not_convert(colocate_vars_with),
+    )
+
+
+@functools.cache
+def _as_number(kind: type) -> type:
+    members = {"__float__": lambda v: float(v.numpy()), "__int__": lambda v: int(v.numpy())}
+    return type(kind.__name__, (kind,), members)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat.keras import raw
-from strategy_utils._compat.optimizers import inner, is_built, is_from_keras_3, slots_of
+from strategy_utils._compat.optimizers import cores, inner, is_built, is_from_keras_3, slots_of
 from strategy_utils._compat.types import Optimizer, Variable
 from strategy_utils._compat.versions import private, private_import
 from strategy_utils._patches.attributes import patched, replace
+from strategy_utils._patches.row_optimizers import not_by_rows
 
 _VARIABLES = "tensorflow.python.ops.resource_variable_ops"
 
@@ -80,26 +81,29 @@ class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # t
 
 
 def _build_with_virtual_slots(
-    core: Optimizer, variables: list[Variable], build: Callable[[list[Any]], None]
+    optimizer: Optimizer, variables: list[Variable], build: Callable[[list[Variable]], None]
 ) -> None:
     """`build(variables)`, after which each virtual one has slots made by its `new_slot`."""
     tables = {i: raw(v) for i, v in enumerate(variables) if isinstance(raw(v), VirtualVariable)}
     with contextlib.ExitStack() as stack:
         small = list(variables)
         for i, table in tables.items():
-            if is_from_keras_3(core):
+            if is_from_keras_3(optimizer):
                 shape = tuple(table.stand_in.shape)
                 stack.enter_context(patched(variables[i], _value=table.stand_in, _shape=shape))
             else:
                 small[i] = table.stand_in
         build(small)
         found = [
-            (table, slot)
+            (core, table, slot)
+            for core in cores(optimizer)
             for i, table in tables.items()
             for slot in slots_of(core, small[i]).values()
         ]
-    for table, slot in found:
+    for core, table, slot in found:
         whole = table.new_slot(raw(slot))
+        if whole is None:
+            raise not_by_rows(core, "a slot starts neither as a constant nor as the weights")
         if is_from_keras_3(core):
             replace(slot, _value=whole, _shape=tuple(whole.shape))
         else:
@@ -117,5 +121,5 @@ def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
         if not is_built(core):
             _build_with_virtual_slots(core, variables, core.build)
     elif not optimizer.built:
-        _build_with_virtual_slots(core, variables, optimizer.build)
+        _build_with_virtual_slots(optimizer, variables, optimizer.build)
         optimizer.built = True

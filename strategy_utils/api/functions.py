@@ -3,7 +3,9 @@
 import os
 from collections.abc import Container, Mapping, Sequence
 
+from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Callback, History, Logs, Model, Nest
+from strategy_utils._patches import adoption, model_dispatch
 from strategy_utils.bench.timing import time_fit
 from strategy_utils.bench.trial import Trial
 from strategy_utils.training.data.arguments import DataArguments
@@ -67,6 +69,9 @@ def fit(
     """
     arguments = {name: value for name, value in locals().items() if name != "model"}
     arguments["model_dir"] = os.fspath(model_dir) if model_dir else None
+    if keras_compat.is_keras_3(model):
+        model_dispatch.follow_weights(model)
+    adoption.adopt(model)
     return fit_or_time(model, FitOptions(**arguments))
 
 
@@ -106,6 +111,7 @@ def evaluate(
     >>> evaluate(model, tf.ones([4, 1]), tf.fill([4, 1], 3.0), verbose=0, return_dict=True)
     {'loss': 4.0}
     """
+    adoption.adopt(model)
     data = DataArguments(x, y, sample_weight, batch_size)
     return run_evaluation(model, data, steps, verbose, callbacks, return_dict, device)
 
@@ -136,6 +142,7 @@ def predict(
     >>> predict(model, tf.constant([[1.0, 2.0], [3.0, 4.0]]), verbose=0).tolist()
     [[3.0], [7.0]]
     """
+    adoption.adopt(model)
     return run_prediction(
         model, DataArguments(x, batch_size=batch_size), steps, verbose, callbacks, device
     )

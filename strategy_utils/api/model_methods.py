@@ -1,64 +1,126 @@
-"""`model.fit`, `evaluate` and `predict` in `strategy_scope`: ours, with Keras 3's conventions."""
+"""A model's own methods in `strategy_scope`: ours, with Keras 3's conventions."""
 
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from strategy_utils import logs
+from strategy_utils._compat import distribute, keras_trainer
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat.types import Model
-from strategy_utils.api.functions import fit_or_time
-from strategy_utils.errors import UsageError, unsupported
+from strategy_utils._compat.types import History, Model, Nest
+from strategy_utils._patches import adoption
+from strategy_utils._patches.model_dispatch import MODES
+from strategy_utils.api import on_batch
+from strategy_utils.api.functions import Data, fit_or_time
+from strategy_utils.errors import UsageError
+from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import task_context
+from strategy_utils.training import row_updates
+from strategy_utils.training.data import batches
 from strategy_utils.training.data.arguments import DataArguments
-from strategy_utils.training.evaluate import run_evaluation
+from strategy_utils.training.evaluate import run_evaluation, validation_under_way
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.predict import run_prediction
 
-_BUILDERS = {"fit": "make_train_function", "evaluate": "make_test_function"}
+Method = Callable[..., Any]
 
 
-def call(name: str, stock: Callable[..., Any], model: Model, *args: Any, **kwargs: Any) -> Any:
-    """The method `name`. What we must refuse and Keras may run, Keras runs."""
+def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> Any:
+    """The method `name`. Keras's runs instead where the user has written the distribution, and
+    on one device for what we would have to refuse."""
     bound = inspect.signature(stock).bind(model, *args, **kwargs)
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
-    if unknown := keras_compat.unknown_keywords(given.pop("kwargs", {})):
-        raise UsageError(f"Arguments not recognized: {unknown}")
+    keywords = given.pop("kwargs", {})
+    is_in_fit = keywords.pop(keras_trainer.IN_FIT, False)
+    if keywords:
+        raise UsageError(f"Arguments not recognized: {keywords}")
+    adoption.adopt(model)
+    if cause := _own_distribution(model, name, given):
+        if _is_on_cluster(model):
+            raise UsageError(
+                f"{cause}, which only Keras's own {name} can use, and that runs on no cluster. "
+                "Give the dataset or input function itself, and leave the loop to strategy_utils."
+            )
+        return _run_stock(name, stock, model, given, f"{cause}.")
+    if is_in_fit:
+        if validation := validation_under_way(model):
+            return validation.evaluate(given["verbose"], given["callbacks"], given["return_dict"])
+        return stock(model, **given, **{keras_trainer.IN_FIT: True})  # The fit is stock's too.
+
     ours = dict(given)
+    is_alone = not _is_on_cluster(model) and _replica_count(model) == 1
     for key, value in given.items():
-        if isinstance(value, Iterator):  # Whichever of the two runs, it gets the first batches.
+        if is_alone and isinstance(value, Generator):  # Whichever runs gets the first batches.
             head = list(itertools.islice(value, 2))
-            ours[key], given[key] = (_chained(head, value) for _ in range(2))
+            ours[key], given[key] = _chained(head, value), _chained(head, value)
     try:
-        builder = _BUILDERS.get(name, "make_predict_function")
-        if keras_compat.overridden_methods(model, builder):
-            raise unsupported(f"The model has its own {builder}, which we would not call.")
-        methods: dict[str, Any] = {"fit": _fit, "evaluate": _evaluate, "predict": _predict}
-        return methods[name](model, **ours)
+        return _run_ours(name, stock, model, ours)
     except UsageError as error:
-        cluster = task_context(keras_compat.strategy_of(model)).cluster
-        if not error.stock_may_run or (cluster and cluster.peers):  # Keras 3 runs on no cluster.
+        if not (error.stock_may_run and is_alone):
             raise
         refusal = str(error)
-    for message in logs.not_yet_said(model, [refusal]):
-        warnings.warn(
-            f"{message} So model.{name} is stock Keras's here: several replicas may not give one "
-            "device's result, and SIGTERM saves nothing.",
-            stacklevel=3,
-        )
+    return _run_stock(name, stock, model, given, refusal)
+
+
+def _run_ours(name: str, stock: Method, model: Model, given: dict[str, Any]) -> Any:
+    if name == "fit":
+        return _fit(model, **given)
+    if name == "evaluate":
+        return _evaluate(model, **given)
+    if name == "predict":
+        return _predict(model, **given)
+    if keras_compat.strategy_of(model) is None and not row_updates.row_wise_tables(model):
+        return stock(model, **given)  # For one step on one device, we have nothing to add.
+    if name == "predict_on_batch":
+        return on_batch.predict(model, **given)
+    return on_batch.run_step(model, MODES[name], keras_trainer.resets_metrics(stock), **given)
+
+
+def _run_stock(name: str, stock: Method, model: Model, given: dict[str, Any], cause: str) -> Any:
+    for _ in logs.not_yet_said(model, [cause]):
+        message = f"{cause} So model.{name} is stock Keras's here"
+        if _replica_count(model) == 1:
+            log.info("%s, and SIGTERM saves nothing.", message)
+        else:
+            lost = "several replicas may not give one device's result, and SIGTERM saves nothing"
+            warnings.warn(f"{message}: {lost}.", stacklevel=4)
     return stock(model, **given)
+
+
+def _own_distribution(model: Model, name: str, given: dict[str, Any]) -> str | None:
+    """What shows that the user has written it, if anything does."""
+    if builder := keras_trainer.own_builder(model, MODES[name]):
+        return f"The model has its own {builder}"
+    data = [given["x"], given.get("validation_data")]
+    if name.endswith("on_batch"):
+        data = batches.leaves(given["x"])
+    kinds = (tf.distribute.DistributedDataset, tf.distribute.DistributedValues)
+    if any(isinstance(each, kinds) for each in data):
+        return "The data is distributed already"
+    return None
+
+
+def _is_on_cluster(model: Model) -> bool:
+    cluster = task_context(keras_compat.strategy_of(model)).cluster
+    return bool(cluster and cluster.peers)
+
+
+def _replica_count(model: Model) -> int:
+    return distribute.replica_count(keras_compat.strategy_of(model))
 
 
 def _chained(head: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
     yield from itertools.chain(head, rest)
 
 
-def _fit(model: Model, **given: Any) -> Any:
+def _fit(model: Model, **given: Any) -> History:
     if (most := keras_compat.configured_limit(model, "max_epochs")) and most < given["epochs"]:
-        warnings.warn(f"Limiting epochs to {most}", stacklevel=4)
+        warnings.warn(f"Limiting epochs to {most}", stacklevel=5)
         given["epochs"] = most
     given["steps_per_epoch"] = _steps(model, given["steps_per_epoch"])
     given["validation_steps"] = _steps(model, given["validation_steps"])
@@ -71,18 +133,24 @@ def _fit(model: Model, **given: Any) -> Any:
 
 
 def _evaluate(
-    model: Model, x: Any, y: Any, sample_weight: Any, batch_size: Any, steps: Any, **rest: Any
+    model: Model,
+    x: Data,
+    y: Nest,
+    sample_weight: Nest,
+    batch_size: int | None,
+    steps: int | None,
+    **rest: Any,
 ) -> Any:
     data = DataArguments(x, y, sample_weight, _batch_size(x, batch_size), like_keras=True)
     return run_evaluation(model, data, _steps(model, steps), device=None, **rest)
 
 
-def _predict(model: Model, x: Any, batch_size: Any, steps: Any, **rest: Any) -> Any:
+def _predict(model: Model, x: Data, batch_size: int | None, steps: int | None, **rest: Any) -> Nest:
     data = DataArguments(x, batch_size=_batch_size(x, batch_size), like_keras=True)
     return run_prediction(model, data, _steps(model, steps), device=None, **rest)
 
 
-def _batch_size(x: Any, size: int | None) -> int | None:
+def _batch_size(x: Data, size: int | None) -> int | None:
     """Keras ignores it for data that comes in batches."""
     return size if size and DataArguments(x).is_arrays else None
 
@@ -91,6 +159,6 @@ def _steps(model: Model, steps: int | None) -> int | None:
     steps = steps if steps and steps > 0 else None
     most = keras_compat.configured_limit(model, "max_steps_per_epoch")
     if most and (steps is None or most < steps):
-        warnings.warn(f"Limiting steps_per_epoch to {most}", stacklevel=5)
+        warnings.warn(f"Limiting steps_per_epoch to {most}", stacklevel=6)
         return most
     return steps

@@ -1,5 +1,6 @@
 """Reads TF_CONFIG. Its text is never quoted: Vertex AI's "job" may hold secrets."""
 
+import difflib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -61,7 +62,9 @@ def _check_alone(config: Mapping[str, Any], task: Mapping[str, Any]) -> None:
     index = whole_number(task.get("index", 0), "TF_CONFIG: the task index")
     leads = index == 0 and task.get("type", "chief") in ("chief", "master", "worker")
     misplaced = any(
-        key.lower() in ("cluster", "clusters", "worker") for key in config if config[key]
+        difflib.get_close_matches(key.lower(), ("cluster", "worker", "chief"), cutoff=0.7)
+        for key in config
+        if config[key]
     )
     if misplaced or not leads:
         raise UsageError(

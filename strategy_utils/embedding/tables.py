@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
-from strategy_utils._compat.types import Variable
+from strategy_utils._compat.types import Gradient, Variable
 from strategy_utils._patches import variable_creation
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils._patches.virtual_variable import VirtualVariable
@@ -84,7 +84,7 @@ class ShardedTable(VirtualVariable):
         return tf.ensure_shape(found, indices.shape.concatenate(self.shape[1:]))
 
     def _with_gradient(self, found: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        def gradient(upstream: Any) -> Any:
+        def gradient(upstream: Gradient) -> tuple[None, tf.IndexedSlices]:
             shape = tf.constant(self.shape.as_list(), tf.int64)
             return None, tf.IndexedSlices(tf.convert_to_tensor(upstream), ids, shape)
 
@@ -126,15 +126,24 @@ class ShardedTable(VirtualVariable):
                 self.write_piece(start, value[start : start + rows])
         return self
 
-    def new_slot(self, small: Any) -> "ShardedTable":
-        """A table divided as this one is, with every row like the first of `small`."""
+    def new_slot(self, small: Variable) -> "ShardedTable | None":
+        """A table divided as this one is, which starts as an optimizer has started `small` for
+        the stand-in: as a copy of the weights, or with one row repeated. None for anything else."""
+        values = small.numpy()
+        is_copy = np.array_equal(values, self.stand_in.numpy())
+        if not is_copy and (values != values[:1]).any():
+            return None
         slot = type(self)(small, self.bounds, f"{self.name.partition(':')[0]}_slot", False)
-        row = small.numpy()[:1]
-        for shard in slot.shards.values() if row.any() else ():
+        if not values.any():
+            return slot
+        for number, shard in slot.shards.items():
             with tf.device(shard.device):
+                if is_copy:
+                    shard.assign(self.shards[number])
+                    continue
                 rows = variable_io.rows_per_piece(shard.shape.as_list(), shard.dtype)
                 for start in range(0, shard.shape[0], rows):
-                    piece = tf.repeat(row, min(rows, shard.shape[0] - start), 0)
+                    piece = tf.repeat(values[:1], min(rows, shard.shape[0] - start), 0)
                     variable_io.write_piece(shard, start, piece)
         return slot
 
@@ -145,7 +154,7 @@ class WorkerTable(ShardedTable):
     def _places(self) -> list[tuple[int, str]]:
         return [(self._job.context.rank, _HOST)]
 
-    def _own(self, ids: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
+    def _own(self, ids: tf.Tensor) -> tuple[tf.Variable, tf.Tensor, tf.Tensor]:
         """The shard, the places of the ids that are in it, and their rows there."""
         ((number, shard),) = self.shards.items()
         low, high = self.bounds[number : number + 2]
@@ -199,7 +208,9 @@ class ServerTable(ShardedTable):
         numbered = zip(range(len(self.bounds) - 1), servers, strict=False)
         return [(number, f"/job:ps/task:{server.index}{_HOST}") for number, server in numbered]
 
-    def _by_shard(self, ids: tf.Tensor, values: tf.Tensor) -> Iterator[tuple[Any, Any, Any]]:
+    def _by_shard(
+        self, ids: tf.Tensor, values: tf.Tensor
+    ) -> Iterator[tuple[tf.Variable, tf.Tensor, tf.Tensor]]:
         """Each shard, with its rows of the ids and their values."""
         owners = tf.searchsorted(tf.constant(self.bounds[1:], ids.dtype), ids, "right")
         parts = (tf.dynamic_partition(x, owners, len(self.shards)) for x in (ids, values))
@@ -232,8 +243,10 @@ def sharded_table(shape: tuple[int, int], dtype: str, name: str) -> ShardedTable
     elif count == 1:
         return None
     with tf.init_scope(), outside_scope():
+        # Its rows differ, so that `new_slot` can tell a copy of them from a constant.
+        values = tf.cast(tf.linspace([1.0] * shape[1], [2.0] * shape[1], shape[1] + 1), dtype)
         with strategy.scope(), variable_creation.unpartitioned(strategy):
-            stand_in = tf.Variable(tf.zeros([shape[1] + 1, shape[1]], dtype), name=name)
+            stand_in = tf.Variable(values, name=name)
         return kind(
             stand_in, [-(-shape[0] * part // count) for part in range(count + 1)], name, True
         )

@@ -1,6 +1,7 @@
 """Turning a lost peer into an error."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -27,6 +28,8 @@ class HealthMonitor:
         self.stalls = StallWatchdog(context)
         self._vital: Callable[[dict[Task, str]], dict[Task, str]] = dict
         self._doomed_at: float | None = None
+        self._activities: list[str] = []  # Those of the open guards, on every thread.
+        self._lock = threading.RLock()
 
     @property
     def lost(self) -> dict[Task, str]:
@@ -43,8 +46,9 @@ class HealthMonitor:
     @contextlib.contextmanager
     def guard(self, activity: str) -> Iterator[None]:
         """Within the block a lost peer is a `ClusterError` that names it, never a hang."""
-        outer = self.stalls.activity
-        self.stalls.begin(activity)
+        with self._lock:
+            self._activities.append(activity)
+            self.stalls.begin(activity)
         try:
             yield
         except Exception as error:
@@ -54,7 +58,9 @@ class HealthMonitor:
                     raise ClusterError(lost_message(lost, activity)) from None
             raise
         finally:
-            self.stalls.begin(outer)
+            with self._lock:  # Threads may leave in any order.
+                del self._activities[-1 - self._activities[::-1].index(activity)]
+                self.stalls.begin(self._activities[-1] if self._activities else None)
 
     def progress(self) -> None:
         """Tells the watchdog that the job has moved."""

@@ -5,8 +5,11 @@ import dataclasses
 
 import tensorflow as tf
 
+from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices
+
+MAX_CPU_DEVICES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,11 @@ class DeviceOptions:
             self.num_cpu_devices is not None and self.num_cpu_devices < 1
         ):
             raise UsageError("--num_gpus must be 0 or more, and --num_cpu_devices 1 or more.")
+        if (self.num_cpu_devices or 0) > MAX_CPU_DEVICES:
+            raise UsageError(
+                f"--num_cpu_devices={self.num_cpu_devices} is more than the limit of "
+                f"{MAX_CPU_DEVICES}: each is a replica, with its own copy of the model."
+            )
         if self.num_gpus and self.num_cpu_devices:
             raise UsageError("Give --num_gpus or --num_cpu_devices, not both.")
         if name != "mirrored" and (self.num_cpu_devices or 1) > 1:
@@ -49,6 +57,13 @@ class DeviceOptions:
         if self.on_cpu:
             devices.keep_gpus([], "Choosing the CPU")
         devices.grow_gpu_memory()
+
+
+def default_strategy() -> tf.distribute.Strategy:
+    """The one that TensorFlow has outside every scope. It leaves tape loops and XLA as they are,
+    where a `OneDeviceStrategy` would not."""
+    with outside_scope():
+        return tf.distribute.get_strategy()
 
 
 def create(name: str, options: DeviceOptions) -> tf.distribute.Strategy | None:

@@ -1,5 +1,6 @@
 """Mistakes that are refused by name before any step runs."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -49,7 +50,8 @@ def check_model(model: Model, call: str) -> None:
     if call != "predict":
         groups["A metric"] = keras_compat.metric_variables(model)
     if call == "fit":
-        if not optimizer_compat.held_by(model, nested=False):
+        has_own_step = keras_compat.overridden_methods(model, "train_step")
+        if not has_own_step and not optimizer_compat.held_by(model, nested=False):
             raise UsageError("The model has no optimizer. Pass one to model.compile.")
         held = [
             v
@@ -191,3 +193,5 @@ def check_counts(**counts: Any) -> None:
     for name, count in counts.items():
         if count is not None and (not hasattr(count, "__index__") or count < 1):
             raise UsageError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+        if count is not None and count > sys.maxsize:
+            raise UsageError(f"{name}={count} is more than the limit of {sys.maxsize}.")

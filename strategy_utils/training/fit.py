@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Model
 from strategy_utils._patches import model_calls
 from strategy_utils._patches.eager_context import outside_scope
@@ -16,7 +15,7 @@ from strategy_utils.training.checkpoint.lock import owning
 from strategy_utils.training.data.arguments import DataArguments, source_of
 from strategy_utils.training.data.cursor import require_end
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.evaluate import Evaluation
+from strategy_utils.training.evaluate import Evaluation, OwnValidation, validates_itself
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.runners.base import Runner
 from strategy_utils.training.runners.selection import runner_for
@@ -31,10 +30,10 @@ def run_fit(model: Model, options: FitOptions) -> Any:
     (data, held_out), job = options.data(), runner.job
     with contextlib.ExitStack() as stack:
         stack.enter_context(training_context(model, job, options))
-        # A model's own `evaluate` may turn what it is given into what the step takes.
-        is_own = options.like_keras and keras_compat.overridden_methods(model, "evaluate")
-        evaluation = None
-        if held_out and not is_own:
+        evaluation = own_validation = None
+        if held_out and options.like_keras and validates_itself(model):
+            own_validation = OwnValidation(model, held_out, options.validation_steps)
+        elif held_out:
             steps, device = options.validation_steps, options.validation_device
             evaluation = Evaluation(model, held_out, steps, device, in_fit=True)
         if job.context.is_evaluator:
@@ -63,20 +62,10 @@ def run_fit(model: Model, options: FitOptions) -> Any:
             evaluation.prepare()  # Bad validation data is refused now, not after an epoch.
 
         def validate(epoch: int) -> dict[str, Any]:
-            if not held_out or not options.validates_after(epoch):
+            validation = evaluation or own_validation
+            if not validation or not options.validates_after(epoch):
                 return {}
-            if evaluation:
-                logs = evaluation.run(callbacks)
-            else:
-                given = {
-                    name: getattr(held_out, name)
-                    for name in ("x", "y", "sample_weight", "batch_size")
-                }
-                steps = options.validation_steps
-                logs = model.evaluate(
-                    **given, steps=steps, callbacks=callbacks.list, return_dict=True
-                )
-            return {f"val_{name}": value for name, value in logs.items()}
+            return {f"val_{name}": value for name, value in validation.run(callbacks).items()}
 
         history = trainer.run(callbacks, validate)
     with outside_scope(), job.health.guard("training"):

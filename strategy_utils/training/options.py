@@ -45,6 +45,14 @@ class FitOptions:
         if not isinstance(self.validation_freq, Container):
             names.append("validation_freq")
         checks.check_counts(**{name: getattr(self, name) for name in names})
+        if not hasattr(self.initial_epoch, "__index__") or self.initial_epoch < 0:
+            raise UsageError(
+                f"initial_epoch must be a whole number, 0 or more, not {self.initial_epoch!r}."
+            )
+        if not 0 <= (self.validation_split or 0) < 1:
+            raise UsageError(
+                f"validation_split must be from 0 to below 1, not {self.validation_split!r}."
+            )
         if self.checkpoint_steps and not self.model_dir:
             raise UsageError("checkpoint_steps needs a model_dir to write to.")
         if self.validation_device and self.validation_data is None and not self.validation_split:

@@ -1,35 +1,46 @@
 """`predict`."""
 
 import contextlib
-from typing import Any
+import threading
+import weakref
+from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat.types import AnyTensor, Model
+from strategy_utils._compat.types import AnyTensor, Callback, Model, Nest
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.arguments import DataArguments, source_of
 from strategy_utils.training.data.cursor import require_end
+from strategy_utils.training.data.sources import Source
 from strategy_utils.training.loop import Loop
 from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.runners.selection import built, runner_for
+
+# Threads that share a model, as in a server, take turns with its traces and its collectives.
+_turns: "weakref.WeakKeyDictionary[Model, threading.RLock]" = weakref.WeakKeyDictionary()
 
 
 def run_prediction(
     model: Model,
     data: DataArguments,
     steps: int | None,
-    verbose: Any,
-    callbacks: Any,
+    verbose: int | str,
+    callbacks: Sequence[Callback] | None,
     device: str | None,
-) -> Any:
+) -> Nest:
     checks.check_model(model, "predict")
     checks.check_counts(steps=steps, batch_size=data.batch_size)
     runner = runner_for(model, "predict_step", device)
     job = runner.job
-    with outside_scope(), job.health.guard("prediction"), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        if not _runs_users_code(data):
+            stack.enter_context(_turns.setdefault(model, threading.RLock()))
+        stack.enter_context(outside_scope())
+        stack.enter_context(job.health.guard("prediction"))
         settings = {"batch_size": data.batch_size, "steps": steps, "device": device}
         consistency.compare_calls(job, "predict", model, settings)
         source = source_of(model, data, steps, runner.input_contexts())
@@ -42,7 +53,7 @@ def run_prediction(
         )
         stack.callback(watchers.close)
         watchers.list.on_predict_begin()
-        outputs: list[Any] = []
+        outputs: list[Nest] = []
         with loop.runner.session():
             for event in loop.steps(watchers.for_batches("predict"), 0, steps):
                 outputs += event.outputs if isinstance(event, LoopResult) else []
@@ -52,5 +63,10 @@ def run_prediction(
         return batches.map_parts(_to_numpy, batches.concatenate(outputs))
 
 
-def _to_numpy(part: AnyTensor) -> Any:
+def _runs_users_code(data: DataArguments) -> bool:
+    """Such code runs on a thread of TensorFlow's, and may itself ask the model to predict."""
+    return data.x.runs_python() if isinstance(data.x, Source) else not data.is_arrays
+
+
+def _to_numpy(part: AnyTensor) -> np.ndarray | AnyTensor:
     return part.numpy() if isinstance(part, tf.Tensor) else part

@@ -8,7 +8,8 @@ A `ShardedEmbedding` goes further: whatever the optimizer, it sees a table of ju
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -17,7 +18,7 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Gradient, Layer, Model, Optimizer, Variable
+from strategy_utils._compat.types import AnyTensor, Gradient, Layer, Model, Optimizer, Variable
 from strategy_utils._patches import (
     optimizer_updates,
     row_optimizers,
@@ -31,10 +32,11 @@ LARGE_TABLE = 1 << 22  # Values, beyond which an update of every row is worth a 
 # What these make of a row depends on no other row.
 _ELEMENTWISE = (
     *("SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Adadelta", "Nadam", "RMSprop", "Ftrl", "Lion"),
+    "ScheduleFreeAdamW",
 )
 
 
-def row_wise_tables(model: Model) -> list[Any]:
+def row_wise_tables(model: Model) -> list[Variable]:
     """Those of the model's `ShardedEmbedding` layers."""
     layers = (x for x in keras_compat.layers(model) if getattr(x, "updates_rows_only", False))
     return keras_compat.distinct(weight for layer in layers for weight in layer.weights)
@@ -46,6 +48,11 @@ def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
     keras, row_wise = keras_compat.keras_of(model), set(map(id, row_wise_tables(model)))
     is_keras_3 = keras_compat.is_keras_3(model)
     stock = [x for x in keras_compat.layers(model) if type(x) is keras.layers.Embedding]
+    cores = [core for each in optimizers for core in optimizer_compat.cores(each)]
+    for core, table in itertools.product(cores, row_wise_tables(model)):
+        _require_row_wise(core, table)
+    weights = model.trainable_weights if row_wise else []
+    paths = {id(keras_compat.raw(v)): getattr(v, "path", v.name) for v in weights}
 
     def is_row_wise(variable: Variable) -> bool:
         return id(keras_compat.raw(variable)) in row_wise
@@ -68,18 +75,21 @@ def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
                 gradients[place] = gradient.values
         return apply(gradients)
 
-    def updater(optimizer: Optimizer, gradient: Gradient, variable: Variable) -> Any:
+    def updater(
+        optimizer: Optimizer, gradient: Gradient, variable: Variable
+    ) -> Callable[[], None] | None:
         is_adagrad = is_keras_3 and type(optimizer) is keras.optimizers.Adagrad
         if is_row_wise(variable):
             gradient = tf.IndexedSlices(gradient, touched[id(keras_compat.raw(variable))])
+            path = paths[id(keras_compat.raw(variable))]
             # With these, Keras 3's Adagrad gets the sum of a repeated row, and squares that.
             options = ("weight_decay", "global_clipnorm", "loss_scale_factor")
             if not is_adagrad or any(getattr(optimizer, name) for name in options):
-                return functools.partial(_update, optimizer, gradient, variable)
+                return functools.partial(_update, optimizer, gradient, variable, path)
         is_sgd = not is_keras_3 and type(optimizer) is keras.optimizers.SGD and _is_plain(optimizer)
         is_ours = (is_adagrad or is_sgd) and isinstance(gradient, tf.IndexedSlices)
         update = _adagrad if is_adagrad else _descend
-        return is_ours and functools.partial(update, optimizer, gradient, variable)
+        return functools.partial(update, optimizer, gradient, variable) if is_ours else None
 
     with contextlib.ExitStack() as stack:
         for layer in stock:
@@ -89,13 +99,23 @@ def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
         slots = [v for each in optimizers if tables for v in optimizer_compat.variables_of(each)]
         for variable in filter(distribute.is_distributed, keras_compat.distinct(tables + slots)):
             stack.enter_context(variable_access.gathering_locally(variable))
-        cores = [core for core in map(optimizer_compat.inner, optimizers) if stock or row_wise]
-        for core in (core for core in cores if hasattr(core, "update_step")):  # Not a legacy one.
-            choose = functools.partial(updater, core)
-            stack.enter_context(row_optimizers.updates_diverted(core, choose, is_row_wise))
+        for core in cores:
+            if (stock or row_wise) and hasattr(core, "update_step"):  # Not a legacy one.
+                choose = functools.partial(updater, core)
+                stack.enter_context(row_optimizers.updates_diverted(core, choose, is_row_wise))
         if row_wise and optimizers:
             stack.enter_context(optimizer_updates.intercepted(model, as_values))
         yield
+
+
+def _require_row_wise(core: Optimizer, table: Variable) -> None:
+    if optimizer_compat.index_of(core, table) is None:
+        return
+    optimizer_compat.require_row_updates(core)
+    is_virtual = isinstance(table, virtual_variable.VirtualVariable)
+    shape = table.stand_in.shape if is_virtual else table.shape
+    if any(v.shape in (shape, table.shape) for v in optimizer_compat.unlisted_variables(core)):
+        raise row_optimizers.not_by_rows(core, "it does not keep its slots in lists")
 
 
 def advice(model: Model, optimizers: list[Optimizer]) -> list[str]:
@@ -109,7 +129,8 @@ def advice(model: Model, optimizers: list[Optimizer]) -> list[str]:
     return [
         f"{type(core).__name__} moves all {table.shape[0]:,} rows of an Embedding in every step. "
         "strategy_utils.ShardedEmbedding updates only those that a batch touches."
-        for core in map(optimizer_compat.inner, optimizers)
+        for optimizer in optimizers
+        for core in optimizer_compat.cores(optimizer)
         for table in large
         if type(core).__name__ not in ("SGD", "Adagrad") or not _is_plain(core)
     ][:1]
@@ -119,10 +140,10 @@ def _is_plain(optimizer: Optimizer) -> bool:
     return not any(getattr(optimizer, x, None) for x in ("momentum", "weight_decay", "use_ema"))
 
 
-def _gathering(layer: Layer) -> Any:
+def _gathering(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
     original = layer.call
 
-    def call(inputs: Any) -> Any:
+    def call(inputs: AnyTensor) -> AnyTensor:
         is_plain = not layer.lora_enabled and isinstance(inputs, (tf.Tensor, tf.RaggedTensor))
         if not is_plain or layer.dtype_policy.quantization_mode:
             return original(inputs)
@@ -136,10 +157,10 @@ def _gathering(layer: Layer) -> Any:
     return functools.wraps(original)(call)
 
 
-def _on_own_copy(layer: Layer) -> Any:
+def _on_own_copy(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
     original = layer.call
 
-    def call(inputs: Any) -> Any:
+    def call(inputs: AnyTensor) -> AnyTensor:
         with patched(layer, embeddings=distribute.local_copy(layer.embeddings)):
             return original(inputs)
 
@@ -180,7 +201,7 @@ def _without_repeats(ids: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
     return [ids, *(tf.math.unsorted_segment_sum(x, places, tf.size(ids)) for x in values)]
 
 
-def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
+def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable, path: str) -> None:
     ids, summed = _without_repeats(gradient.indices, gradient.values)
     variables = {"": table, **optimizer_compat.slots_of(optimizer, table)}
     kinds = {
@@ -190,10 +211,12 @@ def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -
     is_keras_own = type(optimizer).__module__.startswith(("keras", "tf_keras"))
     everywhere = len(kinds) > 1 or not (is_keras_own and type(optimizer).__name__ in _ELEMENTWISE)
     taken = {
-        name: row_optimizers.Rows(keras_compat.raw(variable), _read(variable, ids, everywhere))
+        name: row_optimizers.Rows(
+            keras_compat.raw(variable), _read(variable, ids, everywhere), path
+        )
         for name, variable in variables.items()
     }
     slots = {name: own for name, own in taken.items() if name}
     row_optimizers.update_rows(optimizer, table, tf.cast(summed, table.dtype), taken[""], slots)
     for name, variable in variables.items():
-        _add(variable, ids, taken[name].value - taken[name].before)
+        _add(variable, ids, taken[name].now - taken[name].before)

@@ -125,7 +125,8 @@ class Step:
 
     def call(self, batch: batches.Batch) -> Any:
         """The model's method, and all that it returns."""
-        with tracing.private_traces():
+        # The loop's name would otherwise begin the tag of every summary that a layer writes.
+        with tracing.private_traces(), graphs.current_graph().name_scope(None):
             return autograph(graphs.undecorated(self.model, self.method))(batch)
 
     def __call__(self, batch: batches.Batch) -> Any:

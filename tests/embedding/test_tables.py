@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.harness import cases_fixture, on, program, run, under
-from tests.programs.tables import IDS, START
+from tests.programs.tables import IDS
 from tests.training.replicas.test_agreement import assert_same
 
 cases = cases_fixture("tables", ["equals_embedding"])
@@ -40,15 +40,13 @@ def test_adam_moves_only_touched_rows_and_each_task_holds_its_own(cases, setting
     assert len({device for _, device in shards}) == len(shards)
 
 
-@pytest.mark.system
-@on(["off", "workers2"], "any_optimizer", core=[])
-def test_any_optimizer_gives_one_table_and_leaves_other_rows_alone(cases, setting, case):
-    tables = cases(setting, case)[0]
-    assert set(tables) >= {"RMSprop", "Nadam", "Ftrl", "Adafactor", "Lion"}
-    for name, table in tables.items():
-        moved = (table != START).any(1)
-        assert np.flatnonzero(moved).tolist() == [0, 2, 4, 6, 7, 9], name
-        np.testing.assert_allclose(table, cases("off", case)[0][name], atol=1e-5, err_msg=name)
+@pytest.mark.slow
+@on(["off"], "every_optimizer", core=[], extra=["mirrored2", "workers2", "ps2"])
+def test_every_optimizer_equals_itself_on_a_variable_of_the_touched_rows(cases, setting, case):
+    for found in cases(setting, case):
+        assert set(found) >= {"SGD", "Adam", "Nadam", "Ftrl", "Adafactor", "Lion", "square"}
+        errors = {name: np.abs(ours - expected).max() for name, (ours, expected) in found.items()}
+        assert {name: error for name, error in errors.items() if not error < 1e-5} == {}
 
 
 @on(["workers2", "ps2"], "saved_whole")
@@ -65,6 +63,7 @@ def test_mistakes_are_named(cases, setting, case):
     assert "takes ids from 0 to 10, and got 12" in messages["an id too large"]
     assert "and got -1" in messages["a negative id"]
     assert "use_ema would touch every row" in messages["a moving average"]
+    assert "SlotsByPath cannot train a ShardedEmbedding" in messages["slots by path"]
     assert "strategy_utils.fit" in messages["stock fit"]
     assert "ShardedEmbedding updates only those" in messages["a large stock table"]
 

@@ -38,7 +38,8 @@ class ByHand(keras.Sequential):
 def refusals(c):
     model, outside = compiled(c), dense()
     outside.compile("sgd", "mse")
-    foreign = keras.optimizers.SGD()
+    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
+        foreign = keras.optimizers.SGD()
     with c.scope():
         never_compiled, mixed = dense(), dense()
         mixed.compile(foreign, "mse")

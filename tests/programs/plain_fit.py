@@ -1,15 +1,20 @@
 """Scripts that call `model.fit`, and know nothing of us but the scope."""
 
 import copy
+import functools
 import pickle
+import signal
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
 
 import strategy_utils as su
+from strategy_utils.runtime.jobs import job_of
 from tests.programs.common import (
     BATCH,
+    CLASSES,
     Messages,
     X,
     Y,
@@ -79,6 +84,28 @@ class Doubling(keras.Sequential):
         return super().evaluate(x["raw"] * 2, y, **options)
 
 
+class Preprocessing(keras.Sequential):
+    """As in later releases of keras-hub: `fit` prepares the validation data too."""
+
+    def fit(self, x, y, validation_data, **options):
+        held_out = validation_data[0] * 2, validation_data[1]
+        return super().fit(x * 2, y, validation_data=held_out, **options)
+
+    def evaluate(self, x, y, **options):
+        is_prepared = options.get("_use_cached_eval_dataset")
+        return super().evaluate(x if is_prepared else x * 2, y, **options)
+
+
+class Flowing(Hooked):
+    """Like what `ImageDataGenerator.flow` returns, it is an endless iterator too."""
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return self[0]
+
+
 def same_as_stock(c):
     """Under parameter server a batch hook makes the steps go in order."""
     recorder = Recorder()
@@ -91,6 +118,9 @@ def same_as_stock(c):
     own = compiled(c, lambda: same_start(Doubling([keras.Input((4,)), layers.Dense(1)])))
     raw = {"raw": X}
     results.append(own.fit(raw, Y, validation_data=(raw, Y), shuffle=False, **quiet).history)
+    own = compiled(c, lambda: same_start(Preprocessing([keras.Input((4,)), layers.Dense(1)])))
+    results.append(own.fit(X, Y, validation_data=(X, Y), epochs=2, shuffle=False, **quiet).history)
+    results.append(model.fit(Flowing([]), shuffle=False, **quiet).history)
     return {"results": results, "weights": model.get_weights(), "events": recorder.events}
 
 
@@ -188,7 +218,89 @@ def whose_methods(c):
     )
     found["fallback"] = warnings_of(lambda: model.fit(shared_out, verbose=0, shuffle=False))
     found["steps"] = int(model.optimizer.iterations.numpy())
+    with_scalar = tf.data.Dataset.from_tensors((X, Y, 1.0))
+    found["refused"] = error_of(lambda: model.fit(with_scalar, verbose=0))
+    found["uneven"] = error_of(lambda: model.train_on_batch(X, Y[1:]))
     with su.strategy_scope(su.get_strategy("one_device")):
         found["mixed"] = error_of(lambda: (model.compile("sgd", "mse"), model.fit(X, Y)))
     found["mixed outside"] = error_of(lambda: model.fit(X, Y))
     return found
+
+
+class OwnLoop(keras.Sequential):
+    def make_train_function(self, force=False):
+        self.was_asked = True
+        return super().make_train_function(force)
+
+
+def one_device_by_default(c):
+    """What a script had with no strategy, it still has."""
+    with c.scope():
+        is_plain = not tf.distribute.has_strategy()
+        table = su.ShardedEmbedding(6, 1)
+        sharded = keras.Sequential([keras.Input((), dtype="int64"), table])
+    sharded.compile("adam", "mse")
+    sharded.fit(CLASSES, Y, verbose=0)
+    sharded.train_on_batch(CLASSES, Y)
+
+    model = compiled(c, optimizer=keras.optimizers.Adam, jit_compile=True)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(model(X))
+    model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    model.fit(X, Y, verbose=0)
+    own = compiled(c, lambda: OwnLoop([keras.Input((4,)), layers.Dense(1)]))
+    own.fit(X, Y, verbose=0)
+    steps = [int(each.optimizer.iterations) for each in (sharded, model, own)]
+    return is_plain, steps, model.jit_compile, own.was_asked
+
+
+def sigterm_with_a_backup(c):
+    def terminate(batch, logs):
+        if batch == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    backup = keras.callbacks.BackupAndRestore(str(c.folder))
+    stopping = keras.callbacks.LambdaCallback(on_train_batch_end=terminate)
+    code, recorder = None, Recorder()
+    try:
+        compiled(c).fit(X, Y, 3, 1, 0, [backup, stopping])
+    except su.Preempted as stop:
+        code = stop.code
+    compiled(c).fit(X, Y, 3, 1, 0, [backup, recorder])
+    return code, [event for event in recorder.events if event.startswith("train_batch_begin")]
+
+
+def what_scripts_do_around_fit(c):
+    found = {}
+
+    class Scaling(layers.Layer):
+        factor = 1.0
+
+        def call(self, x):
+            tf.summary.scalar("mean", tf.reduce_mean(x), step=0)
+            return x * self.factor
+
+    scaling = Scaling(name="scaling")
+    model = compiled(c, lambda: keras.Sequential([keras.Input((4,)), scaling, dense()], name="m"))
+    with tf.summary.create_file_writer(str(c.folder)).as_default():
+        model.fit(X, Y, BATCH, verbose=0, shuffle=False)
+    records = tf.data.TFRecordDataset(list(map(str, c.folder.iterdir()))).as_numpy_iterator()
+    events = map(tf.compat.v1.Event.FromString, records)
+    found["tags"] = [value.tag for event in events for value in event.summary.value]
+
+    found["results"] = [model.predict(X, verbose=0)]
+    scaling.factor = 2.0
+    model.make_predict_function(force=True)
+    with ThreadPoolExecutor(4) as pool:
+        found["results"] += pool.map(lambda n: model.predict(X[: n + 1], verbose=0), range(12))
+    found["activity"] = job_of(c.strategy).health.stalls.activity
+    return found
+
+
+def odd_values(c):
+    model = compiled(c)
+    odd = {"initial_epoch": -3, "validation_split": float("nan"), "batch_size": 10**30}
+    return {
+        name: error_of(functools.partial(model.fit, X, Y, **{name: value}))
+        for name, value in odd.items()
+    }

@@ -1,5 +1,6 @@
 """Cases for embedding tables, and for input that parameter-server workers read."""
 
+import functools
 import json
 import os
 import socket
@@ -119,14 +120,64 @@ def row_wise_adam(c):
     return model.get_weights()[0], table, [(s.shape[0], s.device) for s in shards.values()]
 
 
-def any_optimizer(c):
-    names = ["RMSprop", "Nadam", "Ftrl", "Adafactor", "Lion", *["Lamb"] * KERAS_3]
-    make = twice_called(su.ShardedEmbedding)
-    models = {name: compiled(c, make, getattr(optimizers, name)) for name in names}
-    return {
-        name: trained(c, model, IDS[:8], Y[:8], **one_at_a_time(c))["weights"][0]
-        for name, model in models.items()
+def _two_optimizers():
+    by_path = {".*embeddings": optimizers.Adam(0.1, weight_decay=0.1)}
+    return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD(use_ema=True), by_path))
+
+
+def optimizer_makers():
+    """Every optimizer that this Keras has, and the options that change its slots or its steps."""
+    kinds = {
+        name: kind
+        for name, kind in vars(optimizers).items()
+        if isinstance(kind, type) and hasattr(kind, "update_step") and "Optimizer" not in name
     }
+    makers = {name: functools.partial(kind, 0.05, weight_decay=0.1) for name, kind in kinds.items()}
+    makers["amsgrad"] = lambda: optimizers.Adam(0.05, amsgrad=True)
+    makers["centered"] = lambda: optimizers.RMSprop(0.05, momentum=0.5, centered=True)
+    makers["nesterov"] = lambda: optimizers.SGD(0.05, momentum=0.5, nesterov=True)
+    if hasattr(optimizers, "MultiOptimizer"):
+        makers["MultiOptimizer"] = _two_optimizers
+        makers["scaled"] = lambda: keras.mixed_precision.LossScaleOptimizer(_two_optimizers())
+    return makers
+
+
+def every_optimizer(c):
+    """For each: our table, and Keras's own optimizer run on a variable of just the touched rows.
+
+    Both steps touch the same three rows, so that variable is square, as is our second table.
+    """
+    ids, found = np.array([9, 2, 2, 6]), {}
+    touched, places = np.unique(ids, return_inverse=True)
+    targets = np.linspace(-1, 1, 4 * WIDTH, dtype="float32").reshape(4, WIDTH)
+
+    def ours(optimizer, start, ids):
+        table = su.ShardedEmbedding(len(start), WIDTH)
+        model = compiled(
+            c, lambda: keras.Sequential([keras.Input((), dtype="int64"), table]), optimizer
+        )
+        table.set_weights([start])
+        return trained(c, model, ids, targets, **one_at_a_time(c))["weights"][0]
+
+    for name, make in optimizer_makers().items():
+        rows = (keras.Variable if KERAS_3 else tf.Variable)(START[touched], name="embeddings")
+        optimizer = _two_optimizers() if name == "scaled" else make()
+        for _ in range(2):
+            gradient = np.zeros((3, WIDTH), "float32")
+            np.add.at(gradient, places, 2 * (rows.numpy()[places] - targets) / targets.size)
+            optimizer.apply_gradients([(tf.constant(gradient), rows)])
+        expected = START.copy()
+        expected[touched] = rows.numpy()
+        found[name] = ours(make, START, ids), expected
+        if name == "Adafactor":
+            found["square"] = ours(make, START[touched], places), rows.numpy()
+    return found
+
+
+class SlotsByPath(optimizers.SGD):
+    def build(self, variables):
+        super().build(variables)
+        self.sums = {"table": self.add_variable_from_reference(variables[0], "sum")}
 
 
 def saved_whole(c):
@@ -162,6 +213,7 @@ def table_mistakes(c):
         "an id too large": error_of(lambda: c.fit(compiled(c, make), IDS + 3, Y)),
         "a negative id": error_of(lambda: c.predict(compiled(c, make), IDS - 1)),
         "a moving average": error_of(lambda: c.fit(averaged, IDS, Y)),
+        "slots by path": error_of(lambda: c.fit(compiled(c, make, SlotsByPath), IDS, Y)),
         "stock fit": error_of(lambda: stock.fit(IDS, Y, verbose=0)),
         "a large stock table": " ".join(lines),
     }

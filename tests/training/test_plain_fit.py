@@ -7,13 +7,14 @@ from tests.harness import KERAS_3, cases_fixture, on
 from tests.training.replicas.test_agreement import assert_same
 
 pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's methods stay its own")
-cases = cases_fixture("plain_fit", ["same_as_stock", "grouped_steps_and_limits"])
+REFERENCES = ["same_as_stock", "grouped_steps_and_limits", "what_scripts_do_around_fit"]
+cases = cases_fixture("plain_fit", REFERENCES)
 
 
 @pytest.mark.parametrize(
     ("setting", "case"),
     [
-        *((setting, "same_as_stock") for setting in ("mirrored2", "workers2")),
+        *((setting, "same_as_stock") for setting in ("auto", "mirrored2", "workers2")),
         pytest.param("ps", "same_as_stock", marks=pytest.mark.slow),
         ("mirrored2", "grouped_steps_and_limits"),
     ],
@@ -54,5 +55,33 @@ def test_only_models_of_our_scope_are_ours_and_a_fallback_says_so(cases, setting
     assert (len(found["ours"]), found["bare"], found["none"]) == (1, [], [])
     assert found["fallback"].count("stock Keras's here") == 1
     assert found["steps"] == 2
+    assert found["refused"].startswith("UsageError: A batch holds a scalar")
+    assert "needs the same number of rows" in found["uneven"]
     assert "under one strategy object (OneDeviceStrategy)" in found["mixed"]
     assert "under one strategy object (OneDeviceStrategy)" in found["mixed outside"]
+
+
+@on(["auto"], "one_device_by_default")
+def test_auto_on_one_device_is_ours_and_leaves_tape_loops_and_xla_alone(cases, setting, case):
+    assert cases(setting, case) == [(True, [2, 2, 1], True, True)]
+
+
+@on(["auto"], "sigterm_with_a_backup")
+def test_auto_on_one_device_saves_at_sigterm(cases, setting, case):
+    assert cases(setting, case) == [(143, ["train_batch_begin [4] []", "train_batch_begin [5] []"])]
+
+
+@on(["auto", "mirrored2"], "what_scripts_do_around_fit")
+def test_summaries_retracing_and_threads_are_as_in_stock_keras(cases, setting, case):
+    ((ours,), (stock,)) = cases(setting, case), cases("stock", case)
+    assert len(stock["tags"]) == 3
+    assert set(ours["tags"]) == set(stock["tags"])
+    assert_same(ours["results"], stock["results"], 1e-5)
+    assert ours["activity"] is None
+
+
+@on(["auto"], "odd_values")
+def test_odd_values_are_refused_by_name(cases, setting, case):
+    (errors,) = cases(setting, case)
+    for name in ("initial_epoch", "validation_split", "batch_size"):
+        assert errors[name].startswith(f"UsageError: {name}")

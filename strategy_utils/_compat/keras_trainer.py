@@ -1,0 +1,36 @@
+"""What the methods of Keras 3's trainer do among themselves, which ours must do alike."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from strategy_utils._compat.keras import is_keras_3, overridden_methods
+from strategy_utils._compat.types import Model, Nest
+from strategy_utils._compat.versions import private_import
+
+# `fit` passes this to `evaluate`, which then ignores its data and takes what `fit` was given.
+IN_FIT = "_use_cached_eval_dataset"
+
+
+def own_builder(model: Model, mode: str) -> str | None:
+    """The name of the model's own `make_train_function`, or its like for "test" or "predict"."""
+    return next(iter(overridden_methods(model, f"make_{mode}_function")), None)
+
+
+def stock_function(model: Model, mode: str) -> object:
+    """An object that is replaced whenever Keras 3 would trace its step again: after `quantize`,
+    `make_train_function(force=True)` or `model.train_function = None`. Making it traces nothing."""
+    if not is_keras_3(model) or own_builder(model, mode):
+        return None
+    getattr(model, f"make_{mode}_function")()
+    return getattr(model, f"{mode}_function")
+
+
+def resets_metrics(stock_method: Callable[..., Any]) -> bool:
+    """Whether this release's `train_on_batch` or `test_on_batch` starts the metrics afresh."""
+    return "reset_metrics" in stock_method.__code__.co_names
+
+
+def weights_of_classes(y: Nest, class_weight: Mapping[int, float]) -> Nest:
+    """The sample weights that `train_on_batch` makes of `class_weight`."""
+    module = "keras.src.trainers.data_adapters.data_adapter_utils"
+    return private_import(module, "class_weight_to_sample_weights")(y, class_weight)

@@ -1,0 +1,97 @@
+"""Moving into a model's strategy the Keras 3 variables that were made outside its scope.
+
+Scripts compile, adapt, quantise and load wherever it suits them, and TensorFlow distributes only
+what is made in the scope. A Keras 3 variable wraps a TensorFlow one, so it can be given another.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.distribute import strategy_of_variable
+from strategy_utils._compat.types import Model, Optimizer, Strategy, Variable
+from strategy_utils._compat.versions import private
+from strategy_utils._patches.attributes import replace
+from strategy_utils._patches.eager_context import outside_scope
+from strategy_utils.errors import UsageError
+
+
+def adopt(model: Model) -> None:
+    """Afterwards the model's weights, metrics and optimizers are all its strategy's.
+
+    On a cluster every task calls it, as it would to make a variable.
+    """
+    strategy = keras_compat.strategy_of(model)
+    if strategy is None or not keras_compat.is_keras_3(model):
+        return
+    optimizers = [
+        part for each in optimizer_compat.held_by(model) for part in optimizer_compat.parts(each)
+    ]
+    with outside_scope():
+        for optimizer in optimizers:
+            if private(optimizer, "_distribution_strategy") is tf.distribute.get_strategy():
+                replace(optimizer, _distribution_strategy=strategy)
+        for variable in _variables(model, optimizers):
+            old = keras_compat.raw(variable)
+            if old is not None and strategy_of_variable(old) is None:
+                replace(variable, _value=_distributed(old, strategy))
+                old.handle.replaced_weight = variable.path
+
+
+def strategy_of_weights(model: Model) -> Strategy:
+    """That of the first weight that has one."""
+    values = (v for v in map(keras_compat.raw, model.weights) if v is not None)
+    return next(filter(None, map(strategy_of_variable, values)), None)
+
+
+def require_current_variables(graph: tf.Graph) -> None:
+    """Refuses a step that reaches an adopted variable in the way that it had before."""
+    for outer, _ in graph.captures:
+        if name := getattr(outer, "replaced_weight", None):
+            raise UsageError(
+                f"The weight {name!r} was made outside the strategy's scope, and the step reads it "
+                "through a function that was traced there, as a TFSMLayer or a concrete function "
+                "does. Such a function cannot use each replica's copy. Make or load that layer "
+                "inside `with strategy_scope(strategy):`."
+            )
+
+
+def _variables(model: Model, optimizers: list[Optimizer]) -> list[Variable]:
+    """Keras's own, in an order that is the same on every task."""
+    metrics = list(model.metrics)
+    if compiled := private(model, "_compile_metrics"):  # It lists these only once it is built.
+        given = [private(compiled, "_user_metrics"), private(compiled, "_user_weighted_metrics")]
+        metrics += [each for each in tf.nest.flatten(given) if hasattr(each, "variables")]
+    return [variable for owner in (model, *metrics, *optimizers) for variable in owner.variables]
+
+
+def _distributed(old: tf.Variable, strategy: Strategy) -> Variable:
+    """The strategy's variable, with `old`'s value and the key by which optimizers know it.
+
+    Its first copy shares `old`'s memory if they are on one device. Whatever was traced earlier,
+    such as a backbone's own `predict`, then goes on seeing the current value.
+    """
+    copies: list[tf.Variable] = []
+
+    def create_copy(create: Any, **arguments: Any) -> tf.Variable:
+        copy = create(**arguments)
+        if not copies:
+            replace(copy, _unique_id=private(old, "_unique_id"))
+            if copy.device == old.device:
+                old.assign(copy)  # It may have the chief's value.
+                replace(copy, _handle=tf.identity(old.handle))
+        copies.append(copy)
+        return copy
+
+    value = old.read_value()
+    with tf.variable_creator_scope(create_copy), strategy.scope():
+        return tf.Variable(
+            value,
+            trainable=old.trainable,
+            name=old.name.rpartition(":")[0],
+            synchronization=old.synchronization,
+            aggregation=old.aggregation,
+            shape=old.shape,
+        )

@@ -1,0 +1,24 @@
+"""Real keras-hub: `make test STACK=hub TESTS=tests/system/test_keras_hub.py`."""
+
+import importlib.util
+
+import pytest
+
+from tests.harness import cases_fixture, on
+from tests.training.replicas.test_agreement import assert_same
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("keras_hub") is None, reason="needs the hub stack"
+)
+TASKS = ["image_classifier", "text_classifier", "masked_language_model", "causal_language_model"]
+cases = cases_fixture("hub", TASKS)
+
+
+@on(["mirrored2"], TASKS, core=[], extra=["auto", "workers2"])
+def test_a_task_equals_stock_keras(cases, setting, case):
+    (stock,) = cases("stock", case)
+    assert "val_loss" in stock["results"][0]
+    for ours in cases(setting, case):
+        assert ours["ours"]
+        assert_same(ours["results"], stock["results"], 1e-5)
+        assert ours.get("text") == stock.get("text")

@@ -1,0 +1,42 @@
+"""Only building the model needs the scope."""
+
+import numpy as np
+import pytest
+
+from tests.harness import KERAS_3, cases_fixture, on
+from tests.programs.common import X, dense
+from tests.training.replicas.test_agreement import assert_same
+
+pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's variables cannot be moved")
+SCRIPTS = [
+    "metrics_and_optimizer_first",
+    "adapt_and_compile_again",
+    "backbone_first",
+    "head_last",
+    "lora_and_load_weights",
+    "quantize_after_predicting",
+    "own_compile",
+    "inner_averages",
+    "numbers",
+    "single_batches",
+]
+cases = cases_fixture("outside_scope", SCRIPTS)
+
+
+@on(["mirrored2"], SCRIPTS, core=[], extra=["workers2", "one_device", "tpu"])
+def test_the_result_is_stock_keras_on_one_device(cases, setting, case):
+    (stock,) = cases("stock", case)
+    assert stock["results"]
+    assert not stock["ours"]
+    for found in cases(setting, case):
+        assert found["ours"]
+        assert_same(found["results"], stock["results"], 1e-5)
+
+
+@on(["mirrored2"], "traced_outside", core=[])
+def test_a_function_that_was_traced_outside_is_refused_by_name(cases, setting, case):
+    (((first, second), outputs),) = cases(setting, case)
+    assert first == second
+    assert first.startswith("UsageError: The weight '")
+    assert "TFSMLayer" in first
+    np.testing.assert_allclose(outputs, dense()(X), atol=1e-6)
