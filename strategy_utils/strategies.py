@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from strategy_utils._patches import model_dispatch, variable_creation
 from strategy_utils.api import model_methods
+from strategy_utils.cluster import rendezvous
 from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
@@ -167,6 +168,7 @@ def _create(
     else:
         cluster = find_cluster(worker_hosts, task_index)
     if cluster:
+        cluster = rendezvous.with_addresses(cluster, startup_timeout)
         log.info("%s", cluster.describe())
         if not cluster.peers:
             joining.answer_probes(cluster)

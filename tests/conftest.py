@@ -7,8 +7,9 @@ pytest.register_assert_rewrite("tests.harness")
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # A test run inside a scheduler's job must not take that job for its own cluster.
+SCHEDULERS = ("SLURM_", "OMPI_", "PMI_", "TPU_NAME", "SM_", "PET_", "SKYPILOT_", "AWS_BATCH_")
 for name in list(os.environ):
-    if name == "TF_CONFIG" or name.startswith(("SLURM_", "OMPI_", "PMI_", "TPU_NAME", "SM_")):
+    if name in ("TF_CONFIG", "WORLD_SIZE", "RANK") or name.startswith(SCHEDULERS):
         del os.environ[name]
 # Children would inherit a signal that nohup or `&` has ignored. They do not inherit a handler.
 for number in (signal.SIGHUP, signal.SIGINT):

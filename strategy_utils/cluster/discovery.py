@@ -4,27 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from strategy_utils.cluster import slurm, tf_config
+from strategy_utils.cluster import ranks, slurm, tf_config
 from strategy_utils.cluster.ports import job_ports
-from strategy_utils.cluster.spec import Cluster, check_size, whole_number
+from strategy_utils.cluster.spec import Cluster, MeetingPoint, check_size, whole_number
 from strategy_utils.errors import UsageError, unknown_choice
 
 _SAGEMAKER_PORT = 2222
-_INDEXED_JOB = "Kubernetes indexed Job"
-_OPEN_MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID")
 _IF_INDEPENDENT = "If the tasks are independent, set STRATEGY_UTILS_CLUSTER=off."
-
-
-@dataclass(frozen=True)
-class _Rank:
-    """What a scheduler says of this process: it is task `index` of `size` (None: not told)."""
-
-    source: str
-    index: int
-    size: int | None
-    own_gpus: bool = False
 
 
 def find_cluster(
@@ -34,8 +21,9 @@ def find_cluster(
 ) -> Cluster | None:
     """The cluster of this process, or None if it runs alone.
 
-    The first of these wins: `worker_hosts`, TF_CONFIG, SageMaker, Open MPI, Slurm, a Kubernetes
-    indexed Job. STRATEGY_UTILS_CLUSTER=off ignores them all.
+    The first of these wins: `worker_hosts`, TF_CONFIG, SageMaker, and the innermost launcher.
+    STRATEGY_UTILS_CLUSTER=off ignores them all. A cluster with a `meeting_point` has no addresses
+    until `rendezvous.with_addresses` finds them.
 
     Args:
         worker_hosts: One host:port for each worker, as a list or separated by commas.
@@ -76,7 +64,7 @@ def _split(worker_hosts: str | Sequence[str] | None) -> list[str]:
 
 
 def _from_flags(hosts: list[str], index: int | None, environ: Mapping[str, str]) -> Cluster:
-    if index is None and (rank := _rank(environ)):
+    if index is None and (rank := ranks.find_rank(environ)):
         if rank.size not in (None, len(hosts)):
             raise UsageError(
                 f"{rank.source} started {rank.size} tasks, but --worker_hosts lists {len(hosts)}."
@@ -95,7 +83,7 @@ def _from_flags(hosts: list[str], index: int | None, environ: Mapping[str, str])
 def _from_tf_config(environ: Mapping[str, str]) -> Cluster | None:
     cluster = tf_config.read(environ)
     alone = cluster is not None and cluster.source != tf_config.LAUNCH and not cluster.peers
-    if alone and (rank := _rank(environ)) and (rank.size or rank.index):
+    if alone and (rank := ranks.find_rank(environ)) and (rank.size or rank.index):
         raise UsageError(
             f"{rank.source} started several tasks, but TF_CONFIG lists one, so each would train"
             f" alone. Unset TF_CONFIG, or list every task in it. {_IF_INDEPENDENT}"
@@ -112,8 +100,9 @@ def _from_sagemaker(environ: Mapping[str, str]) -> Cluster | None:
         raise UsageError('SM_HOSTS must be a JSON list of names, such as ["algo-1", "algo-2"].')
     if len(hosts) < 2:
         return None
-    if (rank := _rank(environ)) and rank.size not in (None, len(hosts)):
-        return None  # Under mpirun with several tasks on a host, a host does not name a task.
+    rank = ranks.find_rank(environ)
+    if rank and (rank.source == ranks.TORCHRUN or rank.size not in (None, len(hosts))):
+        return None  # A host does not name a task: it has several, or its rank is another.
     check_size(len(hosts), "SM_HOSTS")
     if rank and rank.size:
         # mpirun gets the hosts in this order, and hands the first one's SM_CURRENT_HOST to all.
@@ -129,60 +118,32 @@ def _from_sagemaker(environ: Mapping[str, str]) -> Cluster | None:
 
 
 def _from_scheduler(environ: Mapping[str, str]) -> Cluster | None:
-    rank = _rank(environ)
+    rank = ranks.find_rank(environ)
     if rank is None:
         return None
-    if rank.source == "Slurm":
+    if rank.source == ranks.SLURM:
         return slurm.read(environ)
     if rank.size is None:
         raise UsageError(
             f"This is task {rank.index} of a {rank.source} (JOB_COMPLETION_INDEX), which gives no"
-            " size or addresses. Pass --worker_hosts with JOB-INDEX.SERVICE:PORT for each pod,"
-            f" where SERVICE is a headless Service. {_IF_INDEPENDENT}"
+            " size or addresses. Set WORLD_SIZE, and MASTER_ADDR to JOB-0.SERVICE, where SERVICE"
+            f" is a headless Service; or pass --worker_hosts. {_IF_INDEPENDENT}"
         )
-    if environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != str(rank.size):
+    is_open_mpi = rank.source == ranks.OPEN_MPI
+    if is_open_mpi and environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(rank.size):
+        check_size(rank.size, "OMPI_COMM_WORLD_SIZE")
+        addresses = [f"127.0.0.1:{port}" for port in job_ports(rank.job, rank.size)]
+        return _workers(addresses, rank.index, rank.source, rank.own_gpus)
+    if not rank.first_hosts:
+        how = ", as with mpirun -x MASTER_ADDR=HOST," if is_open_mpi else ""
         raise UsageError(
-            f"{rank.source} started {rank.size} tasks and gives no addresses for them. Pass"
-            f" --worker_hosts with one host:port for each task, in rank order. {_IF_INDEPENDENT}"
+            f"{rank.source} started {rank.size} tasks and gives no addresses for them. Set"
+            f" MASTER_ADDR to the host of task 0{how} or pass --worker_hosts with one host:port"
+            f" for each task, in rank order. {_IF_INDEPENDENT}"
         )
-    check_size(rank.size, "OMPI_COMM_WORLD_SIZE")
-    ports = job_ports("/".join(environ.get(name, "") for name in _OPEN_MPI_JOB), rank.size)
-    return _workers([f"127.0.0.1:{port}" for port in ports], rank.index, rank.source, rank.own_gpus)
-
-
-def _rank(environ: Mapping[str, str]) -> _Rank | None:
-    """This process's place among several, from the innermost scheduler."""
-    if "OMPI_COMM_WORLD_SIZE" in environ or "OMPI_COMM_WORLD_RANK" in environ:
-        # A wrapper script commonly gives each task the GPU with its local rank.
-        visible = environ.get("CUDA_VISIBLE_DEVICES")
-        own_gpus = visible is not None and visible == environ.get("OMPI_COMM_WORLD_LOCAL_RANK")
-        # Any Slurm variables describe mpirun's daemons, so they are ignored even for one task.
-        rank = _mpi_rank(environ, "Open MPI", "OMPI_COMM_WORLD", own_gpus)
-    elif (size := slurm.step_size(environ)) > 1 and environ.get("PMI_SIZE") in (None, str(size)):
-        rank = _Rank("Slurm", slurm.rank(environ), size, slurm.binds_gpus(environ))
-    else:  # MPICH and Intel MPI set PMI_SIZE.
-        rank = _mpi_rank(environ, "MPI", "PMI") if "PMI_SIZE" in environ else None
-    if rank is None and "JOB_COMPLETION_INDEX" in environ:
-        return _Rank(_INDEXED_JOB, _number(environ, "JOB_COMPLETION_INDEX", _INDEXED_JOB), None)
-    return rank
-
-
-def _mpi_rank(
-    environ: Mapping[str, str], source: str, prefix: str, own_gpus: bool = False
-) -> _Rank | None:
-    size = _number(environ, f"{prefix}_SIZE", source)
-    if size < 2:
-        return None
-    return _Rank(source, _number(environ, f"{prefix}_RANK", source), size, own_gpus)
-
-
-def _number(environ: Mapping[str, str], name: str, source: str) -> int:
-    if name not in environ:
-        raise UsageError(
-            f"{source} started this task, but {name} is not set. Pass the variable on, or pass"
-            " --worker_hosts and --task_index."
-        )
-    return whole_number(environ[name], name)
+    # Not MASTER_PORT itself, which torchrun's agent may hold.
+    point = MeetingPoint(rank.first_hosts, job_ports(rank.job, 1)[0])
+    return Cluster.to_meet(rank.size, rank.index, rank.source, rank.own_gpus, point)
 
 
 def _workers(addresses: list[str], index: int, source: str, own_gpus: bool = False) -> Cluster:

@@ -14,6 +14,7 @@ _INTERVAL = 1.0
 _REFUSED_SECONDS = 2.0
 # Between giving up its placeholder and serving, a task starts its devices.
 _STARTING_SECONDS = 25.0
+_GONE = (peers.REFUSED, peers.STARTING)
 
 
 def peer_timeout() -> float:
@@ -31,7 +32,10 @@ class _Absence:
 
 
 class Heartbeat:
-    """Probes `tasks` every second and calls `on_round` with the lost ones, on its own thread."""
+    """Probes `tasks` every second and calls `on_round` with the lost ones, on its own thread.
+
+    A task that has exited stays lost: whatever answers at its address later has none of its state.
+    """
 
     def __init__(self, tasks: Sequence[Task], on_round: Callable[[dict[Task, str]], None]) -> None:
         self.tasks = tasks
@@ -40,6 +44,8 @@ class Heartbeat:
         self._timeout = peer_timeout()
         self._served: set[Task] = set()
         self._absent: dict[Task, _Absence] = {}
+        self._exited: dict[Task, str] = {}
+        self._replaceable: Sequence[Task] = ()
         self._all_served_at: float | None = None
         self._stopped = False
         threading.Thread(target=self._run, name="strategy_utils heartbeat", daemon=True).start()
@@ -47,6 +53,10 @@ class Heartbeat:
     def all_serve(self) -> None:
         """Ends the allowance for starting. Refusals from before this moment no longer count."""
         self._all_served_at = time.monotonic()
+
+    def let_return(self, tasks: Sequence[Task]) -> None:
+        """These hold no state, so one that has restarted is no longer lost."""
+        self._replaceable = tasks
 
     def stop(self) -> None:
         """Ends the probing after this round."""
@@ -86,19 +96,25 @@ class Heartbeat:
                     absence = self._absent.setdefault(task, _Absence(cause, -elapsed))
                     absence.cause = cause
                     absence.seconds += elapsed
-            self.lost = {
-                t: _describe(a.cause) for t, a in self._absent.items() if self._is_lost(t, a)
-            }
+            lost = {t: a.cause for t, a in self._absent.items() if self._is_lost(t, a)}
+            for task, cause in lost.items():
+                if cause in _GONE and task in self._served and task not in self._replaceable:
+                    self._exited.setdefault(task, cause)
+            self.lost = {task: _describe(cause) for task, cause in (lost | self._exited).items()}
             self._on_round(self.lost)
 
     def _is_lost(self, task: Task, absence: _Absence) -> bool:
-        if absence.cause not in (peers.REFUSED, peers.STARTING):
+        if absence.cause == peers.STARTING:  # It has served, so this is another process.
+            return True
+        if absence.cause != peers.REFUSED:
             return absence.seconds >= self._timeout
         return absence.seconds > (_REFUSED_SECONDS if task in self._served else _STARTING_SECONDS)
 
 
 def _describe(cause: str) -> str:
-    if cause in (peers.REFUSED, peers.STARTING):
+    if cause == peers.STARTING:
+        return "it has restarted, and a task cannot rejoin a running job"
+    if cause == peers.REFUSED:
         return f"{peers.REFUSED}, so it has exited or was killed"
     return f"{cause}, so it is frozen or cut off"
 

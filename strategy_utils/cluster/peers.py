@@ -34,12 +34,8 @@ def probe(task: Task, timeout: float = 2.0) -> str | None:
         with socket.create_connection((task.host, task.port), timeout) as connection:
             connection.sendall(_PREFACE)
             reply = connection.recv(len(_SETTINGS))
-    except (socket.gaierror, UnicodeError):
-        return "name does not resolve"
-    except ConnectionError:
-        return REFUSED
-    except OSError:
-        return SILENT
+    except (OSError, UnicodeError) as error:
+        return cause_of(error)
     if reply == _PLACEHOLDER:
         return STARTING
     if not reply:
@@ -47,8 +43,16 @@ def probe(task: Task, timeout: float = 2.0) -> str | None:
     return None if reply[3:4] == _SETTINGS[3:4] else "another program answers on its port"
 
 
+def cause_of(error: OSError | UnicodeError) -> str:
+    """Why a connection failed."""
+    if isinstance(error, (socket.gaierror, UnicodeError)):
+        return "name does not resolve"
+    return REFUSED if isinstance(error, ConnectionError) else SILENT
+
+
 def probe_all(tasks: Sequence[Task]) -> dict[Task, str | None]:
-    """`probe` for each task, side by side."""
+    """`probe` for each task that has an address, side by side."""
+    tasks = [task for task in tasks if task.address]
     with ThreadPoolExecutor(max_workers=64) as pool:
         return dict(zip(tasks, pool.map(probe, tasks), strict=True))
 

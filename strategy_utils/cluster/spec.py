@@ -19,7 +19,9 @@ _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%]{2,64})\]):(?P<port>\
 
 @dataclass(frozen=True)
 class Task:
-    """One process of a cluster. Only an evaluator may have an empty address."""
+    """One process of a cluster. An evaluator may have no address, nor has a task before a
+    rendezvous.
+    """
 
     role: str
     index: int
@@ -43,6 +45,14 @@ class Task:
 
 
 @dataclass(frozen=True)
+class MeetingPoint:
+    """Where task 0 collects the others' addresses. `hosts` are names of its one machine."""
+
+    hosts: tuple[str, ...]
+    port: int
+
+
+@dataclass(frozen=True)
 class Cluster:
     """The tasks of a job.
 
@@ -52,12 +62,14 @@ class Cluster:
         source: Where the description came from, such as "TF_CONFIG".
         gpus_assigned: Whether the visible GPUs are this task's own already, rather than shared
             with its neighbours.
+        meeting_point: If the tasks have no addresses yet: `rendezvous` then finds them.
     """
 
     tasks: tuple[Task, ...]
     me: Task
     source: str
     gpus_assigned: bool = False
+    meeting_point: MeetingPoint | None = None
 
     @classmethod
     def from_dict(
@@ -77,6 +89,16 @@ class Cluster:
         me = _find_me(by_role, _role(role, source), index, source)
         tasks = tuple(task for task in listed if task.role != "evaluator")
         return cls(tasks, me, source, gpus_assigned)
+
+    @classmethod
+    def to_meet(
+        cls, size: int, index: int, source: str, gpus_assigned: bool, point: MeetingPoint
+    ) -> Cluster:
+        """Workers that know only where the first of them is."""
+        check_size(size, source)
+        tasks = [Task("worker", number, "") for number in range(size)]
+        me = _find_me({"worker": tasks}, "worker", index, source)
+        return cls(tuple(tasks), me, source, gpus_assigned, point)
 
     def with_role(self, role: str) -> tuple[Task, ...]:
         return tuple(task for task in self.tasks if task.role == role)

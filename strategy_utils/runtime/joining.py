@@ -1,12 +1,15 @@
 """What every way of joining a cluster needs, and joining as its evaluator."""
 
 import contextlib
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from strategy_utils._patches import coordination
 from strategy_utils.cluster import peers
-from strategy_utils.cluster.spec import Cluster
+from strategy_utils.cluster.heartbeat import peer_timeout
+from strategy_utils.cluster.spec import Cluster, Task
 from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.logs import log
 from strategy_utils.runtime import devices, jobs
@@ -36,11 +39,11 @@ def answer_probes(cluster: Cluster) -> None:
         _held.enter_context(peers.placeholder(cluster.me))
 
 
-def take_devices(cluster: Cluster | None, trainers: Any, num_gpus: int | None) -> None:
+def take_devices(cluster: Cluster | None, trainers: Sequence[Task], num_gpus: int | None) -> None:
     if num_gpus == 0:
         devices.keep_gpus([], "--num_gpus=0")
     if cluster:
-        devices.share_machine(cluster, trainers)
+        devices.share_machine(cluster, list(trainers))
     if num_gpus:
         devices.require_gpus(num_gpus)
         devices.keep_gpus(devices.visible_gpus()[:num_gpus], f"--num_gpus={num_gpus}")
@@ -50,6 +53,8 @@ def take_devices(cluster: Cluster | None, trainers: Any, num_gpus: int | None) -
 def meet(cluster: Cluster, startup_timeout: float, in_step: bool) -> jobs.Job:
     """Waits until every peer has started."""
     peers.bypass_proxies(cluster)
+    if in_step:  # Long enough for our own heartbeat to be the one that gives up.
+        coordination.allow_silence(2 * peer_timeout() + 60)
     with peers.placeholder(cluster.me):
         peers.wait_for(cluster.peers, startup_timeout)
     return jobs.Job(TaskContext(cluster, in_step, startup_timeout))
@@ -70,7 +75,9 @@ def resolver_for(cluster: Cluster | None, given: Resolver | None = None) -> Reso
     )
 
 
-def remember(cluster: Cluster, strategy: tf.distribute.Strategy, job: jobs.Job) -> Any:
+def remember(
+    cluster: Cluster, strategy: tf.distribute.Strategy, job: jobs.Job
+) -> tf.distribute.Strategy:
     jobs.register(strategy, job)
     joined[cluster] = strategy
     return strategy

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -133,6 +134,97 @@ def test_open_mpi_on_one_host():
     assert not {task.port for task in first.tasks} & {task.port for task in other.tasks}
 
 
+def torchrun(rank, size=3):
+    address = {"MASTER_ADDR": "head", "MASTER_PORT": "29500"}
+    return {"RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_RANK": "0"} | address
+
+
+def train_job(rank, size=3):
+    names = {"NNODES": size, "NODE_RANK": rank, "MASTER_ADDR": "head", "MASTER_PORT": 29500}
+    return {f"PET_{name}": str(n) for name, n in names.items()} | {
+        "JOB_COMPLETION_INDEX": str(rank)
+    }
+
+
+def sky_pilot(rank, hosts="head\nb\nc\n"):
+    return {"SKYPILOT_NODE_IPS": hosts, "SKYPILOT_NODE_RANK": str(rank)}
+
+
+def aws_batch(rank):
+    names = {"NUM_NODES": 3, "MAIN_NODE_INDEX": 1, "NODE_INDEX": [1, 0, 2][rank]}
+    if rank:
+        names["MAIN_NODE_PRIVATE_IPV4_ADDRESS"] = "head"
+    return {f"AWS_BATCH_JOB_{name}": str(value) for name, value in names.items()}
+
+
+AGENT = {"TORCHELASTIC_RUN_ID": "none"}
+MPIRUN = {"OMPI_MCA_orte_hnp_uri": "7.0;tcp://10.0.0.1,172.17.0.1:4711"}
+
+
+@pytest.mark.parametrize(
+    ("source", "variables"),
+    [
+        ("torchrun", torchrun),
+        ("torchrun", lambda rank: torchrun(rank) | AGENT | SLURM),
+        ("torchrun", lambda rank: torchrun(rank) | SLURM),
+        ("torchrun", lambda rank: torchrun(rank) | {"SM_HOSTS": '["a", "b", "c"]'}),
+        ("torchrun", lambda rank: torchrun(rank) | AGENT | train_job(0, 1) | sky_pilot(0)),
+        ("Kubeflow", train_job),
+        ("Kubeflow", lambda rank: train_job(rank) | torchrun(rank, 24)),
+        ("SkyPilot", sky_pilot),
+        ("AWS Batch", aws_batch),
+        ("Open MPI", lambda rank: mpi(3, 1, rank) | {"MASTER_ADDR": "head"}),
+        ("MPI", lambda rank: {"PMI_SIZE": "3", "PMI_RANK": str(rank), "MASTER_ADDR": "head"}),
+        (
+            "Kubernetes indexed Job",
+            lambda rank: {
+                "JOB_COMPLETION_INDEX": str(rank),
+                "WORLD_SIZE": "3",
+                "MASTER_ADDR": "head",
+            },
+        ),
+    ],
+)
+def test_launchers_that_give_only_the_first_host_make_one_job(source, variables):
+    views = [find_cluster(environ=variables(rank)) for rank in range(3)]
+    assert [(view.source, view.me.index, len(view.tasks)) for view in views] == [
+        (source, rank, 3) for rank in range(3)
+    ]
+    assert [view.is_chief for view in views] == [True, False, False]
+    assert [view.meeting_point.hosts for view in views[1:]] == [("head",)] * 2
+    assert len({view.meeting_point.port for view in views} - {29500}) == 1
+
+
+def test_open_mpi_on_several_hosts_meets_where_mpirun_is():
+    point = find_cluster(environ=mpi(local_size=1) | MPIRUN).meeting_point
+    assert point.hosts == ("10.0.0.1", "172.17.0.1")
+    elsewhere = {"OMPI_MCA_orte_local_daemon_uri": "7.1;tcp://10.0.0.2:4711"}
+    with pytest.raises(UsageError, match="mpirun -x MASTER_ADDR"):
+        find_cluster(environ=mpi(local_size=1, rank=0) | MPIRUN | elsewhere)
+
+
+@pytest.mark.parametrize(
+    "environ", [train_job(0, 1), torchrun(0, 1), torchrun(0, 1) | AGENT | SLURM, sky_pilot(0, "a")]
+)
+def test_a_job_of_one_node_runs_alone(environ):
+    assert find_cluster(environ=environ) is None
+
+
+def test_variables_that_a_batch_script_exports_for_pytorch_leave_slurm_its_ranks():
+    cluster = find_cluster(environ=SLURM | torchrun(0, 2))
+    assert (cluster.source, cluster.me.index) == ("Slurm", 1)
+
+
+@quick
+@given(st.data())
+def test_any_part_of_a_launchers_variables_never_makes_a_later_task_the_chief(data):
+    whole = data.draw(st.sampled_from([torchrun(2), train_job(2), sky_pilot(2), aws_batch(2)]))
+    sizes = [name for name in whole if name.endswith(("SIZE", "NODES", "IPS"))]
+    kept = data.draw(st.sets(st.sampled_from(sorted(whole))))
+    with contextlib.suppress(UsageError):
+        assert find_cluster(environ={name: whole[name] for name in (*kept, *sizes)}).me.index == 2
+
+
 def test_launch_wins_inside_a_slurm_step():
     environ = SLURM | tf_config({"worker": ["a:1"]}, index=0, environment="strategy-utils launch")
     assert find_cluster(environ=environ).source == "strategy-utils launch"
@@ -185,7 +277,11 @@ def test_no_gpus_assigned_without_the_variable():
         ((), mpi(10**12, 10**12), "more than 10000"),
         ((), {"OMPI_COMM_WORLD_RANK": "1"}, "OMPI_COMM_WORLD_SIZE is not set"),
         ((), {"PMI_SIZE": "4", "PMI_RANK": "0"} | SLURM, "MPI started 4 tasks"),
-        ((), {"JOB_COMPLETION_INDEX": "0"}, "indexed Job.*--worker_hosts.*headless Service"),
+        ((), {"JOB_COMPLETION_INDEX": "0"}, "indexed Job.*headless Service.*--worker_hosts"),
+        ((), {"WORLD_SIZE": "2", "RANK": "0"}, "Set MASTER_ADDR"),
+        ((), {"WORLD_SIZE": "2", "MASTER_ADDR": "head"}, "RANK is not set"),
+        ((), torchrun(3), "out of range"),
+        ((), torchrun(0, 10**12), "more than 10000"),
     ],
 )
 def test_refusals(flags, environ, message):

@@ -72,3 +72,30 @@ def test_refusals_while_a_peer_started_are_not_held_against_it(task, monkeypatch
     until(lambda: len(rounds) > 35, 30)
     watch.stop()
     assert not any(rounds)
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "may_return", "cause"),
+    [
+        ([peers.STARTING], False, "it has restarted"),
+        ([peers.REFUSED] * 30, False, "exited or was killed"),
+        ([peers.REFUSED] * 30, True, None),
+        ([peers.SILENT] * 30, False, None),
+    ],
+)
+def test_a_peer_that_has_restarted_stays_lost_and_one_that_paused_does_not(
+    task, monkeypatch, meanwhile, may_return, cause
+):
+    answers, rounds = [None] * 5 + meanwhile, []
+
+    def scripted(tasks):
+        return dict.fromkeys(tasks, answers.pop(0) if answers and task in tasks else None)
+
+    monkeypatch.setattr(peers, "probe_all", scripted)
+    monkeypatch.setattr("strategy_utils.cluster.heartbeat._INTERVAL", 0.01)
+    monkeypatch.setattr("strategy_utils.cluster.heartbeat._REFUSED_SECONDS", 0.1)
+    watch = Heartbeat([task], rounds.append)
+    watch.let_return([task] if may_return else [])
+    until(lambda: len(rounds) > 40, 30)
+    watch.stop()
+    assert cause in watch.lost[task] if cause else not watch.lost

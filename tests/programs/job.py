@@ -15,6 +15,8 @@ MODEL_DIR = flags.DEFINE_string("model_dir", None, "Checkpoints.")
 RESULT = flags.DEFINE_string("result", None, "The chief's weights and history go here.")
 EPOCHS = flags.DEFINE_integer("epochs", 4, "Of 6 steps each.")
 PAUSE = flags.DEFINE_float("pause", 0, "Seconds after each step.")
+PAUSE_WHILE = flags.DEFINE_string("pause_while", None, "Pause only while this file exists.")
+SGD = flags.DEFINE_bool("sgd", False, "In place of Adam, which magnifies rounding.")
 FAULT = flags.DEFINE_list(
     "fault", None, "A signal or WAIT (until MODEL_DIR.go exists), rank and step. It happens once."
 )
@@ -43,7 +45,10 @@ def main(_):
         def on_train_batch_end(self, batch, logs=None):
             step = self.epoch * 6 + batch + 1
             print(f"step {step} done")
-            time.sleep(STALL.value if STALL.value and (rank, step) == (1, 2) else PAUSE.value)
+            if STALL.value and (rank, step) == (1, 2):
+                time.sleep(STALL.value)
+            elif not PAUSE_WHILE.value or os.path.exists(PAUSE_WHILE.value):
+                time.sleep(PAUSE.value)
             self.model.stop_training = bool(UNTIL.value and os.path.exists(UNTIL.value))
             if FAULT.value and [str(rank), str(step)] == FAULT.value[1:]:
                 marker = f"{MODEL_DIR.value}.fault"
@@ -78,7 +83,8 @@ def main(_):
     keras.utils.set_random_seed(0)
     with su.strategy_scope(strategy):
         model = dense(layers.Dropout(0.3 * KERAS_3, seed=1), layers.BatchNormalization())
-        model.compile(keras.optimizers.Adam(0.02), "mse", metrics=["mae"])
+        optimizer = keras.optimizers.SGD(0.005, 0.5) if SGD.value else keras.optimizers.Adam(0.02)
+        model.compile(optimizer, "mse", metrics=["mae"])
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) * 0.9),
         keras.callbacks.EarlyStopping(patience=10**6, restore_best_weights=True),

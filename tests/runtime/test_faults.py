@@ -1,15 +1,19 @@
 """Tasks that are missing, killed, frozen or preempted."""
 
 import contextlib
+import os
 import pickle
 import re
 import signal
 import socket
 import sys
+import time
 
 import numpy as np
 import pytest
 
+from strategy_utils.cluster import peers
+from strategy_utils.cluster.spec import Task
 from tests.harness import Process, addresses, program, run, tf_config, under, until
 
 JOB = program("job")
@@ -58,6 +62,50 @@ def test_a_killed_peer_ends_the_job_by_name(place, tmp_path):
         assert first.wait(30) == 1
         assert f"Lost worker 1 ({cluster['worker'][1]}) during {place}" in first.output
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_tasks_meet_through_torchruns_variables_outlive_a_pause_and_name_a_kill():
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(os.getpid()), "WORLD_SIZE": "2"}
+    with (
+        Process([*JOB, *ENDLESS], {**meeting, "RANK": "1"}) as second,
+        Process([*JOB, *ENDLESS], {**meeting, "RANK": "0"}) as first,
+    ):
+        first.wait_for("step 3 done")
+        assert "Cluster from torchrun: 2 workers" in first.output
+        second.popen.send_signal(signal.SIGSTOP)
+        time.sleep(14)  # TensorFlow's own heartbeat would give up after 10 s.
+        second.popen.send_signal(signal.SIGCONT)
+        first.wait_for(" done\n", count=first.output.count(" done\n") + 30)
+        second.popen.kill()
+        assert first.wait(20) == 1
+        assert re.search(r"Lost worker 1 .* exited or was killed", first.output)
+
+
+RESTARTED = """
+import os, time, tensorflow as tf, strategy_utils as su
+strategy = su.get_strategy("auto")
+print("joined")
+while not os.path.exists("go"):
+    time.sleep(0.1)
+with su.strategy_scope(strategy):
+    tf.keras.Sequential([tf.keras.Input((2,)), tf.keras.layers.Dense(1)])
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_peer_that_has_restarted_is_a_cluster_error(tmp_path):
+    cluster, command = addresses(worker=2), [sys.executable, "-c", RESTARTED]
+    first, second = (tf_config(cluster, "worker", index) for index in (0, 1))
+    with Process(command, second, tmp_path) as worker:
+        with Process(command, first, tmp_path) as chief:
+            chief.wait_for("joined")
+            worker.wait_for("joined")
+        with Process(command, first, tmp_path):
+            until(lambda: peers.probe(Task("worker", 0, cluster["worker"][0])) is None, 60)
+            (tmp_path / "go").touch()
+            assert worker.wait(60) == 1
+    assert "Lost worker 0" in worker.output
 
 
 @pytest.mark.slow
