@@ -82,6 +82,9 @@ class LocalCluster:
         self._command, self._echo, self._log_dir = command, echo, log_dir
         self._environment = {"PYTHONUNBUFFERED": "1", **os.environ, **(environment or {})}
         self._environment.pop("STRATEGY_UTILS_CLUSTER", None)  # "off" would hide our TF_CONFIG.
+        # A set of strings has one order on every task, and again when the job is resumed.
+        if self._environment.get("PYTHONHASHSEED", "") in ("", "random"):
+            self._environment["PYTHONHASHSEED"] = "0"
         ports: set[int] = set()
         while len(ports) < sum(counts.values()):
             ports.add(portpicker.pick_unused_port())

@@ -12,7 +12,7 @@ from strategy_utils._compat.types import Variable
 from strategy_utils._patches import eager_context, variable_creation
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
-from strategy_utils.runtime import devices, variable_io
+from strategy_utils.runtime import devices, replicated
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.runtime.joining import (
     Resolver,
@@ -69,34 +69,17 @@ def join(
 
 
 def _take_chiefs_value(job: Job, variable: Variable) -> None:
-    """A new variable is compared, and sent in pieces if it differs."""
-    communicator = job.communicator
-    with job.health.guard("making a variable"), eager_context.outside_scope():
-        own = [
-            _hash(piece) if piece.shape.num_elements() else 0
-            for piece in variable_io.read_pieces(variable)
-        ]
+    """A new variable is compared, and sent if it differs."""
+    communicator, topic = job.communicator, "making a variable"
+    with job.health.guard(topic), eager_context.outside_scope():
         layout = f"{variable.dtype.name}{variable.shape.as_list()}"
-        everyones = communicator.all_gather_object("making a variable", [layout, hash(tuple(own))])
-        if len({layout for layout, _ in everyones}) > 1:
+        everyones = communicator.all_gather_object(topic, [layout, replicated.checksum(variable)])
+        layouts, checksums = zip(*everyones, strict=True)
+        if len(set(layouts)) > 1:
             name = re.sub(r":\d+$", "", variable.name)
-            communicator.require_same(
-                "making a variable", {"the shape of a new variable": f"{layout} ({name})"}
-            )
-        if len({digest for _, digest in everyones}) == 1:
-            return
-        start, pieces = 0, variable_io.read_pieces(variable) if job.context.is_chief else None
-        for _ in own:
-            sent = [next(pieces)] if pieces else []
-            (piece,) = communicator.all_gather_tensors("making a variable", sent)[0]
-            if not pieces:
-                variable_io.write_piece(variable, start, piece)
-            start += len(piece) if piece.shape.rank else 0
-
-
-def _hash(piece: tf.Tensor) -> int:
-    with tf.device("/device:CPU:0"):
-        return int(tf.bitcast(tf.fingerprint(tf.reshape(piece, [1, -1]))[0], tf.int64))
+            communicator.require_same(topic, {"the shape of a new variable": f"{layout} ({name})"})
+        if len(set(checksums)) > 1:
+            replicated.take_chiefs_value(communicator, topic, variable)
 
 
 def _require_fresh_tensorflow() -> None:

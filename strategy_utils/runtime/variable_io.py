@@ -29,7 +29,7 @@ def read_pieces(variable: Variable) -> Iterator[tf.Tensor]:
         yield from variable.read_pieces()
         return
     for shard in distribute.partitions_of(variable):  # Keras 2 may have partitioned it.
-        value, shape = _value(shard), _shape(shard)
+        value, shape = value_of(shard), _shape(shard)
         rows = rows_per_piece(shape, value.dtype)
         for start in range(0, max(shape[0], 1), rows) if shape else [0]:
             with tf.device(value.device):
@@ -70,14 +70,15 @@ def magnitude(variable: Variable) -> float:
     """The sum of squares, computed where the variable is. Not finite if any value is not."""
     total = 0.0
     for shard in distribute.partitions_of(variable):
-        value = _value(shard)
+        value = value_of(shard)
         with tf.device(value.device):
             is_wide = value.dtype in (tf.float32, tf.float64)
             total += 2 * float(tf.nn.l2_loss(value if is_wide else tf.cast(value, tf.float32)))
     return total
 
 
-def _value(variable: Variable) -> tf.Tensor:
+def value_of(variable: Variable) -> tf.Tensor:
+    """That of this task's first copy, on its device."""
     copy = distribute.copies_of(variable)[0]
     with tf.device(copy.device):
         if tf.DeviceSpec.from_string(copy.device).device_type == "TPU":
@@ -87,7 +88,7 @@ def _value(variable: Variable) -> tf.Tensor:
 
 def _shape(variable: Variable) -> list[int]:
     known = variable.shape.is_fully_defined()
-    return variable.shape.as_list() if known else _value(variable).shape.as_list()
+    return variable.shape.as_list() if known else value_of(variable).shape.as_list()
 
 
 def own_host() -> str:

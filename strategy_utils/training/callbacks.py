@@ -16,22 +16,24 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_callbacks
 from strategy_utils._compat.types import Callback, Logs, Model
 from strategy_utils._patches.attributes import patched
+from strategy_utils._patches.remote_monitor import without_posting
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.loop import BatchCallbacks
 
 _WRITERS = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
+_PATHS = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
-def listed(given: Any) -> list[Any]:
+def listed(given: Any) -> list[Callback]:
     """The `callbacks` argument as a list."""
     return tf.nest.flatten(getattr(given, "callbacks", given) or [])
 
 
 class Callbacks:
-    """Every task runs the user's callbacks. Keras's own writers run only on the chief."""
+    """Every task runs the user's callbacks. What Keras's writers write comes from the chief."""
 
     def __init__(
         self,
@@ -56,7 +58,9 @@ class Callbacks:
             verbose = 2 if job.context.cluster and job.context.cluster.peers else 1
         own = [each for each in listed(given) if not self._is(each, "BackupAndRestore")]
         if not job.context.is_chief:
-            own, verbose = [each for each in own if self._runs_beside_chief(each)], 0
+            own, verbose = [each for each in own if not self._only_writes(each)], 0
+            for callback in own:
+                self._divert_output(callback)
         if like_keras and isinstance(given, self._kinds.CallbackList):  # Keras adds nothing to it.
             self.list = keras_callbacks.in_order(copy.copy(given))
             self.list.callbacks = own
@@ -68,19 +72,27 @@ class Callbacks:
     def close(self) -> None:
         self._stack.close()
 
-    def _runs_beside_chief(self, callback: Callback) -> bool:
-        """A sharded table is saved by all tasks together, so then the others write to scratch."""
+    def _only_writes(self, callback: Callback) -> bool:
+        """Whether it can be left to the chief. A subclass may do more, such as add to the logs."""
+        if not any(type(callback) is getattr(self._kinds, name) for name in _WRITERS):
+            return False
         variables = keras_compat.model_variables(self._model)
-        if self._is(callback, "ModelCheckpoint") and any(
-            isinstance(v, VirtualVariable) for v in variables
-        ):
-            scratch = self._stack.enter_context(tempfile.TemporaryDirectory())
-            ending = os.path.basename(callback.filepath).rpartition("}")[2]
-            self._stack.enter_context(
-                patched(callback, filepath=os.path.join(scratch, f"unused{ending}"), verbose=0)
-            )
-            return True
-        return not self._is(callback, *_WRITERS)
+        is_sharded = any(isinstance(variable, VirtualVariable) for variable in variables)
+        return not (is_sharded and self._is(callback, "ModelCheckpoint"))  # All tasks save a table.
+
+    def _divert_output(self, callback: Callback) -> None:
+        """On another task than the chief, a writer gets a scratch folder for this call."""
+        enter = self._stack.enter_context
+        if self._is(callback, "RemoteMonitor"):
+            enter(without_posting(callback, self._kinds.RemoteMonitor))
+        for kind, attribute in _PATHS.items():
+            if self._is(callback, kind) and hasattr(callback, attribute):
+                name = os.path.basename(os.fspath(getattr(callback, attribute)))
+                if type(callback) is self._kinds.ModelCheckpoint:  # Nothing will read its files.
+                    name = "unused" + name.rpartition("}")[2]
+                    enter(patched(callback, verbose=0))
+                scratch = enter(tempfile.TemporaryDirectory())
+                enter(patched(callback, **{attribute: os.path.join(scratch, name)}))
 
     def for_batches(self, mode: str) -> BatchCallbacks:
         """For "train", "test" or "predict"."""
@@ -107,10 +119,12 @@ class Callbacks:
         idle = [self._kinds.Callback, self._kinds.ProgbarLogger]
         if self._is(callback, "ModelCheckpoint") and callback.save_freq == "epoch":
             idle.append(self._kinds.ModelCheckpoint)
-        if self._is(callback, "TensorBoard") and callback.update_freq == "epoch":
-            idle += [] if keras_callbacks.profiles(callback) else [self._kinds.TensorBoard]
+        is_board = self._is(callback, "TensorBoard")
+        if is_board and callback.update_freq == "epoch" and not keras_callbacks.profiles(callback):
+            idle.append(self._kinds.TensorBoard)
         names = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
-        names += ["on_batch_begin", "on_batch_end"] if mode == "train" else []
+        if mode == "train":
+            names += ["on_batch_begin", "on_batch_end"]
         return any(
             getattr(getattr(callback, name), "__func__", None)
             not in [getattr(k, name) for k in idle]
@@ -120,7 +134,7 @@ class Callbacks:
     def _is(self, callback: Callback, *names: str) -> bool:
         return any(isinstance(callback, getattr(self._kinds, name, ())) for name in names)
 
-    def _named(self) -> Iterator[tuple[str, Any]]:
+    def _named(self) -> Iterator[tuple[str, Callback]]:
         seen: Counter[str] = Counter()
         for callback in self.list.callbacks:
             seen[type(callback).__name__] += 1
@@ -147,7 +161,8 @@ class Callbacks:
             elif name in remembered:
                 if self._is(callback, "EarlyStopping"):
                     keras_callbacks.start_monitoring(callback)
-                vars(callback).update(remembered[name])
+                for key, value in remembered[name].items():
+                    setattr(callback, key, value)
 
     @contextlib.contextmanager
     def continuing(self, epoch: int) -> Iterator[None]:

@@ -79,6 +79,7 @@ def training_context(model: Model, job: Job, options: FitOptions) -> Iterator[No
     with outside_scope(), job.health.guard("training"), model_calls.as_compiled(model):
         consistency.compare_calls(job, "fit", model, options.comparable())
         yield
+        consistency.take_chiefs_state(job, model, "the end of fit")
 
 
 def open_data(runner: Runner, data: DataArguments, options: FitOptions) -> Source:

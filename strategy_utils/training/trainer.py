@@ -119,11 +119,13 @@ class Trainer:
             self.callbacks.list.on_epoch_begin(progress.epoch)
         progress.begin_epoch()
         if not progress.trained:
+            consistency.take_chiefs_state(self.job, self.model, "the start of an epoch")
             self._train(on_batch)
+            consistency.check_after_steps(self.job, self.model)
             progress.end_steps()
         logs = {**progress.logs, **validate(progress.epoch)}
         self.callbacks.list.on_epoch_end(progress.epoch, logs)
-        consistency.compare_weights(self.job, self.model)
+        consistency.take_chiefs_state(self.job, self.model, "the end of an epoch's callbacks")
         stops = self.job.communicator.all_gather_object(
             "the end of an epoch", on_batch.wants_stop()
         )

@@ -41,6 +41,15 @@ def test_tasks_get_one_cluster_on_loopback_and_labelled_output(tmp_path):
     assert (tmp_path / "worker_1.log").read_text() == cluster + "\n"
 
 
+@pytest.mark.parametrize(("given", "seed"), [("", "0"), ("random", "0"), ("7", "7")])
+def test_tasks_get_one_hash_seed(given, seed):
+    command = launch("print(os.environ['PYTHONHASHSEED'], hash('word'))", "--workers=2")
+    lines = run(command, env={"PYTHONHASHSEED": given}).splitlines()
+    first, second = (line.split("] ", 1)[1].split() for line in lines)
+    assert first == second
+    assert first[0] == seed
+
+
 def test_the_first_failure_is_shown_first_and_last():
     code = WITH_DESCENDANTS + "time.sleep(600) if index == 0 else sys.exit('the root cause')"
     output = run(launch(code, "--workers=2"), 1)

@@ -104,16 +104,6 @@ def disagreement(c):
     ]
 
 
-def chief_only_change(c):
-    def halve(epoch, logs):
-        if su.is_chief(c.strategy):
-            model.optimizer.learning_rate.assign(0.5)
-
-    model = counter(c)
-    callback = keras.callbacks.LambdaCallback(on_epoch_end=halve)
-    return error_of(lambda: c.fit(model, IDS, IDS, callbacks=[callback]))
-
-
 def no_lost_update(c):
     random = np.random.default_rng(0)
     x = random.normal(size=(2048, 4)).astype("float32")

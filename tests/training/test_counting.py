@@ -42,12 +42,6 @@ def test_workers_that_disagree_are_refused_with_the_fix(cases, setting, case):
         assert "worker 0: fit; worker 1: evaluate" in calls
 
 
-@on(["workers2"], "chief_only_change")
-def test_a_change_on_the_chief_alone_is_noticed(cases, setting, case):
-    for error in cases(setting, case):
-        assert "learning rate of worker 1 differ" in error
-
-
 @on(["ps2"], "no_lost_update")
 def test_parameter_server_loses_no_update(cases, setting, case):
     ((ours,), (stock,)) = cases(setting, case), cases("stock", case)

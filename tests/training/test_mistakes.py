@@ -28,7 +28,9 @@ def test_each_mistake_is_refused_by_name(cases, setting, case, expected):
 
 @on(["mirrored3"], "warned")
 def test_what_can_go_on_is_a_warning(cases, setting, case):
-    for expected, warnings in cases(setting, case)[0].items():
+    (found,) = cases(setting, case)
+    assert len(found) == 4
+    for expected, warnings in found.items():
         assert expected in warnings
 
 

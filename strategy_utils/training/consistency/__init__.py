@@ -1,0 +1,18 @@
+"""Several tasks, one model. What can be copied is the chief's, and the rest must be the same."""
+
+from typing import Any
+
+from strategy_utils._compat.types import Model
+from strategy_utils.runtime.jobs import Job
+from strategy_utils.training.consistency.settings import compare_settings
+from strategy_utils.training.consistency.state import check_after_steps, take_chiefs_state
+from strategy_utils.training.consistency.traces import compare_steps
+
+__all__ = ["check_after_steps", "compare_calls", "compare_steps", "take_chiefs_state"]
+
+
+def compare_calls(job: Job, call: str, model: Model, arguments: dict[str, Any]) -> None:
+    """At the start of `fit`, `evaluate` or `predict`. It is also a barrier."""
+    if job.context.size > 1:
+        take_chiefs_state(job, model, call)  # First: the learning rate is also a setting.
+        compare_settings(job, call, model, arguments)

@@ -1,0 +1,79 @@
+"""The chief's model is the job's, and what cannot be copied is refused by name."""
+
+import numpy as np
+import pytest
+
+from tests.harness import cases_fixture, on
+from tests.training.replicas.test_agreement import assert_same
+
+LIKE_THE_CHIEF_ALONE = [
+    "chief_loads_a_frozen_layer",
+    "each_adapts_on_its_share",
+    "chief_alone_has_callbacks",
+]
+cases = cases_fixture("one_model", LIKE_THE_CHIEF_ALONE)
+
+
+@on(["workers2"], "chief_loads_the_best", core=[])
+def test_weights_that_the_chief_loads_are_evaluated(cases, setting, case):
+    chief, other = cases(setting, case)
+    for losses, evaluated, own, wrong, _ in (chief, other):
+        assert losses[-1] > 1.5 * min(losses)
+        assert [evaluated, own] == pytest.approx([min(losses)] * 2, rel=1e-5)
+        assert wrong < 1e-5
+    assert (len(chief[-1]), other[-1]) == (1, [])
+
+
+@on(["workers2"], LIKE_THE_CHIEF_ALONE, core_names=["chief_alone_has_callbacks"])
+def test_the_result_is_that_of_the_chiefs_script_on_one_device(cases, setting, case):
+    assert_same(cases(setting, case), cases("stock", case) * 2, 1e-5)
+
+
+@on(["workers2"], "chief_changes_a_large_table")
+def test_the_smallest_change_of_a_large_weight_is_copied(cases, setting, case):
+    assert cases(setting, case) == [[True] * 3] * 2
+
+
+@on(["workers2"], "random_state_and_slots")
+def test_seed_generators_and_slots_are_the_chiefs(cases, setting, case):
+    (chiefs, has_seeds), (others, _) = cases(setting, case)
+    assert has_seeds
+    assert (chiefs[-1] == 1).all()
+    np.testing.assert_equal(others, chiefs)
+
+
+@on(["workers2"], "changes_between_batches", core=[])
+def test_rounding_is_mended_quietly_and_drift_is_an_error(cases, setting, case):
+    chief, other = cases(setting, case)
+    for (quiet, lines, _), (error, _, _) in (chief, other):
+        assert (quiet, lines) == ("nothing was raised", [])
+        assert error.startswith("ClusterError: The weights of worker 1 have drifted")
+    np.testing.assert_equal(other[0][2], chief[0][2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("vocabulary", ["UsageError", "vocabulary of", "words", "sorted(words)"]),
+        ("adapted vocabulary", ["UsageError", "vocabulary of", "terms", "adapt"]),
+        ("array", ["UsageError", "constant of", "projected"]),
+        ("tensor", ["UsageError", "constant of", "projected"]),
+        ("boundaries", ["UsageError", "(Discretization) bin_boundaries"]),
+        ("set", ["nothing was raised"]),
+        ("rounded", ["nothing was raised"]),
+    ],
+)
+@on(["workers2"], "fixed_values")
+def test_what_cannot_be_copied_is_compared_whole(cases, setting, case, kind, words):
+    chief, other = cases(setting, case)
+    for error in (chief[kind], other[kind]):
+        assert all(word in error for word in words), error
+
+
+@on(["workers2"], "writer_subclasses")
+def test_a_writers_subclass_runs_everywhere_and_only_the_chief_writes(cases, setting, case):
+    chief, other = cases(setting, case)
+    calls = [17, "checkpoint", "monitor"] * 3
+    files = ["1.weights.h5", "2.weights.h5", "3.weights.h5", "board", "log.csv"]
+    assert chief == ([0, 1, 2], calls, files, 3, True)
+    assert other == ([0, 1, 2], calls, [], 0, True)
