@@ -70,6 +70,7 @@ def test_recommender_beats_the_mean_rating_on_movielens(setting):
 def test_the_recipes_run_as_written(setting, tmp_path):
     page = (ROOT / "docs/recipes.md").read_text()
     blocks = re.findall("^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    blocks = [block for block in blocks if "mlflow" not in block]  # See system/test_tracking.py.
     script = "".join(blocks).replace('"auto"', '"mirrored", num_cpu_devices=2')
     output = run([sys.executable, "-c", script], cwd=tmp_path)
     for recipe in ("best", "folds", "fine-tuned", "tape"):

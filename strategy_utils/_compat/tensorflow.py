@@ -94,27 +94,6 @@ def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 # tf.data.
 
 
-def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    return private(dataset, "_inputs")()
-
-
-def shuffle_seeds(stage: tf.data.Dataset) -> list[int] | None:
-    """Those of a `shuffle`, which are [0, 0] if it is unseeded. None for any other stage."""
-    if type(stage).__name__ not in ("_ShuffleDataset", "_ShuffleAndRepeatDataset"):
-        return None
-    return [int(private(stage, "_seed")), int(private(stage, "_seed2"))]
-
-
-def op_types_in(dataset: tf.data.Dataset) -> set[str]:
-    """Those in the functions of a pipeline, and in the functions that they call."""
-    kinds = set().union(*map(op_types_in, inputs_of(dataset)))
-    for wrapper in private(dataset, "_functions")():
-        graph = wrapper.function.graph.as_graph_def()
-        bodies = (graph.node, *(function.node_def for function in graph.library.function))
-        kinds |= {node.op for body in bodies for node in body}
-    return kinds
-
-
 def graph_of(dataset: tf.data.Dataset) -> tf.Tensor:
     """The pipeline as a string, from which another task can make it."""
     ignore = tf.data.experimental.ExternalStatePolicy.IGNORE

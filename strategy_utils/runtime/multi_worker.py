@@ -2,6 +2,7 @@
 
 import functools
 import re
+import secrets
 import signal
 import threading
 
@@ -9,10 +10,11 @@ import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import Variable
-from strategy_utils._patches import eager_context, variable_creation
+from strategy_utils._patches import dataset_seeds, eager_context, variable_creation
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices, replicated
+from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.runtime.joining import (
     Resolver,
@@ -56,11 +58,10 @@ def join(
         settings = {"the number of devices": len(strategy.extended.worker_devices)}
         settings |= {"--all_reduce_alg": options.implementation.name, "TensorFlow": tf.__version__}
         job.communicator.require_same("get_strategy", {k: str(v) for k, v in settings.items()})
+        generators_of(job).start()
+        job_seed = job.communicator.all_gather_object("seeding", secrets.randbits(64))[0]
+    dataset_seeds.draw_from(job_seed)
     variable_creation.create_without_broadcast(strategy, functools.partial(_take_chiefs_value, job))
-    # Without a global seed, each worker would shuffle an unseeded dataset its own way. This is
-    # the one that TensorFlow pairs with an op's own seed, so a seeded shuffle keeps its order.
-    if tf_compat.global_seed() is None:
-        tf.random.set_seed(tf_compat.default_seed())
     heartbeat.all_serve()
     # TensorFlow has installed a handler that swallows SIGTERM; put back the program's own.
     if threading.current_thread() is threading.main_thread():

@@ -79,12 +79,13 @@ def training_context(model: Model, job: Job, options: FitOptions) -> Iterator[No
     with outside_scope(), job.health.guard("training"), model_calls.as_compiled(model):
         consistency.compare_calls(job, "fit", model, options.comparable())
         yield
-        consistency.take_chiefs_state(job, model, "the end of fit")
+        consistency.end_fit(job, model)
 
 
 def open_data(runner: Runner, data: DataArguments, options: FitOptions) -> Source:
     """The training data as a source."""
     steps = options.steps_per_epoch
     source = source_of(runner.step.model, data, steps, runner.input_contexts())
+    source.is_for_training = True
     require_end(source, runner.job, steps, "steps_per_epoch", options.like_keras)
     return source

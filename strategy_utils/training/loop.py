@@ -12,8 +12,8 @@ import numpy as np
 from strategy_utils import logs
 from strategy_utils._compat.types import Logs
 from strategy_utils.errors import BAD_INPUT, InputError
+from strategy_utils.training.data.agreement import compare_digests
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.digests import compare_digests
 from strategy_utils.training.runners.base import LoopResult, Runner
 from strategy_utils.training.signals import Interrupted, pending_signal
 
@@ -48,8 +48,7 @@ class Loop:
         runner.steps_per_loop = min(runner.steps_per_loop, 64)  # This data may come more slowly.
         self.logs: Logs = {}
         self.ran_out = False
-        self._digest = (0, 0, 0)
-        self._warned = False
+        self._digest = 0
         self._times = np.zeros(2)
 
     def steps(
@@ -88,7 +87,7 @@ class Loop:
             result = self._run(count)
             self._adapt(result.steps, seconds := time.monotonic() - start)
             if result.input_seconds and self.cursor.position:
-                self._notice_slow_input(result.input_seconds, seconds)
+                self._notice_slow_input(result.input_seconds + self.cursor.seconds_reading, seconds)
             self.job.health.progress()
             self.cursor.advance(result.steps)
             self.ran_out, self._digest = result.steps < count, result.digest
@@ -127,8 +126,8 @@ class Loop:
         mine = [steps, stop, save, pending_signal(), self._digest]
         everyones = self.job.communicator.all_gather_object("a step", mine)
         sizes, stops, saves, numbers, digests = zip(*everyones, strict=True)
-        self._warned = compare_digests(self.job, digests, self._warned)
-        self._digest = (0, 0, 0)
+        compare_digests(self.job, digests)
+        self._digest = 0
         if any(numbers):
             raise Interrupted(max(numbers))
         return Agreement(min(sizes), any(stops), any(saves))

@@ -96,7 +96,6 @@ def stateful_metrics(c):
 def disagreement(c):
     model = counter(c)
     return [
-        error_of(lambda: c.fit(model, pairs().shuffle(COUNT, seed=c.rank).batch(4))),
         error_of(lambda: c.fit(model, pairs().skip(4 * c.rank).batch(4))),
         error_of(lambda: c.fit(model, pairs().skip(9 * c.rank).batch(4).filter(lambda *_: True))),
         error_of(lambda: c.predict(model, IDS + c.rank)),

@@ -183,10 +183,16 @@ def fixed_values(c):
     def floats(layer):
         return keras.Sequential([layer, layers.Rescaling(1.0)])
 
+    def input_function(context):
+        numbered = layers.StringLookup(vocabulary=mine)
+        rows = tf.data.Dataset.from_tensor_slices((X, text)).batch(4)
+        return rows.map(lambda x, word: (x, tf.cast(numbered(word), "float32")))
+
     text, edges = np.array([["a"]] * len(X), object), [*range(50), 50 + c.rank]
     return {
         "vocabulary": error_with(lambda: floats(lookup(mine)), text),
         "adapted vocabulary": error_with(lambda: floats(adapted()), text),
+        "input function": error_of(lambda: c.fit(compiled(c), input_function)),
         "array": error_with(lambda: Projected(matrix, name="projected")),
         "tensor": error_with(lambda: Projected(tf.constant(matrix), name="projected")),
         "boundaries": error_with(lambda: floats(layers.Discretization(edges))),

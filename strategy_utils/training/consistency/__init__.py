@@ -3,12 +3,13 @@
 from typing import Any
 
 from strategy_utils._compat.types import Model
+from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.consistency.settings import compare_settings
 from strategy_utils.training.consistency.state import check_after_steps, take_chiefs_state
 from strategy_utils.training.consistency.traces import compare_steps
 
-__all__ = ["check_after_steps", "compare_calls", "compare_steps", "take_chiefs_state"]
+__all__ = ["check_after_steps", "compare_calls", "compare_steps", "end_fit", "take_chiefs_state"]
 
 
 def compare_calls(job: Job, call: str, model: Model, arguments: dict[str, Any]) -> None:
@@ -16,3 +17,9 @@ def compare_calls(job: Job, call: str, model: Model, arguments: dict[str, Any]) 
     if job.context.size > 1:
         take_chiefs_state(job, model, call)  # First: the learning rate is also a setting.
         compare_settings(job, call, model, arguments)
+
+
+def end_fit(job: Job, model: Model) -> None:
+    """After the last callback."""
+    take_chiefs_state(job, model, "the end of fit")
+    generators_of(job).rejoin()

@@ -13,6 +13,7 @@ from strategy_utils._compat.graph_contents import Node
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import replicated
 from strategy_utils.runtime.jobs import Job
+from strategy_utils.training.data import hashes
 from strategy_utils.training.step import Step
 
 _CAUSES = {
@@ -53,8 +54,8 @@ def compare_steps(job: Job, step: Step) -> None:
 
 def _compare_arrays(job: Job, arrays: list[_Fixed]) -> None:
     communicator = job.communicator
-    hashes = [replicated.hash_of(each.value) for each in arrays]
-    everyones = zip(*communicator.all_gather_object("tracing", hashes), strict=True)
+    own_hashes = [replicated.hash_of(each.value) for each in arrays]
+    everyones = zip(*communicator.all_gather_object("tracing", own_hashes), strict=True)
     for fixed, found in zip(arrays, everyones, strict=True):
         if len(set(found)) == 1:
             continue
@@ -106,7 +107,7 @@ def _fixed_values(step: Step, ops: list[tf.Operation]) -> Iterator[_Fixed]:
             if id(outer) not in variables and (
                 found := graph_contents.table_entries(outer, readers)
             ):
-                yield _Fixed("vocabulary", _user_of(op), _entry_hashes(*found))
+                yield _Fixed("vocabulary", _user_of(op), np.sort(hashes.of_rows(found)))
         for value in values:
             if value is not None and _matters(value):
                 yield _Fixed("constant", _user_of(op), value)
@@ -121,15 +122,6 @@ def _matters(value: np.ndarray) -> bool:
     if tf.as_dtype(value.dtype).is_floating:
         return True
     return value.size > (1 if value.dtype == object else 2)
-
-
-def _entry_hashes(keys: tf.Tensor, values: tf.Tensor) -> np.ndarray:
-    """One for each entry of a table, sorted."""
-    if not len(keys):
-        return np.zeros(0, np.uint64)
-    with tf.device("/device:CPU:0"):
-        key, value = (tf.fingerprint(part).numpy().view(np.uint64)[:, 0] for part in (keys, values))
-    return np.sort(key * np.uint64(31) + value)
 
 
 def _user_of(op: tf.Operation) -> str:

@@ -14,7 +14,9 @@ from strategy_utils._compat import keras_data
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import AnyTensor, Model
 from strategy_utils.errors import UsageError, unsupported
-from strategy_utils.training.data import arrays, batches, datasets, generators, sources
+from strategy_utils.runtime.global_generators import generators_of
+from strategy_utils.runtime.jobs import job_of
+from strategy_utils.training.data import arrays, batches, datasets, generators, own_shares, sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +149,9 @@ def source_of(
         return x
     if isinstance(x, tf.distribute.DistributedDataset):
         raise unsupported("Pass the dataset or input function itself, not a distributed dataset.")
+    job = job_of(keras_compat.strategy_of(model))
+    if keras_data.is_py_dataset(x) or isinstance(x, Iterator):
+        generators_of(job).take_chiefs()
     loose = not keras_compat.is_keras_3(model) and model.built
     if keras_data.is_py_dataset(x):
         source = generators.PyDatasetSource(x, bool(data.shuffle), prepare, loose)
@@ -158,13 +163,21 @@ def source_of(
 
     x = keras_data.foreign_dataset(x) if keras_data.is_foreign_dataset(x) else x
     if isinstance(x, tf.data.Dataset):
-        return datasets.DatasetSource(
-            _checked(x, pipelines[0].num_replicas_in_sync > 1, data, weigh)
+        is_divided = pipelines[0].num_replicas_in_sync > 1
+        shared = datasets.DatasetSource(
+            _checked(x, is_divided, data, weigh), is_read_to_its_end=steps is None
         )
+        if job.context.size > 1 and shared.randomness().is_opaque:
+            generators_of(job).take_chiefs()
+        return shared
+    generators_of(job).set_apart()
     shares = [x(pipeline) for pipeline in pipelines]
     if not isinstance(shares[0], tf.data.Dataset):
         kind = type(shares[0]).__name__
         raise UsageError(f"The input function must return a tf.data.Dataset, not {kind}.")
+    if job.context.size > 1:
+        own_shares.set_layers_apart(shares[0], job)
+        own_shares.compare_vocabularies(shares[0], job)
     shares = [_checked(share, False, data, weigh) for share in shares]
     return datasets.DatasetSource(_in_turns(shares), shares)
 

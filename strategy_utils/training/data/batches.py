@@ -266,14 +266,6 @@ def fingerprint(nest: Nest) -> tf.Tensor:
     return total
 
 
-def digest(batch: Batch) -> tf.Tensor:
-    """Hashes of the batch and of its labels, and whether the labels differ from each other."""
-    y = unpack(batch)[1]
-    dense = [part for part in leaves(y) if isinstance(part, tf.Tensor) and part.shape.rank]
-    varies = tf.reduce_any([False] + [tf.reduce_any(part != part[:1]) for part in dense])
-    return tf.stack([fingerprint(batch), fingerprint(y), tf.cast(varies, tf.int64)])
-
-
 def to_tensor(value: Any, float_type: str | None) -> Any:
     """What Keras makes of an array, a pandas object or a SciPy matrix. Floats get `float_type`."""
     if hasattr(value, "tocoo"):

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from strategy_utils._compat import keras_data
 from strategy_utils.errors import UsageError
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.sources import Source
+from strategy_utils.training.data import batches, hashes
+from strategy_utils.training.data.sources import Randomness, Source
 
 
 class _PythonSource(Source):
@@ -91,6 +91,14 @@ class PyDatasetSource(_PythonSource):
     def order(self) -> Any:
         return ["PyDataset", self.length, self._shuffle]
 
+    def randomness(self) -> Randomness:
+        return Randomness(is_random=True, is_opaque=True)
+
+    def examples_hash(self) -> int | None:
+        if self.length is None:
+            return None
+        return hashes.of_examples(map(self._prepare, self._read(iter(range(self.length)))))
+
 
 class GeneratorSource(_PythonSource):
     """A Python iterator. It is read once; each pass goes on where the last one stopped."""
@@ -109,3 +117,6 @@ class GeneratorSource(_PythonSource):
 
     def replay(self, lengths: list[int]) -> None:
         collections.deque(itertools.islice(self._items, sum(lengths)), maxlen=0)
+
+    def randomness(self) -> Randomness:
+        return Randomness(is_random=True, is_opaque=True, reads_ahead=False)

@@ -20,7 +20,7 @@ class StepInput(NamedTuple):
         batches: The global batch, or with an input function one for each of this task's replicas.
             A replica whose data has ended has an empty one.
         total: The examples in the step, over all tasks.
-        digest: Of a global batch that several tasks read: see `digests`.
+        digest: A hash of a global batch that several tasks read.
         seconds: The wait for it, if each of those tasks had to decode it.
     """
 
@@ -65,9 +65,9 @@ class Reader:
         else:
             own, more = [iterator.get_next()], tf.constant(True)
         own = [batches.with_ranks(batch, self._shapes) for batch in own]
-        total, digest = tf.add_n(list(map(batches.rows, own))), tf.zeros([3], tf.int64)
+        total, digest = tf.add_n(list(map(batches.rows, own))), tf.constant(0, tf.int64)
         if self._tasks.size > 1 and not self.per_replica:
-            digest = batches.digest(own[0])
+            digest = batches.fingerprint(own[0])
         if self._tasks.size > 1:
             with tf.control_dependencies([total, *batches.components(own)[:1]]):
                 self._stalls.count_batch()

@@ -1,12 +1,28 @@
 """What every kind of `x` becomes: a source of passes over its batches."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat.types import DataIterator
 from strategy_utils.training.data import batches
+
+
+class Randomness(NamedTuple):
+    """How two processes that read a source may come to have different batches.
+
+    Attributes:
+        is_random: Any batch may differ.
+        shuffles: The order of a pass depends on how often the source has been read.
+        is_opaque: Its examples come from Python code, so that they cannot be compared unread.
+        reads_ahead: That code may run on another thread, between two steps.
+    """
+
+    is_random: bool = False
+    shuffles: bool = False
+    is_opaque: bool = False
+    reads_ahead: bool = True
 
 
 class Source:
@@ -18,6 +34,7 @@ class Source:
         per_replica: Whether each batch is one replica's, rather than a global batch.
         decodes: Whether a batch is made by a pipeline or by code of the user's.
         is_saved: Whether `save` will be called. It turns false if that cannot work.
+        is_for_training: Whether `fit` takes its training steps on it.
         batch_size: If it is known without reading.
         seed: Decides the order of a source that shuffles itself. The same on every task.
     """
@@ -27,6 +44,7 @@ class Source:
     per_replica = False
     decodes = False
     is_saved = False
+    is_for_training = False
     batch_size: int | None = None
     seed = 0
 
@@ -68,8 +86,23 @@ class Source:
         return True
 
     def order(self) -> Any:
-        """JSON that is equal only if a position means the same again; None if it never does."""
+        """JSON that is equal only if a position means the same again."""
         return [type(self).__name__, self.length]
+
+    def is_unseeded(self) -> bool:
+        """Whether only `restore` can bring its order back in another run."""
+        return False
+
+    def randomness(self) -> Randomness:
+        return Randomness()
+
+    def describe(self) -> dict[str, str]:
+        """Named values that are equal on tasks which have the same data, whatever their seeds."""
+        return {}
+
+    def examples_hash(self) -> int | None:
+        """Of a pass's examples in any order, if it ends and can be read once more."""
+        return None
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:

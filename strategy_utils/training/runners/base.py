@@ -20,7 +20,7 @@ class LoopResult:
     Attributes:
         steps: Fewer than were asked for at the end of the data.
         logs: As after the last step.
-        digest: Hashes of the batches and of their labels, and whether the labels varied.
+        digest: A hash of the global batches, if several tasks read them.
         outputs: For `predict_step`, each step's.
         input_seconds: Spent waiting for global batches that every worker decodes.
     """
@@ -28,7 +28,7 @@ class LoopResult:
     steps: int
     examples: int
     logs: Logs
-    digest: tuple[int, int, int] = (0, 0, 0)
+    digest: int = 0
     outputs: list[Any] = dataclasses.field(default_factory=list)
     input_seconds: float = 0.0
 

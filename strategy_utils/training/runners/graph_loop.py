@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat.types import Logs
@@ -25,7 +24,7 @@ class LoopVariables(NamedTuple):
 
     @classmethod
     def start(cls, step: Step) -> "LoopVariables":
-        examples, digest = tf.constant(0, tf.int64), tf.zeros([3], tf.int64)
+        examples, digest = tf.constant(0, tf.int64), tf.constant(0, tf.int64)
         return cls(
             tf.constant(0), examples, tf.constant(True), digest, tf.constant(0.0), step.zero_logs()
         )
@@ -35,7 +34,7 @@ class LoopVariables(NamedTuple):
         return self._replace(steps=self.steps + 1, examples=examples, logs=logs)
 
     def with_digest(self, digest: tf.Tensor) -> "LoopVariables":
-        return self._replace(digest=_fold(self.digest, digest))
+        return self._replace(digest=self.digest * 31 + digest)
 
     def ended(self) -> "LoopVariables":
         return self._replace(more=tf.constant(False))
@@ -63,20 +62,13 @@ def repeat(
 
 
 def result(carried: LoopVariables, logs: Logs) -> LoopResult:
-    digest = tuple(carried.digest.numpy().tolist())
     counts, waited = (int(carried.steps), int(carried.examples)), float(carried.input_seconds)
-    return LoopResult(*counts, as_python(logs), digest, input_seconds=waited)
+    return LoopResult(*counts, as_python(logs), int(carried.digest), input_seconds=waited)
 
 
-def folded(earlier: tuple[int, int, int], digest: Any) -> tuple[int, int, int]:
+def folded(earlier: int, digest: tf.Tensor | int) -> int:
     """`LoopVariables.with_digest`, in Python."""
-    if not np.any(digest):
-        return earlier
-    return tuple(_fold(tf.constant(earlier, tf.int64), digest).numpy().tolist())
-
-
-def _fold(earlier: tf.Tensor, digest: tf.Tensor) -> tf.Tensor:
-    return earlier * [31, 31, 1] + digest
+    return (earlier * 31 + int(digest)) % 2**63
 
 
 class Traced:

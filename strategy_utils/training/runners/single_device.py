@@ -95,7 +95,7 @@ class SingleDeviceRunner:
         if self._reads_plainly:
             optional = iterator.get_next_as_optional()
             more = bool(optional.has_value())
-            return more, optional.get_value() if more else None, (0, 0, 0)
+            return more, optional.get_value() if more else None, 0
         read = self._reader.read(iterator)
         return read.more, global_batch(self._reader, read, self.job), read.digest
 

@@ -11,6 +11,7 @@ from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data import datasets
 from strategy_utils.training.data.cursor import Cursor
+from strategy_utils.training.data.pipelines import Pipeline
 
 
 class WorkerInput:
@@ -34,7 +35,7 @@ class WorkerInput:
 
     def show(self) -> list[Any]:
         """Its first batch, if any. Reading it shows whether the worker can."""
-        kinds = tf_compat.op_types_in(self._dataset)
+        kinds = Pipeline(self._dataset).op_types
         if any("PyFunc" in kind for kind in kinds):
             self.obstacle = "it runs Python code"
         elif kinds & {"ReadVariableOp", "ResourceGather"}:

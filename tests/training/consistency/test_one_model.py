@@ -56,6 +56,7 @@ def test_rounding_is_mended_quietly_and_drift_is_an_error(cases, setting, case):
     [
         ("vocabulary", ["UsageError", "vocabulary of", "words", "sorted(words)"]),
         ("adapted vocabulary", ["UsageError", "vocabulary of", "terms", "adapt"]),
+        ("input function", ["UsageError", "vocabulary that the input function uses"]),
         ("array", ["UsageError", "constant of", "projected"]),
         ("tensor", ["UsageError", "constant of", "projected"]),
         ("boundaries", ["UsageError", "(Discretization) bin_boundaries"]),

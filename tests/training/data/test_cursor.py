@@ -77,6 +77,21 @@ def test_a_place_after_the_last_batch_of_a_pass_still_has_a_sample():
     assert list(cursor.next_iterator()) == []
 
 
+@pytest.mark.parametrize("laps", [1, 2])
+def test_an_unseeded_shuffle_goes_on_with_the_examples_that_were_left(laps):
+    def cursor_at(place):
+        dataset = tf.data.Dataset.range(40).shuffle(40).repeat(laps).batch(10)
+        cursor = Cursor(datasets.DatasetSource(dataset))
+        cursor.set_state(job_of(None), place, True)
+        return cursor
+
+    before = cursor_at(Place())
+    found = read(before, 2)
+    after = cursor_at(before.get_state(job_of(None)))
+    assert after.source.order() == before.source.order()
+    assert sorted(np.concatenate(found + read(after, 2))) == list(range(40))
+
+
 def test_named_specs_can_be_read():
     import strategy_utils as su
 
