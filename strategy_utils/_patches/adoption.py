@@ -4,10 +4,17 @@ Scripts compile, adapt, quantise and load wherever it suits them, and TensorFlow
 what is made in the scope. A Keras 3 variable wraps a TensorFlow one, so it can be given another.
 """
 
+import contextlib
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from strategy_utils._compat import graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.distribute import strategy_of_variable
@@ -26,9 +33,8 @@ def adopt(model: Model) -> None:
     strategy = keras_compat.strategy_of(model)
     if strategy is None or not keras_compat.is_keras_3(model):
         return
-    optimizers = [
-        part for each in optimizer_compat.held_by(model) for part in optimizer_compat.parts(each)
-    ]
+    found = [*optimizer_compat.held_by(model), *_named_optimizers(model)]
+    optimizers = [part for each in found for part in optimizer_compat.parts(each)]
     with outside_scope():
         for optimizer in optimizers:
             if private(optimizer, "_distribution_strategy") is tf.distribute.get_strategy():
@@ -56,6 +62,39 @@ def require_current_variables(graph: tf.Graph) -> None:
                 "does. Such a function cannot use each replica's copy. Make or load that layer "
                 "inside `with strategy_scope(strategy):`."
             )
+
+
+@contextlib.contextmanager
+def naming_stray_optimizers() -> Iterator[None]:
+    """Around training: TensorFlow's error for an optimizer that `adopt` could not find."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "Mixing different tf.distribute.Strategy" not in str(error):
+            raise
+        raise UsageError(
+            "The step uses an optimizer that was made outside the model's strategy, and that the "
+            "model does not hold. Make it an attribute of the model."
+        ) from error
+
+
+def _named_optimizers(model: Model) -> list[Optimizer]:
+    """Those that the model's own `train_step` takes from a global variable or from its closure."""
+    if not keras_compat.overridden_methods(model, "train_step"):
+        return []
+    step = inspect.unwrap(graphs.undecorated(model, "train_step"))
+    if not inspect.isfunction(step := getattr(step, "__func__", step)):
+        return []
+    values = [step.__globals__.get(name) for name in _global_names(step.__code__)]
+    values += inspect.getclosurevars(step).nonlocals.values()
+    kind = keras_compat.keras_of(model).optimizers.Optimizer
+    return [value for value in values if isinstance(value, kind)]
+
+
+@functools.cache
+def _global_names(code: types.CodeType) -> list[str]:
+    """`inspect` would count `self.optimizer` as a use of the global `optimizer`."""
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
 
 
 def _variables(model: Model, optimizers: list[Optimizer]) -> list[Variable]:

@@ -79,7 +79,8 @@ def fit_or_time(model: Model, options: FitOptions) -> History:
     """Trains, unless `strategy-utils bench` has asked for a timing through the environment."""
     if trial := Trial.from_environment():
         time_fit(model, options, trial)
-    return run_fit(model, options)
+    with adoption.naming_stray_optimizers():
+        return run_fit(model, options)
 
 
 def evaluate(

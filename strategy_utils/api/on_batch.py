@@ -11,6 +11,7 @@ import tensorflow as tf
 from strategy_utils._compat import distribute, keras_metrics, keras_trainer
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Logs, Model, Nest, Spec
+from strategy_utils._patches import adoption
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.errors import UsageError
 from strategy_utils.training import checks, consistency
@@ -42,7 +43,7 @@ def run_step(
         sample_weight = keras_trainer.weights_of_classes(y, class_weight)
     runner = runner_for(model, f"{mode}_step")
     job = runner.job
-    with outside_scope(), job.health.guard(f"{mode}_on_batch"):
+    with outside_scope(), adoption.naming_stray_optimizers(), job.health.guard(f"{mode}_on_batch"):
         consistency.compare_calls(job, call, model, {"the method": f"{mode}_on_batch"})
         cursor = runner.cursor(_source(model, (x, y, sample_weight)))
         cursor.start(job)

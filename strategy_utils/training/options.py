@@ -63,9 +63,9 @@ class FitOptions:
         given = (self.x, self.y, self.sample_weight, self.batch_size, self.shuffle)
         data = DataArguments(*given, self.class_weight, self.like_keras)
         if self.validation_data is not None:
-            is_tuple = type(self.validation_data) in (tuple, list)
+            is_tuple = isinstance(self.validation_data, (tuple, list))
             held_out = DataArguments(
-                *batches.unpack(self.validation_data) if is_tuple else [self.validation_data]
+                *batches.unpack(tuple(self.validation_data)) if is_tuple else [self.validation_data]
             )
         elif self.validation_split:
             data, held_out = data.split(self.validation_split)

@@ -131,6 +131,19 @@ def own_compile(c):
     return fitted(c, model)
 
 
+def optimizer_of_the_script(c):
+    optimizer = optimizers.SGD(0.1, momentum=0.5)
+
+    class Stepping(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+            optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"error": loss}
+
+    return fitted(c, compiled(c, lambda: Stepping([keras.Input((4,)), dense()])))
+
+
 def inner_averages(c):
     def optimizer():
         averaged = optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)
@@ -184,3 +197,15 @@ def traced_outside(c):
     loaded = layers.TFSMLayer(str(c.folder / "export"))
     model = compiled(c, lambda: keras.Sequential([keras.Input((4,)), loaded]))
     return [error_of(lambda: model.fit(X, Y, verbose=0)) for _ in range(2)], loaded(X).numpy()
+
+
+def optimizer_out_of_sight(c):
+    settings = {"optimizer": optimizers.SGD(0.1, momentum=0.5)}
+
+    class Stepping(keras.Sequential):
+        def train_step(self, data):
+            settings["optimizer"].apply(list(map(tf.ones_like, self.weights)), self.weights)
+            return {}
+
+    model = compiled(c, lambda: Stepping([keras.Input((4,)), dense()]))
+    return error_of(lambda: model.fit(X, Y, verbose=0))

@@ -1,5 +1,6 @@
 """Scripts that call `model.fit`, and know nothing of us but the scope."""
 
+import collections
 import copy
 import functools
 import pickle
@@ -120,7 +121,8 @@ def same_as_stock(c):
     results.append(own.fit(raw, Y, validation_data=(raw, Y), shuffle=False, **quiet).history)
     own = compiled(c, lambda: same_start(Preprocessing([keras.Input((4,)), layers.Dense(1)])))
     results.append(own.fit(X, Y, validation_data=(X, Y), epochs=2, shuffle=False, **quiet).history)
-    results.append(model.fit(Flowing([]), shuffle=False, **quiet).history)
+    named = collections.namedtuple("Split", "x y")(X, Y)
+    results.append(model.fit(Flowing([]), shuffle=False, validation_data=named, **quiet).history)
     return {"results": results, "weights": model.get_weights(), "events": recorder.events}
 
 

@@ -139,6 +139,8 @@ def optimizer_makers():
     if hasattr(optimizers, "MultiOptimizer"):
         makers["MultiOptimizer"] = _two_optimizers
         makers["scaled"] = lambda: keras.mixed_precision.LossScaleOptimizer(_two_optimizers())
+    else:
+        makers.pop("Muon", None)  # In Keras 3.10 it fails on TensorFlow, with any variable.
     return makers
 
 

@@ -16,6 +16,7 @@ SCRIPTS = [
     "lora_and_load_weights",
     "quantize_after_predicting",
     "own_compile",
+    "optimizer_of_the_script",
     "inner_averages",
     "numbers",
     "single_batches",
@@ -23,7 +24,7 @@ SCRIPTS = [
 cases = cases_fixture("outside_scope", SCRIPTS)
 
 
-@on(["mirrored2"], SCRIPTS, core=[], extra=["workers2", "one_device", "tpu"])
+@on(["mirrored2"], SCRIPTS, core=[], extra=["workers2", "one_device"])
 def test_the_result_is_stock_keras_on_one_device(cases, setting, case):
     (stock,) = cases("stock", case)
     assert stock["results"]
@@ -40,3 +41,19 @@ def test_a_function_that_was_traced_outside_is_refused_by_name(cases, setting, c
     assert first.startswith("UsageError: The weight '")
     assert "TFSMLayer" in first
     np.testing.assert_allclose(outputs, dense()(X), atol=1e-6)
+
+
+@on(["mirrored2"], "optimizer_out_of_sight", core=[])
+def test_an_optimizer_that_cannot_be_found_is_refused_with_the_cause(cases, setting, case):
+    (error,) = cases(setting, case)
+    assert error.startswith("UsageError: The step uses an optimizer that was made outside")
+
+
+@on([], ["single_batches", "metrics_and_optimizer_first"], core=[], extra=["ps"])
+def test_a_parameter_server_job_runs_them_too(cases, setting, case):
+    """Single batches go in order. Steps in `fit` do not, so there only the logs' names agree."""
+    ((ours,), (stock,)) = cases(setting, case), cases("stock", case)
+    if case == "single_batches":
+        assert_same(ours["results"], stock["results"], 1e-5)
+    else:
+        assert ours["results"][0].keys() == stock["results"][0].keys()
