@@ -5,16 +5,13 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-import numpy as np
-import tensorflow as tf
-
-from strategy_utils._compat.types import AnyTensor, Callback, Model, Nest
+from strategy_utils._compat.types import Callback, Model, Nest
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.data import batches
 from strategy_utils.training.data.arguments import DataArguments, source_of
 from strategy_utils.training.data.cursor import require_end
+from strategy_utils.training.data.predictions import Predictions
 from strategy_utils.training.data.sources import Source
 from strategy_utils.training.loop import Loop
 from strategy_utils.training.runners.base import LoopResult
@@ -53,20 +50,17 @@ def run_prediction(
         )
         stack.callback(watchers.close)
         watchers.list.on_predict_begin()
-        outputs: list[Nest] = []
+        predictions, on_batch = Predictions(), watchers.for_batches("predict")
         with loop.runner.session():
-            for event in loop.steps(watchers.for_batches("predict"), 0, steps):
-                outputs += event.outputs if isinstance(event, LoopResult) else []
+            for event in loop.steps(on_batch, 0, steps, predictions.steps_per_call):
+                if isinstance(event, LoopResult):
+                    for outputs in event.outputs:
+                        predictions.add(outputs)
         cursor.end_pass()
         watchers.list.on_predict_end()
-    with tf.device("/device:CPU:0"):
-        return batches.map_parts(_to_numpy, batches.concatenate(outputs))
+    return predictions.result()
 
 
 def _runs_users_code(data: DataArguments) -> bool:
     """Such code runs on a thread of TensorFlow's, and may itself ask the model to predict."""
     return data.x.runs_python() if isinstance(data.x, Source) else not data.is_arrays
-
-
-def _to_numpy(part: AnyTensor) -> np.ndarray | AnyTensor:
-    return part.numpy() if isinstance(part, tf.Tensor) else part

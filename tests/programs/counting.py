@@ -1,6 +1,9 @@
 """Cases that count example ids, and that check `evaluate` and `predict`."""
 
+import threading
+
 import numpy as np
+import psutil
 import tensorflow as tf
 
 import strategy_utils as su
@@ -81,6 +84,24 @@ def rows_in_order(c):
 
     inputs = [{"x": IDS, "batch_size": 11}, {"x": pairs().batch(2)}, {"x": by_batch}]
     return [c.predict(model, **data) for data in inputs] + [c.predict(model, IDS, device="CPU")]
+
+
+def memory_of_predict(c):
+    """The peak that `predict` adds to this task, in copies of its 300 MB of outputs."""
+    model = compiled(c, lambda: keras.Sequential([keras.Input((4,)), layers.Dense(512)]))
+    x, me, done = np.ones((150_000, 4), "float32"), psutil.Process(), threading.Event()
+    c.predict(model, x[:2100], batch_size=1024)
+    sizes = [me.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.005):
+            sizes.append(me.memory_info().rss)
+
+    (watcher := threading.Thread(target=watch)).start()
+    outputs = c.predict(model, x, batch_size=1024)
+    done.set()
+    watcher.join(10)
+    return (max(sizes) - sizes[0]) / outputs.nbytes
 
 
 def stateful_metrics(c):

@@ -25,6 +25,13 @@ def test_predict_returns_every_row_in_order(cases, setting, case):
             np.testing.assert_array_equal(rows, np.arange(23)[:, None])
 
 
+@on(["workers2"], "memory_of_predict", core=[])
+def test_predict_holds_its_outputs_once(cases, setting, case):
+    chief, other = cases(setting, case)
+    assert 0.5 < chief < 1.6
+    assert 0.5 < other < 1.6
+
+
 @on(EVERYWHERE, "stateful_metrics", extra=EXTRA, slow=SLOW)
 def test_evaluate_equals_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
