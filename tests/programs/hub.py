@@ -83,3 +83,15 @@ def causal_language_model(c):
     same_start(model).compile(keras.optimizers.SGD(0.5), sampler="greedy")
     history = model.fit(TEXTS, batch_size=4, validation_data=(TEXTS[:3],), **QUIET)
     return {**outcome(model, history), "text": model.generate(["good", "bad"], max_length=10)}
+
+
+def random_masks(c):
+    """With the preprocessor's defaults and no seed, so that each worker masks other words."""
+    with c.scope():
+        backbone, tokenizer = bert()
+        preprocessor = models.BertMaskedLMPreprocessor(tokenizer, sequence_length=6)
+        model = models.BertMaskedLM(backbone, preprocessor=preprocessor)
+        model.compile(keras.optimizers.SGD(0.1))
+    data = tf.data.Dataset.from_tensor_slices(TEXTS * 4).shuffle(44).batch(4)
+    model.fit(data, epochs=2, verbose=0)
+    return int(model.optimizer.iterations), model.get_weights()

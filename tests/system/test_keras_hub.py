@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import numpy as np
 import pytest
 
 from tests.harness import cases_fixture, on
@@ -22,3 +23,10 @@ def test_a_task_equals_stock_keras(cases, setting, case):
         assert ours["ours"]
         assert_same(ours["results"], stock["results"], 1e-5)
         assert ours.get("text") == stock.get("text")
+
+
+@on(["workers2"], "random_masks", core=[])
+def test_workers_train_one_model_on_random_masks(cases, setting, case):
+    chief, other = cases(setting, case)
+    assert chief[0] == 22
+    np.testing.assert_equal(other, chief)
