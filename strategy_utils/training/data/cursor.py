@@ -46,7 +46,7 @@ class Cursor:
         passes, position, pauses: As in `Place`.
         samples: The batches of one step, as far as this task has them.
         shapes: Those of the parts of some task's first sample.
-        seconds_reading: How long `next_iterator` last waited for batches that it had to compare.
+        seconds_reading: How long `next_iterator` last took to read, compare and send batches.
     """
 
     def __init__(self, source: Source, width: int = 1) -> None:
@@ -169,8 +169,8 @@ class Cursor:
             start = time.monotonic()
             own = list(itertools.islice(self._upcoming(), wanted))
             del self._ahead[: len(own)]
-            self.seconds_reading = time.monotonic() - start
             self._ready = self._agreement.agree(own, self._upcoming())
+            self.seconds_reading = time.monotonic() - start
         if self._ready:
             with tf.device("/device:CPU:0"):
                 return iter(untuned(dataset_of(self._ready, self.spec)))
