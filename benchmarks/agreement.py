@@ -31,7 +31,9 @@ def distance(outcome, reference):
             .split(":")[0]
             .split(".")[-1]
         )
-    ours, stock = (r[0] if isinstance(r, list) else r for r in (result, reference[1]))
+    ours, stock = (
+        r[0] if isinstance(r, list) else r for r in (result["result"], reference[1]["result"])
+    )
     pairs = zip(ours["weights"], stock["weights"], strict=True)
     return f"{np.max([np.abs(a - b).max() for a, b in pairs]):.0e}"
 

@@ -95,7 +95,7 @@ def clusters(folder):
 
 
 def custom(folder):
-    models = "--models=custom loss,custom loss with per_example,custom step"
+    models = "--models=custom loss,custom step"
     models += ",custom step without metrics"
     results = measured(folder, "keras2", "workloads", models, launch=CLUSTERS["Two workers"])
     for model, ms in results.items():

@@ -94,10 +94,8 @@ def build(name, strategy, steps_per_execution=1, jit_compile=False):
             hidden = [layers.Conv2D(n, 3, 2, activation="relu") for n in (16, 32)]
             hidden.append(layers.Flatten())
         model = KINDS.get(name, keras.Sequential)([keras.Input(shape), *hidden, layers.Dense(10)])
-        loss = {
-            "custom loss": own_loss,
-            "custom loss with per_example": su.per_example(lambda y, z: own_loss(y, z)),
-        }.get(name, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        stock_loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        loss = own_loss if name == "custom loss" else stock_loss
         model.compile("adam", loss, metrics=["accuracy"], **options)
     random = np.random.default_rng(0)
     data = (

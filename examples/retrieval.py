@@ -1,6 +1,6 @@
 """Two towers with in-batch negatives, on Keras 3. Each query competes with the whole batch.
 
-The loss is written as for one device. The step is gathered, so it sees every replica's rows.
+The loss is written as for one device. It compares every query with every replica's items.
 
 python examples/retrieval.py --strategy=mirrored --num_cpu_devices=2
 strategy-utils launch --workers 2 -- python examples/retrieval.py

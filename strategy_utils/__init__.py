@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from strategy_utils.outputs import get_output_filepath, is_chief, output_path
     from strategy_utils.strategies import NullContextManager, get_strategy, strategy_scope
     from strategy_utils.tf_ranking import patch_tensorflow_ranking
-    from strategy_utils.training.planning.known import per_example
+    from strategy_utils.training.declarations import per_example, per_replica
     from strategy_utils.training.replica import all_gather, own_rows
 
 _MODULES = {
@@ -36,7 +36,7 @@ _MODULES = {
     "outputs": ["get_output_filepath", "is_chief", "output_path"],
     "strategies": ["NullContextManager", "get_strategy", "strategy_scope"],
     "tf_ranking": ["patch_tensorflow_ranking"],
-    "training.planning.known": ["per_example"],
+    "training.declarations": ["per_example", "per_replica"],
     "training.replica": ["all_gather", "own_rows"],
 }
 
@@ -66,6 +66,7 @@ __all__ = [
     "own_rows",
     "patch_tensorflow_ranking",
     "per_example",
+    "per_replica",
     "predict",
     "strategy_scope",
 ]

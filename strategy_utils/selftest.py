@@ -32,10 +32,7 @@ def _largest_errors(y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
 
 _CASES: dict[str, tuple[Callable[[], list[Any]], Any]] = {
     "Dense layers": (lambda: [layers.Dense(8, "tanh")], "mse"),
-    "Synchronised BatchNorm": (
-        lambda: [layers.Dense(8), layers.BatchNormalization(synchronized=True)],
-        "mse",
-    ),
+    "BatchNorm": (lambda: [layers.Dense(8), layers.BatchNormalization()], "mse"),
     "Embedding": (lambda: [layers.Embedding(9, 4), layers.Flatten()], "mse"),
     "ShardedEmbedding": (lambda: [ShardedEmbedding(9, 4), layers.Flatten()], "mse"),
     "A loss over the whole batch": (lambda: [layers.Dense(8, "tanh")], _largest_errors),
@@ -61,7 +58,7 @@ def run(strategy: tf.distribute.Strategy | None, timeout: float) -> bool:
         devices = sorted({d.device_type for d in tf.config.list_logical_devices()})
         print(f"{name}, {distribute.replica_count(strategy)} replica(s), {' and '.join(devices)}")
         Console().print(table)
-        print(f"All-reduce of {_VALUES >> 18} MiB: {speed}")
+        print(f"All-reduce of {_VALUES >> 18} MiB{_back_end(strategy)}: {speed}")
     return passed
 
 
@@ -108,6 +105,18 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
         outcome(first, 1, model_dir=folder)
         resumed = outcome(first, model_dir=folder)
     yield "Saving and resuming", float(np.abs(resumed - references[first]).max())
+
+
+def _back_end(strategy: tf.distribute.Strategy | None) -> str:
+    """What sums the gradients. A collective op heeds the hint "nccl" only on GPUs that have it."""
+    if strategy is None or distribute.replica_count(strategy) == 1 or is_tpu(strategy):
+        return ""
+    if distribute.has_own_reduction(strategy):
+        return f" by {type(distribute.reduction_of(strategy)).__name__}"
+    on_gpus = "GPU" in strategy.extended.worker_devices[0]
+    has_nccl = on_gpus and tf.sysconfig.get_build_info().get("is_cuda_build")
+    wants_nccl = distribute.collective_group(strategy, 0)[2] == "nccl"
+    return " by NCCL" if wants_nccl and has_nccl else " by TensorFlow's ring"
 
 
 def _all_reduce_speed(strategy: tf.distribute.Strategy | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._patches import model_dispatch, variable_creation
+from strategy_utils._patches import model_dispatch, replica_count, variable_creation
 from strategy_utils.api import model_methods
 from strategy_utils.cluster import rendezvous
 from strategy_utils.cluster.discovery import find_cluster
@@ -84,6 +84,7 @@ def get_strategy(
         task_index,
         startup_timeout,
     )
+    replica_count.follow(chosen)
     job_of(chosen).health.stalls.timeout = stall_timeout or None
     return chosen
 

@@ -41,6 +41,15 @@ SETTINGS = {
     "collective": ([], ["--stand_in=collective"]),
     "hierarchical": ([], ["--stand_in=hierarchical_copy"]),
     "workers2x2": (["--workers=2"], ["--stand_in=two_devices"]),
+    "gpu_worker": ([], ["--stand_in=two_devices_as_gpus", "--strategy=multi_worker_mirrored"]),
+    "gpu_worker_ring": (
+        [],
+        [
+            "--stand_in=two_devices_as_gpus",
+            "--strategy=multi_worker_mirrored",
+            "--all_reduce_alg=ring",
+        ],
+    ),
     "tpu": ([], ["--stand_in=tpu"]),
     "ps": (["--workers=2", "--ps=1"], []),
     "ps2": (["--workers=2", "--ps=2"], []),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from strategy_utils._compat.versions import OLDEST_KERAS_3, supported
+from strategy_utils._compat.versions import NEWEST_KERAS_3, OLDEST_KERAS_3, supported
 from strategy_utils.errors import UsageError
 from tests.harness import ROOT
 
@@ -26,6 +26,13 @@ def test_accepted(version):
     keras = SimpleNamespace(__version__=version)
     assert supported(keras) is keras
     assert INSTALLABLE.contains(version, prereleases=True)
+
+
+def test_a_newer_keras_than_the_tested_one_gets_one_line(caplog):
+    for version in ("2.22.0", f"{NEWEST_KERAS_3}.7", "3.99.0", "3.99.0"):
+        supported(SimpleNamespace(__version__=version))
+    (line,) = caplog.messages
+    assert line.startswith(f"Keras 3.99.0 is newer than the tested {NEWEST_KERAS_3}.")
 
 
 def test_the_oldest_stack_has_the_oldest_accepted():

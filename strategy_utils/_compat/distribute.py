@@ -50,7 +50,7 @@ def collective_group(strategy: tf.distribute.Strategy, place: int) -> tuple[int,
     key = private(launcher, "_group_key")
     if isinstance(strategy, tf.distribute.MirroredStrategy):  # Each would call its group 1.
         key = _group_keys.setdefault(extended.worker_devices, 1_800_000_000 + len(_group_keys))
-    hint = "ring" if own else private(launcher, "_options").implementation.value
+    hint = "ring" if own else private(launcher, "_options").implementation.value.lower()
     return key, private(launcher, "_ordering_token").handle, hint
 
 

@@ -1,8 +1,8 @@
-"""Private names for tracing: scratch graphs, what a graph touches, and its random seeds."""
+"""Private names for tracing: scratch graphs, what a graph touches, and copying its ops."""
 
 import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,10 +11,15 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat.types import Variable
 from strategy_utils._compat.versions import private, private_import
 
+_OF_GRAPH = ("_class", "_output_shapes")  # Attributes that hold only in the op's own graph.
+
 
 def scratch_graph(name: str) -> tf.Graph:
-    """A function's graph that belongs to no function."""
-    return private(tf, "__internal__", "FuncGraph")(name)
+    """A function's graph that belongs to no function. Its branches and loops keep their order."""
+    graph = private(tf, "__internal__", "FuncGraph")(name)
+    private(graph, "_add_control_dependencies")
+    graph._add_control_dependencies = True
+    return graph
 
 
 def current_graph() -> tf.Graph:
@@ -66,8 +71,62 @@ def is_stateful(op: tf.Operation) -> bool:
     return private(op, "_is_stateful")
 
 
-def copy_op(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
-    """The same op in the current graph, on other inputs."""
-    attributes = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], **changed: Any) -> tf.Operation:
+    """The same op in the current graph, on other inputs. `changed` has `AttrValue`s."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if name not in _OF_GRAPH}
     create = private(current_graph(), "_create_op_internal")
-    return create(op.type, inputs, [x.dtype for x in op.outputs], attrs=attributes)
+    types = [x.dtype for x in op.outputs]
+    return create(op.type, list(inputs), types, name=op.name, attrs=attributes | changed)
+
+
+def functions_of(op: tf.Operation) -> list[tf.Graph]:
+    """The graphs of a call's function, of the branches, or of a loop's condition and body.
+
+    None of them if they are TensorFlow 1's functions, which keep no graph.
+    """
+    functions = _functions_of(op)
+    return [each.graph for each in functions] if all(hasattr(f, "graph") for f in functions) else []
+
+
+def _functions_of(op: tf.Operation) -> list[Any]:
+    if op.type.endswith("Case"):
+        names = op.get_attr("branches")
+    elif op.type.endswith("If"):
+        names = [op.get_attr("then_branch"), op.get_attr("else_branch")]
+    elif op.type.endswith("While"):
+        names = [op.get_attr("cond"), op.get_attr("body")]
+    else:
+        names = [op.get_attr("f")]
+    return [private(op.graph, "_get_function")(each.name) for each in names]
+
+
+def has_other_implementations(call: tf.Operation) -> bool:
+    """Whether TensorFlow may put another function in its place, as cuDNN's for Keras 2's RNNs."""
+    return "api_implements" in _functions_of(call)[0].cached_definition.attr
+
+
+def adopt_functions(source: tf.Graph) -> None:
+    """Lets the current graph call the functions of `source`, which then lives as long."""
+    graph = current_graph()
+    graph.sources = [*getattr(graph, "sources", ()), source]
+    for function in private(source, "_functions").values():
+        private(graph, "_add_function_recursive")(function)
+
+
+def inferred_shapes(op: tf.Operation, constants: Sequence[Any]) -> list[tf.TensorShape]:
+    """Those of its outputs, from what is known now. `constants` has a value, or None, an input."""
+    with scratch_graph("shapes").as_default():
+        inputs = [
+            tf.compat.v1.placeholder(x.dtype, x.shape)
+            if value is None
+            else tf.constant(value, x.dtype)
+            for x, value in zip(op.inputs, constants, strict=True)
+        ]
+        return [x.shape for x in copy_op(op, inputs).outputs]
+
+
+def is_passed_through(given: tf.Tensor, returned: tf.Tensor) -> bool:
+    """Whether a function's output is that input of it."""
+    while returned.op.type == "Identity":
+        returned = returned.op.inputs[0]
+    return returned is given

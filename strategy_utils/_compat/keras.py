@@ -14,6 +14,8 @@ from strategy_utils._compat.types import Layer, Model, Variable
 from strategy_utils._compat.versions import private, supported
 from strategy_utils.errors import UsageError
 
+WANTS_XLA = "strategy_utils_wants_xla"  # On a model, where Keras has turned `jit_compile` off.
+
 
 def keras_of(model: Model) -> Any:
     """The `keras` or `tf_keras` module that made the model."""
@@ -52,7 +54,7 @@ def wants_xla(model: Model, method: str = "train_step") -> bool:
     step = function_of(model, method)
     if isinstance(step, tf.types.experimental.GenericFunction) and private(step, "_jit_compile"):
         return True
-    return compilation(model) is not None and bool(model.jit_compile)
+    return compilation(model) is not None and bool(model.jit_compile or vars(model).get(WANTS_XLA))
 
 
 def steps_per_execution(model: Model) -> int:

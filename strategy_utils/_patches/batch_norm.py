@@ -1,42 +1,77 @@
-"""BatchNormalization's moments over all replicas, which Keras 3 does not give for a mask."""
+"""Giving BatchNormalization another way to take its moments, for one trace.
+
+Keras's own way with `synchronized=True` takes three exchanges, loses precision where the mean is
+large, and on Keras 3 is ignored under a mask. Keras 2's fused op cannot be divided at all.
+"""
 
 import contextlib
-import functools
-import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.keras import is_keras_3, keras_of, layers
+from strategy_utils._compat.keras import is_keras_3, keras_of
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Layer, Model
+from strategy_utils._compat.types import Layer, Model, Variable
 from strategy_utils._compat.versions import private
 from strategy_utils._patches.attributes import patched
 
+Moments = Callable[..., tuple[tf.Tensor, tf.Tensor]]
+
+
+def is_plain(model: Model, layer: Layer) -> bool:
+    """Whether the layer only normalises one axis other than the first, with Keras's own code."""
+    options = (
+        getattr(layer, name, None) for name in ("renorm", "virtual_batch_size", "adjustment")
+    )
+    axes = tf.nest.flatten(layer.axis)
+    is_stock = type(layer).call is keras_of(model).layers.BatchNormalization.call
+    return is_stock and not any(options) and len(axes) == 1 and axes != [0]
+
 
 @contextlib.contextmanager
-def masked_moments_synchronised(model: Model) -> Iterator[None]:
-    """Keras 3's BatchNormalization ignores `synchronized=True` when it gets a mask."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers(model):
-            is_batch_norm = isinstance(layer, keras_of(model).layers.BatchNormalization)
-            if is_batch_norm and layer.synchronized and is_keras_3(model):
-                moments = functools.partial(_masked_moments, layer, private(layer, "_moments"))
-                stack.enter_context(patched(layer, _moments=do_not_convert(moments)))
+def with_moments(
+    model: Model, layer: Layer, moments: Moments, masks: bool = False
+) -> Iterator[None]:
+    """In the block the layer uses `moments(x, axes)`, or if it takes `masks`, `(x, axes, mask)`."""
+    if (
+        not layer.built
+        or type(layer)._moments is not keras_of(model).layers.BatchNormalization._moments
+    ):
         yield
+        return
+    stock = private(layer, "_moments")
+    if is_keras_3(model):
 
+        def of_keras_3(x: tf.Tensor, mask: Any) -> Any:
+            axes = list(private(layer, "_reduction_axes"))
+            if mask is None:
+                return moments(x, axes)
+            return moments(x, axes, mask) if masks else stock(x, mask)
 
-def _masked_moments(layer: Layer, unmasked: Any, x: tf.Tensor, mask: Any) -> Any:
-    if mask is None:
-        return unmasked(x, mask)
-    axes, context = private(layer, "_reduction_axes"), tf.distribute.get_replica_context()
-    kept = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(x))
+        with patched(layer, _moments=do_not_convert(of_keras_3)):
+            yield
+        return
 
-    def total(values: tf.Tensor) -> tf.Tensor:
-        own = tf.reduce_sum(tf.where(kept, values, tf.zeros_like(x)), axes, keepdims=True)
-        return context.all_reduce("SUM", own)
+    was_fused, correction = layer.fused, [1.0]
+    move = private(layer, "_assign_moving_average")
 
-    count = total(tf.ones_like(x)) + importlib.import_module("keras").config.epsilon()
-    mean = total(x) / count
-    return tf.squeeze(mean, axes), tf.squeeze(total(tf.square(x - mean)) / count, axes)
+    def of_keras_2(x: tf.Tensor, axes: Any, keep_dims: bool, mask: Any = None) -> Any:
+        mask = None if was_fused else mask  # The fused op ignores it.
+        if keep_dims or (mask is not None and not masks):
+            return stock(x, axes, keep_dims, mask)
+        mean, variance = moments(x, list(axes)) if mask is None else moments(x, list(axes), mask)
+        if was_fused:  # It also stores the variance with Bessel's correction.
+            own = tf.cast(tf.size(x) // tf.size(mean), variance.dtype)
+            count = tf.distribute.get_replica_context().all_reduce("SUM", own)
+            correction[0] = count / tf.maximum(count - 1, 1)
+        return mean, variance
+
+    def moved(variable: Variable, value: tf.Tensor, *rest: Any) -> Any:
+        return move(
+            variable, value * correction[0] if variable is layer.moving_variance else value, *rest
+        )
+
+    methods = {"_moments": of_keras_2, "_assign_moving_average": moved}
+    with patched(layer, fused=False, **{name: do_not_convert(f) for name, f in methods.items()}):
+        yield

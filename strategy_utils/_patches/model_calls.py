@@ -1,19 +1,18 @@
 """What holds while a model is called.
 
-Keras has no way to run code around a call, which is where a step passes between whole batches and
-a replica's own rows.
+Keras keeps state outside the model's variables, and sets it up only in its own loops and threads.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from strategy_utils._compat.keras import compilation, is_keras_3, keras_of, layers
-from strategy_utils._compat.tensorflow import autograph_if_enabled, do_not_convert
+from strategy_utils._compat.keras import compilation, is_keras_3
 from strategy_utils._compat.types import Model
 from strategy_utils._compat.versions import private, private_import
-from strategy_utils._patches.attributes import patched
+from strategy_utils._patches.eager_context import outside_scope
+
+_GLOBAL_STATE, _GENERATOR = "keras.src.backend.common.global_state", "global_seed_generator"
 
 
 @contextlib.contextmanager
@@ -31,29 +30,6 @@ def as_compiled(model: Model) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def calls_wrapped(model: Model, around: Callable[[Model, Any, Any, Any], Any]) -> Iterator[None]:
-    """`call` of the model, and of each model in it, becomes `around(it, call, args, kwargs)`."""
-
-    def wrapped(inner: Model) -> Any:
-        original = inner.call
-
-        @do_not_convert
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            is_plain = is_keras_3(model) or type(inner).__module__.startswith(("keras", "tf_keras"))
-            run = original if is_plain else autograph_if_enabled(original)
-            return around(inner, run, args, kwargs)
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for inner in layers(model):
-            if isinstance(inner, keras_of(model).Model):
-                stack.enter_context(patched(inner, call=wrapped(inner)))
-        yield
-
-
-@contextlib.contextmanager
 def own_global_seeds(model: Model, holder: Any) -> Iterator[None]:
     """Keras 3's unseeded draws use `holder.seed_generator`, which is made if one happens.
 
@@ -62,11 +38,45 @@ def own_global_seeds(model: Model, holder: Any) -> Iterator[None]:
     if not is_keras_3(model):
         yield
         return
-    state, name = private_import("keras.src.backend.common.global_state"), "global_seed_generator"
-    before = state.get_global_attribute(name)
-    state.set_global_attribute(name, holder.seed_generator)
+    state = private_import(_GLOBAL_STATE)
+    before = state.get_global_attribute(_GENERATOR)
+    state.set_global_attribute(_GENERATOR, holder.seed_generator)
     try:
         yield
     finally:
-        holder.seed_generator = state.get_global_attribute(name)
-        state.set_global_attribute(name, before)
+        holder.seed_generator = state.get_global_attribute(_GENERATOR)
+        state.set_global_attribute(_GENERATOR, before)
+
+
+class GlobalSeeds:
+    """Keeps a step's own generator and Keras's global one in one sequence.
+
+    The step's is in checkpoints, so it takes the global one's state only when that has moved.
+    """
+
+    def __init__(self, own: Any, chiefs: Callable[[Any], Any]) -> None:
+        """`own` is None if the step has none. `chiefs` gives every task the chief's argument."""
+        self._own, self._chiefs, self._seen = own, chiefs, None
+        self.take()
+
+    def take(self) -> None:
+        """Before steps."""
+        if self._own is not None:
+            now = self._global().state.numpy().tolist()
+            if state := self._chiefs(None if now == self._seen else now):
+                self._own.state.assign(state)
+            self._seen = now
+
+    def give_back(self) -> None:
+        """After them."""
+        if self._own is not None:
+            self._seen = self._own.state.numpy().tolist()
+            self._global().state.assign(self._seen)
+
+    def _global(self) -> Any:
+        state = private_import(_GLOBAL_STATE)
+        if state.get_global_attribute(_GENERATOR) is None:  # Stock would have made it by now.
+            with outside_scope():
+                state.set_global_attribute(_GENERATOR, type(self._own)(0))
+            state.get_global_attribute(_GENERATOR).state.assign(self._own.state.numpy())
+        return state.get_global_attribute(_GENERATOR)

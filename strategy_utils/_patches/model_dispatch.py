@@ -1,8 +1,9 @@
-"""The one hook on a class: the methods with which Keras 3 trains, evaluates and predicts, for the
-models made in `strategy_scope`. Every other model gets Keras's own."""
+"""The one hook on a class: the methods with which Keras 3 compiles, trains, evaluates and predicts,
+for the models made in `strategy_scope`. Every other model gets Keras's own."""
 
 import contextlib
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from strategy_utils._compat.types import Model, Strategy
 from strategy_utils._compat.versions import moved
 from strategy_utils._patches import adoption
 from strategy_utils._patches.attributes import replace
+from strategy_utils._patches.jit_compile import compile_model
 
 # Each method, and the step that it runs.
 MODES = {
@@ -86,7 +88,20 @@ def install(route: Callable[..., Any]) -> bool:
 
         return method
 
+    # Where it is defined: Keras restores no optimizer of a model whose `compile` is overridden.
+    base = next(cls for cls in trainer.__mro__ if "compile" in vars(cls))
+    stock_compile = base.compile  # type: ignore[attr-defined]
+
+    @functools.wraps(stock_compile)
+    def compile_in_scope(self: Model, *args: Any, **kwargs: Any) -> None:
+        if self not in _models:
+            return stock_compile(self, *args, **kwargs)
+        bound = inspect.signature(stock_compile).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        return compile_model(stock_compile, self, dict(list(bound.arguments.items())[1:]))
+
     trainer.__init__ = note_scope
+    base.compile = compile_in_scope  # type: ignore[attr-defined]
     for name in MODES:
         setattr(trainer, name, dispatching(name, vars(trainer)[name]))
     return True

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -72,19 +72,3 @@ def seeded(seed: int, first_op_seed: int | None = None) -> Iterator[None]:
         yield
     finally:
         graph.seed = before
-
-
-@contextlib.contextmanager
-def watching_ops(callback: Callable[[str, Any, Any], Any]) -> Iterator[None]:
-    """Calls `callback(type, inputs, outputs)` for each op that this thread makes, in nested graphs
-    too. What it returns, unless None, replaces the outputs."""
-    module = private_import("tensorflow.python.framework.op_callbacks")
-
-    def watch(kind: str, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> Any:
-        return callback(kind, inputs, outputs)
-
-    module.add_op_callback(watch)
-    try:
-        yield
-    finally:
-        module.remove_op_callback(watch)

@@ -5,7 +5,7 @@ steps combine what must be combined themselves.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -44,19 +44,6 @@ def gathering_locally(variable: Variable) -> AbstractContextManager[Any]:
         return copy.sparse_read(indices, name)
 
     return patched(variable, sparse_read=do_not_convert(sparse_read))
-
-
-def reading_as(
-    copy: Variable, value: Callable[[Callable[[], tf.Tensor]], tf.Tensor]
-) -> AbstractContextManager[Any]:
-    """A context in which every read of the variable is of `value(a real read)`."""
-    real = private(copy, "_read_variable_op")
-    return patched(
-        copy,
-        _read_variable_op=do_not_convert(lambda no_copy=False: value(real)),
-        sparse_read=do_not_convert(lambda indices, name=None: tf.gather(value(real), indices)),
-        gather_nd=do_not_convert(lambda indices, name=None: tf.gather_nd(value(real), indices)),
-    )
 
 
 def redirected(variable: tf.Variable, other: tf.Variable) -> AbstractContextManager[Any]:

@@ -14,7 +14,7 @@ from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training import replica
+from strategy_utils.training import marks, replica
 from strategy_utils.training.replicas import operations
 
 _HOST = "/device:CPU:0"
@@ -70,16 +70,15 @@ class ShardedTable(VirtualVariable):
                 "eager call on every task, or once it has been exported.",
             )
         elif me.shard is None or me.group.size == 1:
+            ids = marks.whole(ids)  # What is done with them differs between the replicas.
             found = self._with_gradient(self.lookup(ids), ids)
         else:
             (own,), _ = operations.layout(me.group, [ids], me.shard)
             (everyones,) = operations.gather(me.group, own, [ids])
             whole = self.lookup(everyones)
-            if not me.is_split:  # There the optimizer gathers the gradient.
-                whole = operations.broadcast(me.group, [self._with_gradient(whole, everyones)])[0]
             found = whole[own.start : own.start + own.count] if not own.is_even else own.take(whole)
             found = tf.pad(found, [[0, tf.size(ids) - tf.shape(found)[0]], [0, 0]])
-            found = self._with_gradient(found, ids) if me.is_split else found
+            found = self._with_gradient(found, ids)
         found = tf.reshape(found, tf.concat([tf.shape(indices), self.shape[1:]], 0))
         return tf.ensure_shape(found, indices.shape.concatenate(self.shape[1:]))
 

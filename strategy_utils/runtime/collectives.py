@@ -1,7 +1,7 @@
-"""The one collective that graphs use: a sum over a group of devices.
+"""The collectives that graphs use: a sum and a gather over a group of devices.
 
-It is TensorFlow's raw op, which unlike `merge_call` works inside `cond`, `while_loop` and a nested
-`tf.function`, and is the same for every collective back end.
+They are TensorFlow's raw ops, which unlike `merge_call` work inside `cond`, `while_loop` and a
+nested `tf.function`, and are the same for every collective back end.
 """
 
 import contextlib
@@ -61,6 +61,15 @@ class Group:
             total = self._sum(tf.cast(vector, self.carrier(vector.dtype)))
         return tf.cast(tf.ensure_shape(total, vector.shape), vector.dtype)
 
+    def gathered(self, vector: tf.Tensor) -> tf.Tensor:
+        """A row for each member, with its vector. Their vectors have one size."""
+        own, key = self._keyed(tf.cast(vector, self.carrier(vector.dtype)))
+        rows = tf.reshape(
+            tf.raw_ops.CollectiveGatherV2(input=own, **self._wiring(key)), [self.size, -1]
+        )
+        rows = rows[:, : tf.size(vector)] if vector.shape[0] is None else rows
+        return tf.cast(tf.ensure_shape(rows, [self.size, vector.shape[0]]), vector.dtype)
+
     def carrier(self, dtype: tf.DType) -> tf.DType:
         """The type in which values travel: one that every back end sums, on GPUs too."""
         if dtype.is_floating:
@@ -68,22 +77,24 @@ class Group:
         return tf.int64
 
     def _sum(self, vector: tf.Tensor) -> tf.Tensor:
+        size = vector.shape[0]
+        if size is not None and self.are_hosts and self.size * size <= _FEW_VALUES:
+            # A gather goes round the ring once, not twice. A scan adds in one order everywhere.
+            return tf.cumsum(self.gathered(vector))[-1]
+        own, key = self._keyed(vector)
+        total = tf.raw_ops.CollectiveReduceV2(
+            input=own, merge_op="Add", final_op="Id", **self._wiring(key)
+        )
+        return total[: tf.size(vector)] if size is None else total
+
+    def _keyed(self, vector: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        """The vector, padded if its size varies, and the instance key for that size."""
         if vector.shape[0] is not None:
-            if self.are_hosts and self.size * vector.shape[0] <= _FEW_VALUES:
-                # A gather goes round the ring once, not twice. A scan adds in one order everywhere.
-                wiring = self._wiring(self.keys.take(1))
-                everyones = tf.raw_ops.CollectiveGatherV2(input=vector, **wiring)
-                return tf.cumsum(tf.reshape(everyones, [self.size, -1]))[-1]
-            return self._reduce(vector, self.keys.take(1))
+            return vector, self.keys.take(1)
         size = tf.size(vector)
         place = tf.reduce_sum(tf.cast(size > _SIZES, tf.int32))
-        padded = tf.concat([vector, tf.zeros([tf.constant(_SIZES)[place] - size], vector.dtype)], 0)
-        return self._reduce(padded, self.keys.take(len(_SIZES)) + place)[:size]
-
-    def _reduce(self, vector: tf.Tensor, key: Any) -> tf.Tensor:
-        return tf.raw_ops.CollectiveReduceV2(
-            input=vector, merge_op="Add", final_op="Id", **self._wiring(key)
-        )
+        padding = tf.zeros([tf.constant(_SIZES)[place] - size], vector.dtype)
+        return tf.concat([vector, padding], 0), self.keys.take(len(_SIZES)) + place
 
     def _wiring(self, key: Any) -> dict[str, Any]:
         return {

@@ -158,7 +158,12 @@ def worker_reduction(
 ) -> tf.distribute.experimental.CommunicationOptions:
     """`--all_reduce_alg` for several workers."""
     kinds = tf.distribute.experimental.CommunicationImplementation
-    choices = {"auto": kinds.AUTO, "ring": kinds.RING, "nccl": kinds.NCCL}
+    # TensorFlow's own AUTO is always the ring. Where it lacks NCCL, the hint gives the ring too.
+    choices = {
+        "auto": kinds.NCCL if on_gpus else kinds.AUTO,
+        "ring": kinds.RING,
+        "nccl": kinds.NCCL,
+    }
     kind = _checked_reduction(name or "auto", choices, "multi_worker_mirrored", on_gpus)
     return tf.distribute.experimental.CommunicationOptions(implementation=kind)
 

@@ -9,17 +9,15 @@ import tensorflow as tf
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.types import Model, Spec, Strategy, Variable
+from strategy_utils._compat.types import Model, Strategy, Variable
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.logs import log, not_yet_said
 from strategy_utils.runtime import jobs
 from strategy_utils.runtime.devices import require_even_hierarchy
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import row_updates
-from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.planning.plan import Plan
-from strategy_utils.training.planning.replica_count import captured_count
+from strategy_utils.training.planning.plan import Plan, Way
 from strategy_utils.training.step import Step
 from strategy_utils.training.tpu_rules import check_tpu_input, check_tpu_step
 
@@ -141,51 +139,31 @@ def check_step(step: Step) -> None:
         )
 
 
-def check_plan(step: Step, plan: Plan, spec: Spec) -> None:
+def check_plan(step: Step, plan: Plan) -> None:
     """Once it is known how several replicas will share the step."""
     model, strategy = step.model, step.strategy
-    size, is_training = distribute.replica_count(strategy), step.method == "train_step"
-    if plan.is_split and is_training and not step.optimizers and model.trainable_weights:
+    is_training = step.method == "train_step"
+    if plan.way is Way.DECLARED and is_training and not step.optimizers and model.trainable_weights:
         raise UsageError(
             "train_step applies no gradients through an optimizer that is an attribute of the "
             "model, so split replicas would drift apart. Remove per_example from it, or keep its "
             "optimizer on the model."
         )
-    if plan.draws_outside and (is_tpu(strategy) or model.run_eagerly):
+    if step.uses_replica_count:
+        raise UsageError(
+            f"{step.method} computes with a num_replicas_in_sync that was read before it began. "
+            "Here a step gets the whole batch, as on one device, so that would scale its result. "
+            "Remove the scaling, or read tf.distribute.get_strategy().num_replicas_in_sync inside "
+            "the step, where it is 1."
+        )
+    if plan.draws and (is_tpu(strategy) or plan.way is Way.UNDIVIDED):
         raise unsupported(
-            f"{step.method} draws with tf.random outside the model's call, and on a TPU or with "
+            f"{step.method} draws with tf.random (in {plan.draws[0]}), and on a TPU or with "
             "run_eagerly the replicas cannot be made to draw alike. Use tf.random.stateless_* or "
-            "keras.random with a SeedGenerator, or draw inside call."
+            "keras.random, or debug with --strategy=off."
         )
     if is_tpu(strategy):
         check_tpu_step(step)
-    if not is_training or size == 1:
-        return
-    if keras_compat.wants_xla(model) and not is_tpu(strategy):
-        _warn("XLA cannot compile a step that spans replicas; running without it.")
-    if has_unshared_statistics(model) and (plan.is_split or plan.calls):
-        _warn(
-            "BatchNormalization sees one replica's rows, so the result will differ from one "
-            "device's. For the same result, give it synchronized=True."
-        )
-    if name := captured_count(
-        step, spec if step.needs_static_rows else batches.any_size(spec), size
-    ):
-        _warn(
-            f"The step scales by {name!r}, a replica count from before it began. Here a step is "
-            "written as for one device, so its gradients would be too small. Remove the scaling, "
-            "or read tf.distribute.get_strategy().num_replicas_in_sync inside the step."
-        )
-
-
-def has_unshared_statistics(model: Model) -> bool:
-    batch_norm = keras_compat.keras_of(model).layers.BatchNormalization
-    layers = (layer for layer in keras_compat.layers(model) if isinstance(layer, batch_norm))
-    return any(layer.trainable and not layer.synchronized for layer in layers)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
 
 
 def check_counts(**counts: Any) -> None:

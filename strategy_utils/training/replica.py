@@ -1,14 +1,13 @@
 """The replica that a thread is tracing, and what the model's own code sees of it.
 
-That code always runs as if on one device: the replica count reads 1. Where it holds only some of
-the batch's rows, its calls of `all_reduce` and `all_gather` reach the other replicas.
+That code always runs as if on one device: the replica count reads 1. In a declared step it holds
+only some of the batch's rows, and its calls of `all_reduce` and `all_gather` reach the others.
 """
 
 import contextlib
 import dataclasses
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,7 +16,7 @@ import tensorflow as tf
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Model
+from strategy_utils._compat.types import Model, Nest
 from strategy_utils._patches import replica_context
 from strategy_utils._patches.attributes import patched
 from strategy_utils.runtime.collectives import Group
@@ -28,37 +27,27 @@ _thread = threading.local()  # Each replica is traced on a thread of its own.
 
 @dataclasses.dataclass
 class Replica:
-    """One replica during one trace. As such it has no peers: see `replicas/exchange.py`.
+    """One replica during one trace. As such it has no peers: see `replicas/declared_replica.py`.
 
     Attributes:
         shard: The rows that the running code holds, or None while it holds the whole batch.
-        is_split: Whether its gradients will be weighted by its share, at the optimizer.
-        in_call: Whether the running code is within a call of a model.
-        rows: The number of examples that the step was given.
-        counts: How often each thing has happened in this trace.
-        on_gather: In a dry run, is told of each tensor that would be gathered, or taken back.
     """
 
     group: Group
     shard: Shard | None = None
-    is_split: bool = False
-    in_call: bool = False
-    rows: Any = None
-    counts: Counter[Any] = dataclasses.field(default_factory=Counter)
-    on_gather: Callable[[Any, bool], Any] = lambda nest, is_whole: nest
 
     def holding(self, shard: Shard | None) -> AbstractContextManager[Any]:
         """A context in which the running code holds these rows."""
         return patched(self, shard=shard)
 
-    def all_reduce(self, operation: Any, value: Any, options: Any = None) -> Any:
-        return self.on_gather(value, True)
+    def all_reduce(self, operation: Any, value: Nest, options: Any = None) -> Nest:
+        return value
 
-    def all_gather(self, value: Any, axis: int = 0, options: Any = None) -> Any:
-        return self.on_gather(value, True)
+    def all_gather(self, value: Nest, axis: int = 0, options: Any = None) -> Nest:
+        return value
 
-    def own_rows(self, value: Any) -> Any:
-        return self.on_gather(value, False)
+    def own_rows(self, value: Nest) -> Nest:
+        return value
 
 
 def current() -> Replica | None:
@@ -72,10 +61,13 @@ def me() -> Replica:
 
 
 @do_not_convert
-def all_gather(x: Any) -> Any:
-    """Inside a model's `call`: every replica's rows of `x`, in batch order, with gradients.
+def all_gather(x: Nest) -> Nest:
+    """In a step that is declared with `per_example`: every replica's rows, with gradients.
 
-    Anywhere else, and on one device, `x` itself. `x` may be nested.
+    Any other step sees the whole batch already, so there it returns `x` itself.
+
+    Args:
+        x: A tensor that has the replica's rows, or a nest of them.
 
     >>> all_gather(tf.constant([1, 2])).numpy().tolist()
     [1, 2]
@@ -84,8 +76,15 @@ def all_gather(x: Any) -> Any:
 
 
 @do_not_convert
-def own_rows(x: Any) -> Any:
-    """The inverse of `all_gather`: this replica's rows of a tensor that has the gathered rows."""
+def own_rows(x: Nest) -> Nest:
+    """The inverse of `all_gather`.
+
+    Args:
+        x: A tensor that has the gathered rows, or a nest of them.
+
+    >>> own_rows(all_gather(tf.constant([1, 2]))).numpy().tolist()
+    [1, 2]
+    """
     return me().own_rows(x) if current() else x
 
 
@@ -135,9 +134,3 @@ def alone(model: Model, tasks: Group | None = None) -> Iterator[Replica]:
             )
         stack.enter_context(acting_as(replica, model))
         yield replica
-
-
-def marking_call(model: Model, run: Any, args: Any, kwargs: Any) -> Any:
-    """For `calls_wrapped`."""
-    with patched(me(), in_call=True):
-        return run(*args, **kwargs)

@@ -1,7 +1,7 @@
 """A model's step: building what it needs, running it, and reading its logs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,6 +15,7 @@ from strategy_utils._compat.types import Metric, Model, Optimizer, Spec, Variabl
 from strategy_utils._patches import (
     model_calls,
     optimizer_updates,
+    replica_count,
     tracing,
     variable_access,
     virtual_variable,
@@ -31,11 +32,13 @@ class Step:
     many steps, by `logs`.
 
     Attributes:
-        graph: That of its last dry run.
+        spec: That of the batches that it was built for.
+        graph, batch: Those of its last dry run.
         results: The gradients or predictions in that graph.
         variables, written: The variables that it uses, and those of them that it changes.
         optimizers: Those of the model's optimizers that it applies.
         needs_static_rows: Whether it can be traced only for a known number of examples.
+        uses_replica_count: Whether it computes with one that was read before it began.
     """
 
     def __init__(self, model: Model, method: str) -> None:
@@ -46,10 +49,12 @@ class Step:
         )
         self.own_logs: dict[str, tf.TensorShape] = {}
         self.graph = graphs.scratch_graph("unbuilt")
+        self.spec: Spec = None
+        self.batch: batches.Batch = None
         self.variables: list[Variable] = []
         self.written: list[Variable] = []
         self.optimizers: list[Optimizer] = []
-        self.needs_static_rows = False
+        self.needs_static_rows = self.uses_replica_count = False
         self.output_spec: Spec = None
         self.results: list[tf.Tensor] = []
         self.seed_generator: Any = None  # Stands in for Keras's global one, on every replica.
@@ -63,9 +68,11 @@ class Step:
             updated.setdefault(id(optimizer), {}).update({id(v): v for v in weights})
             self.results += batches.components(gradients)
 
-        self.results = []
-        with self.dry_run(note) as graph:
-            outputs = self.call(batches.placeholders(spec))
+        self.spec, self.results = spec, []
+        with self.dry_run(note) as graph, replica_count.uses() as counts:
+            self.batch = batches.placeholders(spec)
+            outputs = self.call(self.batch)
+        self.uses_replica_count = bool(counts)
         if self.method == "predict_step":
             self.output_spec, self.results = batches.spec_of(outputs), batches.components(outputs)
         held = optimizer_compat.held_by(self.model)
@@ -80,7 +87,8 @@ class Step:
         if self.has_own_logs:  # The first call may have created the metrics.
             self.results = []
             with self.dry_run(note) as graph:
-                self.noting_logs(batches.placeholders(spec))
+                self.batch = batches.placeholders(spec)
+                self.results += self.noting_logs(self.batch).values()
         self.graph, self.variables = graph, graphs.variables_in(graph)
         self.written = graphs.written_by(graph.get_operations(), self.variables)
 
@@ -98,7 +106,7 @@ class Step:
                 self.optimizers = optimizer_compat.held_by(self.model, nested=False)
 
     @contextlib.contextmanager
-    def dry_run(self, on_update: Any = lambda *_: None) -> Iterator[tf.Graph]:
+    def dry_run(self, on_update: Callable[..., None]) -> Iterator[tf.Graph]:
         """Ops go into a graph that is thrown away; variables are real, and the strategy's.
 
         The model's optimizers call `on_update` instead of updating.

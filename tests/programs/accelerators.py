@@ -9,9 +9,9 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 
 import strategy_utils as su
-from strategy_utils.training.runners import graph_loop, synchronous
+from strategy_utils._compat import keras as keras_compat
+from strategy_utils.training.runners import graph_loop
 from tests.programs import agreement, user_steps
-from tests.programs.agreement import synchronised_batch_norm  # noqa: F401
 from tests.programs.common import (
     TOKENS,
     X,
@@ -25,8 +25,8 @@ from tests.programs.common import (
     trained,
 )
 
-custom_train_step = agreement.custom_train_step
-masked_sequences_sparse_gradients = agreement.masked_sequences_sparse_gradients
+custom_train_step = agreement.custom_train_step.__wrapped__
+synchronised_batch_norm = agreement.synchronised_batch_norm.__wrapped__
 
 
 class Counting(keras.metrics.Metric):
@@ -101,11 +101,7 @@ def traced(action):
         found.extend(operations(self._traces[-1][1].graph))
         raise Traced
 
-    with (
-        mock.patch.object(graph_loop.Traced, "prepared", prepared),
-        mock.patch.object(synchronous.first_batch, "difference", lambda *_: None),
-        contextlib.suppress(Traced),
-    ):
+    with mock.patch.object(graph_loop.Traced, "prepared", prepared), contextlib.suppress(Traced):
         action()
     return found
 
@@ -128,7 +124,9 @@ def programs(c, static):
     return {
         "dense": fit(compiled(c, metrics=lambda: ["mae", *counts()])),
         "short last batch": fit(compiled(c), rows=14),
-        "batch norm": fit(compiled(c, lambda: dense(layers.BatchNormalization(synchronized=True)))),
+        "batch norm": fit(compiled(c, lambda: dense(layers.BatchNormalization()))),
+        "dropout": fit(compiled(c, lambda: dense(layers.Dropout(0.5)))),
+        "gather": fit(compiled(c, loss=lambda y, y_pred: tf.cumsum(y - y_pred) ** 2)),
         "embedding": fit(compiled(c, embedded), TOKENS.astype("int32")),
         "custom loss": fit(
             compiled(c, embedded, loss=user_steps.masked_mean), TOKENS.astype("int32")
@@ -206,7 +204,7 @@ def refused_on_a_tpu(c):
     def in_python(x):
         return tf.ensure_shape(tf.numpy_function(np.tanh, [x], x.dtype), x.shape)
 
-    noisy = user_steps.built(lambda: user_steps.Noisy(tf.Variable(0.0, trainable=False)))
+    one_draw = layers.Lambda(lambda x: x + tf.random.normal([]), (3,))
     generator = ((X[:8], Y[:8]) for _ in range(2))
     with mock.patch("strategy_utils.training.tpu_rules.is_remote", lambda _: True):
         remote = error_of(lambda: c.fit(compiled(c), generator))
@@ -214,9 +212,7 @@ def refused_on_a_tpu(c):
         "dense numbers only": fit(compiled(c), tf.sparse.from_dense(X[:16])),
         "calls Python": fit(compiled(c, lambda: dense(layers.Lambda(in_python, (3,))))),
         "computes in float64": fit(compiled(c, lambda: dense(layers.Dense(3, dtype="float64")))),
-        "cannot be made to draw alike": error_of(
-            lambda: c.fit(compiled(c, noisy, loss=None), X[:16])
-        ),
+        "cannot be made to draw alike": fit(compiled(c, lambda: dense(one_draw))),
         "remote TPU's host cannot run": remote,
     }
 
@@ -257,6 +253,55 @@ def has_gpu_kernel(op):
         return kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
 
     return any(map(fits, kernels.get_registered_kernels_for_op(op.type).kernel))
+
+
+def collectives_of_a_step(c):
+    """For the second replica: its collectives' attributes, those of stock's, and their order."""
+
+    def make():
+        wide = [layers.Dense(1024), layers.BatchNormalization()]
+        return dense(*wide, layers.Dense(1024), layers.Dense(1024), layers.Dense(1024))
+
+    ops = traced(lambda: c.fit(compiled(c, make, jit_compile=True), X[:16], Y[:16], batch_size=8))
+    ours = [op for op in ops if op.type.startswith("Collective") and op.device.endswith("CPU:1")]
+    products = [op for op in ops if op.type == "MatMul" and op.device.endswith("CPU:1")]
+
+    def summed():
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(tf.ones([4])))
+
+    stock = tf.function(lambda: c.strategy.run(summed)).get_concrete_function().graph
+    theirs = [op for op in stock.get_operations() if op.type.startswith("Collective")]
+    sources = [before(op) for op in ours]
+    return {
+        "hints": [{op.get_attr("communication_hint") for op in each} for each in (ours, theirs)],
+        "tokens": len({op.inputs[-1].name for op in ours}),
+        "chained": [earlier in found for earlier, found in zip(ours, sources[1:], strict=False)],
+        # How many matrix products each waits for, of all that there are.
+        "products": ([len(found & set(products)) for found in sources], len(products)),
+        "compiled": [{op.get_attr("_XlaCompile") for op in each} for each in (ours, products)],
+    }
+
+
+def xla_on_a_gpu_machine(c):
+    """Whether a step is compiled, for each value of `jit_compile`."""
+    found = {}
+    for asked in ("auto", True, False):
+        with mock.patch.object(
+            tf.config, "list_physical_devices", lambda *_: [mock.Mock(device_type="GPU")]
+        ):
+            found[asked] = keras_compat.wants_xla(compiled(c, jit_compile=asked))
+    return found
+
+
+def before(op):
+    """The ops that must have run."""
+    waiting, found = [op], set()
+    while waiting:
+        last = waiting.pop()
+        new = {*(x.op for x in last.inputs), *last.control_inputs} - found
+        found |= new
+        waiting += new
+    return found
 
 
 def placement_of_input(c):

@@ -20,10 +20,12 @@ from tests.programs.common import (
     same_start,
     trained,
 )
+from tests.programs.sharing import same_as_stock
 
 optimizers, losses, metrics = keras.optimizers, keras.losses, keras.metrics
 
 
+@same_as_stock()
 def momentum_schedule_clipnorm_frozen(c):
     def make():
         model = dense(layers.Dense(3, kernel_constraint=keras.constraints.MaxNorm(0.5)))
@@ -37,6 +39,7 @@ def momentum_schedule_clipnorm_frozen(c):
     )
 
 
+@same_as_stock()
 def adam_global_clipnorm_class_weight(c):
     model = compiled(
         c,
@@ -56,6 +59,7 @@ class Penalty(layers.Layer):
         return x
 
 
+@same_as_stock()
 def adamw_clipvalue_regularisers_sample_weight(c):
     model = compiled(
         c,
@@ -66,6 +70,7 @@ def adamw_clipvalue_regularisers_sample_weight(c):
     return trained(c, model, X, Y, sample_weight=WEIGHTS, validation_data=(X, Y, WEIGHTS))
 
 
+@same_as_stock()
 def accumulation(c):
     model = compiled(
         c, optimizer=lambda: optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=2, clipnorm=0.5)
@@ -74,6 +79,7 @@ def accumulation(c):
     return [first, trained(c, model, X, Y, epochs=1), int(np.asarray(model.optimizer.iterations))]
 
 
+@same_as_stock()
 def masked_sequences_sparse_gradients(c):
     def make():
         embedding = layers.Embedding(6, 3, mask_zero=True)
@@ -95,8 +101,11 @@ def batch_correlation(y_true, y_pred):
     return -tf.reduce_sum(y_true * y_pred) / (1 + tf.reduce_sum(y_pred**2))
 
 
+@same_as_stock()
 def reductions_dictionaries_several_outputs(c):
-    kinds = ["sum", "sum_over_batch_size", *["mean", "mean_with_sample_weight"] * KERAS_3]
+    kinds = ["sum", "sum_over_batch_size"]
+    if KERAS_3:
+        kinds += ["mean", "mean_with_sample_weight"]
     named = {kind: losses.MeanSquaredError(reduction=kind) for kind in kinds}
 
     def make():
@@ -111,15 +120,18 @@ def reductions_dictionaries_several_outputs(c):
     return trained(c, model, *data, sample_weight=dict.fromkeys(named, WEIGHTS[:16]))
 
 
+@same_as_stock()
 def no_reduction(c):
     model = compiled(c, optimizer=lambda: optimizers.SGD(0.02), loss=losses.Huber(reduction="none"))
     return trained(c, model, X, Y)
 
 
+@same_as_stock()
 def whole_batch_loss_and_metric(c):
     return trained(c, compiled(c, loss=batch_correlation, metrics=[batch_correlation]), X, Y)
 
 
+@same_as_stock(rows=7)
 def synchronised_batch_norm(c):
     model = compiled(
         c, lambda: dense(Penalty(), layers.BatchNormalization(synchronized=True, momentum=0.5))
@@ -127,6 +139,7 @@ def synchronised_batch_norm(c):
     return trained(c, model, X[:16], Y[:16], batch_size=7)
 
 
+@same_as_stock()
 def masked_batch_norm(c):
     def make():
         steps = [
@@ -139,6 +152,7 @@ def masked_batch_norm(c):
     return trained(c, compiled(c, make, lambda: keras.optimizers.SGD(0.01)), TOKENS, Y)
 
 
+@same_as_stock()
 def convolution_and_pooling(c):
     """Pooling cannot take an empty batch, so idle replicas get a stand-in that must not count."""
 
@@ -151,6 +165,7 @@ def convolution_and_pooling(c):
     return trained(c, compiled(c, make, loss=batch_correlation, metrics=["mae"]), X, Y)
 
 
+@same_as_stock(tolerance=2e-2)
 def mixed_precision(c):
     def optimizer():
         # So large that the first steps overflow and are skipped.
@@ -187,6 +202,7 @@ class OwnStep(keras.Model):
         return {"tracked": self.tracker.result(), "last_sum": total}
 
 
+@same_as_stock()
 def custom_train_step(c):
     def make():
         model = OwnStep()
@@ -213,6 +229,7 @@ class Unbuilt(keras.Model):
         return self.dense(x)
 
 
+@same_as_stock()
 def py_dataset_unbuilt_model_and_saving(c):
     model = compiled(c, Unbuilt, jit_compile=c.strategy is None)
     result = trained(c, model, Batches())
@@ -224,6 +241,7 @@ def py_dataset_unbuilt_model_and_saving(c):
     ]
 
 
+@same_as_stock(gathers="the sparse input")
 def strings_and_sparse_inputs(c):
     def make():
         word, bag = keras.Input((1,), dtype="string"), keras.Input((4,), sparse=True)
@@ -266,6 +284,7 @@ class OwnLogs(keras.Model):
         return {**logs, "mean_output": tf.reduce_mean(y_pred)}
 
 
+@same_as_stock()
 def vocabulary_own_logs_and_seeded_shuffle(c):
     words = tf.constant([["a b" if i % 3 else "c a a"] for i in range(ROWS)])
 
@@ -284,6 +303,7 @@ def vocabulary_own_logs_and_seeded_shuffle(c):
     return {**result, "weights": [weight.numpy() for weight in model.trainable_weights]}
 
 
+@same_as_stock(gathers="the ragged input")
 def ragged_inputs(c):
     def make():
         tokens = keras.Input((None,), dtype="int64", ragged=True)
@@ -294,6 +314,7 @@ def ragged_inputs(c):
     return trained(c, compiled(c, make), tf.RaggedTensor.from_tensor(TOKENS, padding=0), Y)
 
 
+@same_as_stock()
 def ranking_library(c):
     if KERAS_3:
         import keras_rs
@@ -312,6 +333,7 @@ def ranking_library(c):
     return trained(c, compiled(c, make, loss=loss, metrics=measures), X, TAGS.astype("float32"))
 
 
+@same_as_stock()
 def steering_callbacks(c):
     seen = []
     callbacks = [

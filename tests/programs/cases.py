@@ -39,22 +39,8 @@ class Context:
         return su.strategy_scope(self.strategy)
 
     def _call(self, name, model, *args, **kwargs):
-        if self.stock and hasattr(model, "_get_metrics_result_or_logs"):
-            vars(model)["_get_metrics_result_or_logs"] = functools.partial(logs_or_own_loss, model)
-        try:
-            return self._run(name, model, *args, **kwargs)
-        finally:
-            vars(model).pop("_get_metrics_result_or_logs", None)
-
-    def _run(self, name, model, *args, **kwargs):
         function = getattr(type(model) if self.stock else su, name)
         return function(model, *args, **{"verbose": 0, **kwargs})
-
-
-def logs_or_own_loss(model, logs):
-    """Stock's logs, but for the 0 of a loss tracker that the step never updated."""
-    found = type(model)._get_metrics_result_or_logs(model, logs)
-    return {**found, "loss": logs["loss"]} if found.get("loss") == 0 else found
 
 
 def main(argv):

@@ -7,10 +7,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import strategy_utils as su
-from strategy_utils.runtime import collectives
 from tests.programs.common import (
     BATCH,
-    Messages,
     X,
     Y,
     compiled,
@@ -31,7 +29,7 @@ def pairs():
 class ByHand(keras.Sequential):
     @su.per_example
     def train_step(self, data):
-        self.trainable_weights[0].assign_sub(0.1 * tf.ones_like(self.trainable_weights[0]))
+        self.trainable_weights[0].assign_sub(tf.sort(data[0], 0)[0, :, None])
         return {}
 
 
@@ -81,12 +79,6 @@ def refusals(c):
     }
 
 
-class Mixing(layers.Layer):
-    def call(self, x):
-        self.add_loss(tf.reduce_sum(tf.reduce_sum(x, 0) ** 2))
-        return x
-
-
 def warned(c):
     outside = dense()
     outside.compile("sgd", "mse")
@@ -95,107 +87,7 @@ def warned(c):
     return {
         "ran out of data after 3 steps": short,
         "trains on one device": warnings_of(lambda: c.fit(outside, X, Y)),
-        "give it synchronized=True": warnings_of(
-            lambda: c.fit(compiled(c, lambda: dense(layers.BatchNormalization())), X, Y)
-        ),
-        "neither a sum nor a mean": warnings_of(
-            lambda: c.fit(compiled(c, lambda: dense(Mixing())), X, Y)
-        ),
     }
-
-
-class Centring(layers.Layer):
-    def call(self, x):
-        return x - tf.reduce_mean(x, 0)
-
-
-class Peak(layers.Layer):
-    def call(self, x):
-        self.add_loss(tf.reduce_max(x))
-        return x
-
-
-class Clipping(keras.Sequential):
-    @su.per_example
-    def train_step(self, data):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((self(data[0], training=True) - data[1]) ** 2)
-        gradients, _ = tf.clip_by_global_norm(
-            tape.gradient(loss, self.trainable_weights), self.limit
-        )
-        self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
-        return {"loss": loss}
-
-
-class Captured(keras.Sequential):
-    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
-        return tf.reduce_mean((y - y_pred) ** 2) / self.n
-
-
-def largest_error(y, y_pred):
-    return tf.reduce_max(tf.abs(y - y_pred))
-
-
-def inexact(c):
-    """The warnings of each program. All have dropout."""
-
-    def warnings_with(*middle, kind=None, attributes=(), **options):
-        def make():
-            stack = [layers.Dense(3), layers.Dropout(0.5), *middle, layers.Dense(1)]
-            model = same_start((kind or keras.Sequential)([keras.Input((4,)), *stack]))
-            vars(model).update(attributes)
-            return model
-
-        return warnings_of(lambda: c.fit(compiled(c, make, **options), X, Y))
-
-    def too_large(**options):
-        with mock.patch("strategy_utils.training.planning.plan.MAX_GATHERED_BYTES", 8):
-            return warnings_with(**options)
-
-    declared = su.per_example(lambda y, y_pred: largest_error(y, y_pred))
-    return {
-        "mixing layer": warnings_with(Centring(name="centring")),
-        "mixing layer, gathered": warnings_with(Centring(name="centring"), loss=largest_error),
-        "add_loss": warnings_with(Peak()),
-        "declared loss": warnings_with(loss=declared),
-        "declared step": warnings_with(kind=Clipping, attributes={"limit": 0.01}),
-        "captured count": warnings_with(kind=Captured, attributes={"n": c.replicas}),
-        "too large": too_large(
-            loss=lambda y, y_pred: tf.sort((y - y_pred) ** 2, 0) * tf.sort(y, 0)
-        ),
-        "rightly declared": warnings_with(kind=Clipping, attributes={"limit": 1e9}),
-        "ordinary": warnings_with(layers.Lambda(tf.tanh), loss=largest_error),
-    }
-
-
-def ways(c):
-    """For each program: its log lines, its collectives, and the rows that its layer was given."""
-
-    class Spy(layers.Layer):
-        def call(self, x):
-            rows = tf.numpy_function(lambda x: seen.append(len(x)) or x, [x], x.dtype)
-            return x + 0 * tf.stop_gradient(tf.reshape(rows, tf.shape(x)))
-
-    def count(group, vector, real=collectives.Group.sum):
-        in_loop = "while" in tf.compat.v1.get_default_graph().name
-        sums.append(in_loop)
-        return real(group, vector)
-
-    def mean_error(y, y_pred):
-        return tf.reduce_mean(tf.abs(y - y_pred))
-
-    found = {}
-    losses = {"known": "mse", "unknown": mean_error}
-    losses["declared"] = su.per_example(lambda *pair: mean_error(*pair))
-    for name, loss in losses.items():
-        seen, sums = [], []
-        model = compiled(c, lambda: dense(Spy()), loss=loss, metrics=["mae"])
-        with Messages() as lines, mock.patch.object(collectives.Group, "sum", count):
-            c.fit(model, X[:12], Y[:12], batch_size=6, validation_data=(X[:6], Y[:6]))
-        seen.clear()
-        c.fit(model, X[:12], Y[:12], batch_size=6)
-        found[name] = lines, sum(sums) // len(c.strategy.extended.worker_devices), set(seen)
-    return found
 
 
 def unknown_rank(c):

@@ -1,5 +1,6 @@
 """Strategies that take the code paths of GPUs and TPUs, on CPU devices."""
 
+import functools
 from unittest import mock
 
 import tensorflow as tf
@@ -27,13 +28,20 @@ def hierarchical_copy():
 
 
 def with_devices(count):
-    def local_devices(self, resolver, worker):
-        return tuple(worker + name for name in _cpus(count)), "CPU"
+    def local_devices(self, resolver, worker_device):
+        return tuple(worker_device + name for name in _cpus(count)), "CPU"
 
     _cpus(count)
     extended = multi_worker.CollectiveAllReduceExtended
     with mock.patch.object(extended, "_initialize_local_devices", local_devices):
         return su.get_strategy_from_flags()
+
+
+def two_devices_as_gpus():
+    """With the options that `--all_reduce_alg` gives on GPUs."""
+    on_gpus = functools.partial(devices.worker_reduction, on_gpus=True)
+    with mock.patch.object(devices, "worker_reduction", lambda name, **_: on_gpus(name)):
+        return with_devices(2)
 
 
 def two_devices():

@@ -18,6 +18,7 @@ from tests.programs.common import (
     same_start,
     trained,
 )
+from tests.programs.sharing import PERHAPS, same_as_stock
 
 SGD = keras.optimizers.SGD
 
@@ -115,22 +116,34 @@ def dice(y, y_pred):
     return 1 - 2 * tf.reduce_sum(y * y_pred, 0) / tf.reduce_sum(y + y_pred, 0)
 
 
+@same_as_stock(gathers="for boolean_mask")
 def small_programs(c):
     def kept_errors(y, y_pred):
         return tf.boolean_mask((y - y_pred) ** 2, y >= 0)
 
-    return {
-        "decorated": one_batch(c, Decorated, [1, 1], epochs=6),
-        "sum": one_batch(c, Summing, [1, 1, 1, 1]),
-        "labelled": one_batch(c, Labelled, [1, 1, 4, -1]),
-        "boolean_mask": one_batch(c, Scale, [1, 1, 4, -1], loss=kept_errors),
-        "masked step": one_batch(c, MaskedStep, [1, 1, 1, 1, 7, -1, -1, -1]),
-        "dice": one_batch(c, lambda: Scale(0.5), [1, 0, 0, 0], loss=dice),
-        "maximum": one_batch(c, Scale, [1, 2, 3, 4], metrics=lambda: [Largest()]),
-        "cond": one_batch(c, EverySecond, [1, 1], epochs=2),
+    # Each with what it must give, worked out by hand. Keras 2 logs no loss for two of them.
+    programs = {
+        "decorated": (one_batch(c, Decorated, [1, 1], epochs=6), {"w": 1 - 0.8**6}),
+        "sum": (one_batch(c, Summing, [1, 1, 1, 1]), {"loss": 4, "w": 0.8}),
+        "labelled": (one_batch(c, Labelled, [1, 1, 4, -1]), {"loss": 6, "w": 0.4}),
+        "boolean_mask": (
+            one_batch(c, Scale, [1, 1, 4, -1], loss=kept_errors),
+            {"loss": 6, "w": 0.4},
+        ),
+        "masked step": (
+            one_batch(c, MaskedStep, [1, 1, 1, 1, 7, -1, -1, -1]),
+            {"loss": 10.6, "w": 0.44},
+        ),
+        "dice": (one_batch(c, lambda: Scale(0.5), [1, 0, 0, 0], loss=dice), {"loss": 2 / 3}),
+        "maximum": (one_batch(c, Scale, [1, 2, 3, 4], metrics=lambda: [Largest()]), {"largest": 4}),
+        "cond": (one_batch(c, EverySecond, [1, 1], epochs=2), {"w": 0.2}),
     }
+    if not KERAS_3:
+        del programs["sum"][1]["loss"], programs["labelled"][1]["loss"]
+    return {name: {"found": found, "by hand": known} for name, (found, known) in programs.items()}
 
 
+@same_as_stock()
 def losses_over_the_batch_axis(c):
     losses = [keras.losses.CosineSimilarity(axis=0)]
     losses += [keras.losses.Dice(axis=0)] if KERAS_3 else []
@@ -140,6 +153,7 @@ def losses_over_the_batch_axis(c):
     ]
 
 
+@same_as_stock(gathers="for the loss's own loops", rows=4)
 def connectionist_loss(c):
     def make():
         steps = [layers.Dense(12), layers.Reshape((4, 3))]
@@ -150,6 +164,7 @@ def connectionist_loss(c):
     return [result, c.evaluate(model, X[:5], labels, batch_size=4)]
 
 
+@same_as_stock(gathers="the state", rows=4)
 def stateful_recurrence(c):
     def make():
         inputs = keras.Input((4, 1), batch_size=4)
@@ -201,6 +216,7 @@ def built(kind):
     return make
 
 
+@same_as_stock(gathers="the items")
 def in_batch_negatives(c):
     return [
         trained(c, compiled(c, built(TwoTowers), loss=None), X, Y),
@@ -210,6 +226,7 @@ def in_batch_negatives(c):
     ]
 
 
+@same_as_stock(gathers="the items")
 def retrieval_library(c):
     import keras_rs
 
@@ -240,6 +257,7 @@ class Hinge(layers.Layer):
         return x
 
 
+@same_as_stock()
 def a_sum_that_starts_at_zero(c):
     def make():
         zeros = layers.Dense(1, kernel_initializer="zeros")
@@ -272,9 +290,10 @@ class TwoScalers(keras.Model):
             gradients = tape.gradient(loss, part.trainable_weights)
             gradients = gradients if KERAS_3 else optimizer.get_unscaled_gradients(gradients)
             optimizer.apply_gradients(zip(gradients, part.trainable_weights, strict=True))
-        return {"loss": losses[0] + losses[1]}
+        return {"error": losses[0] + losses[1]}
 
 
+@same_as_stock()
 def two_scalers_and_a_resume(c):
     def model():
         return compiled(
@@ -298,9 +317,10 @@ class ForDistribute(keras.Sequential):
             loss += 0.1 * tf.reduce_max(context.all_gather(errors, 0))
         gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, self.trainable_weights), 0.5)
         self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
-        return {"loss": context.all_reduce("SUM", loss)}
+        return {"error": context.all_reduce("SUM", loss)}
 
 
+@same_as_stock()
 def written_for_tf_distribute(c):
     def make():
         return same_start(
@@ -328,9 +348,10 @@ class Noisy(keras.Model):
         weights = self.trainable_weights
         self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
         self.count().assign_add(1.0)
-        return {"loss": loss}
+        return {"error": loss}
 
 
+@same_as_stock()
 def noise_kept_tensors_and_outside_state(c):
     tf.random.set_seed(3)
     total = tf.Variable(0.0, trainable=False)
@@ -338,12 +359,13 @@ def noise_kept_tensors_and_outside_state(c):
     return [trained(c, model, X[:16], batch_size=BATCH), total.numpy()]
 
 
+@same_as_stock(share=3 / 4)
 def masks_strings_and_sparse_gradients(c):
     def make():
         tokens, word = keras.Input((5,), dtype="int64"), keras.Input((1,), dtype="string")
         x = layers.Embedding(6, 3, mask_zero=True)(tokens)
-        x = layers.GRU(3, return_sequences=True)(x)
-        other = layers.Flatten()(layers.Embedding(4, 1)(layers.Hashing(4)(word)))
+        x = layers.GRU(3, return_sequences=True, name="steps")(x)
+        other = layers.Flatten(name="word")(layers.Embedding(4, 1)(layers.Hashing(4)(word)))
         return same_start(keras.Model([tokens, word], [x, other, layers.Dense(1)(other)]))
 
     def cross_entropy(y, logits):
@@ -419,6 +441,7 @@ REDUCTIONS = [
 ]
 
 
+@same_as_stock(gathers=PERHAPS)
 def generated(c, seed):
     random = np.random.default_rng(seed)
 
@@ -428,6 +451,8 @@ def generated(c, seed):
 
     loss, other_loss, metric = function(), function(), function()
     normalises, size, as_function = random.integers(2), random.choice([2, 5, 8]), random.integers(2)
+    # A custom step's last layer gets two batches joined. Few rows cannot be shared very unevenly.
+    c.expected.update(rows=size * (1 if seed % 3 else 2), share=0.8 if as_function else None)
 
     def body():
         middle = [layers.BatchNormalization(synchronized=True, epsilon=0.5)] * normalises

@@ -40,7 +40,9 @@ def test_so_do_the_rarer_ones(cases, setting, case):
 def test_on_a_tpu_every_gradient_crosses_the_replicas_in_shapes_and_types_it_takes(
     cases, setting, case
 ):
-    for name, found in cases(setting, case)[0].items():
+    (programs,) = cases(setting, case)
+    assert len(programs) == 9
+    for name, found in programs.items():
         assert found["updates"], name
         assert found["unsummed"] == found["unknown shapes"] == [], name
         assert found["summed types"] in ({"float32"}, {"float32", "int32"}), name
@@ -50,7 +52,9 @@ def test_on_a_tpu_every_gradient_crosses_the_replicas_in_shapes_and_types_it_tak
 
 @on(["tpu"], "refused_on_a_tpu", core=["tpu"])
 def test_what_a_tpu_cannot_do_is_refused(cases, setting, case):
-    for expected, error in cases(setting, case)[0].items():
+    (errors,) = cases(setting, case)
+    assert len(errors) == 5
+    for expected, error in errors.items():
         assert error.startswith("UsageError"), error
         assert expected in error
 
@@ -63,9 +67,31 @@ def test_a_metric_is_restored_whole_on_a_tpu(cases, setting, case):
 @on(["collective"], "without_gpu_kernel", core=[])
 @pytest.mark.slow
 def test_every_op_on_a_replica_has_a_gpu_kernel(cases, setting, case):
-    for name, (count, lacking) in cases(setting, case)[0].items():
+    (programs,) = cases(setting, case)
+    assert len(programs) == 9
+    for name, (count, lacking) in programs.items():
         assert count > 50, name
         assert lacking == [], name
+
+
+HINTS = {"collective": b"ring", "gpu_worker": b"nccl", "gpu_worker_ring": b"ring"}
+
+
+@on(HINTS, "collectives_of_a_step", core=[], slow=["gpu_worker", "gpu_worker_ring"])
+def test_collectives_are_stocks_kind_in_one_chain_within_the_backward_pass(cases, setting, case):
+    (found,) = cases(setting, case)
+    assert found["hints"] == [{HINTS[setting]}] * 2
+    assert found["tokens"] == 1
+    assert len(found["chained"]) >= 4
+    assert all(found["chained"])
+    waited, products = found["products"]
+    assert len({count for count in waited[1:] if count < products}) >= 3
+    assert found["compiled"] == [{False}, {True}]
+
+
+@on(["one_device", "collective"], "xla_on_a_gpu_machine", core=[], slow=["one_device"])
+def test_auto_means_xla_on_one_gpu_as_it_does_with_no_strategy(cases, setting, case):
+    assert cases(setting, case) == [{"auto": setting == "one_device", True: True, False: False}]
 
 
 @on(["collective"], "placement_of_input", core=[])
@@ -103,7 +129,7 @@ def test_workers_with_unequal_numbers_of_devices_are_refused():
 def test_the_selftest_passes(setting):
     output = run(under(setting, [*CLI, "doctor", "--selftest"]))
     assert output.split().count("pass") == 6
-    assert ("GB/s" in output) == (setting == "workers2")
+    assert ("GB/s" in output) == ("by TensorFlow's ring" in output) == (setting == "workers2")
 
 
 BROKEN = """

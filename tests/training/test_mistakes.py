@@ -29,46 +29,9 @@ def test_each_mistake_is_refused_by_name(cases, setting, case, expected):
 @on(["mirrored3"], "warned")
 def test_what_can_go_on_is_a_warning(cases, setting, case):
     (found,) = cases(setting, case)
-    assert len(found) == 4
+    assert len(found) == 2
     for expected, warnings in found.items():
         assert expected in warnings
-
-
-@pytest.mark.parametrize(
-    ("program", "words"),
-    [
-        ("mixing layer", ["first batch", "'centring'", "all_gather"]),
-        ("mixing layer, gathered", ["first batch", "'centring'", "all_gather"]),
-        ("add_loss", ["first batch", "add_loss term of 'peak", "all_gather"]),
-        ("declared loss", ["first batch", "declared with per_example"]),
-        ("declared step", ["first batch", "train_step is declared with per_example"]),
-        ("captured count", ["scales by 'n'", "num_replicas_in_sync"]),
-        ("too large", ["MiB a batch", "strategy_utils.per_example", "first batch"]),
-        ("rightly declared", []),
-        ("ordinary", []),
-    ],
-)
-@on(["mirrored3"], "inexact")
-def test_what_cannot_be_exact_is_a_warning_and_nothing_else_is(
-    cases, setting, case, program, words
-):
-    warnings = cases(setting, case)[0][program]
-    assert bool(warnings) == bool(words), warnings
-    assert [word for word in words if word not in warnings] == [], warnings
-
-
-@on(["mirrored3"], "ways")
-def test_the_way_is_logged_once_and_layers_get_only_their_own_rows(cases, setting, case):
-    (found,) = cases(setting, case)
-    for name, way, collectives in (
-        ("known", "split", 1),
-        ("declared", "split", 1),
-        ("unknown", "gathered", 3),
-    ):
-        (line,), count, rows = found[name]
-        assert line.startswith(f"Each step is {way} over 3 replicas")
-        assert count == collectives  # In a training step and a validation step together.
-        assert rows == {2}
 
 
 @on(["mirrored3"], ["eager", "unknown_rank"])

@@ -10,7 +10,7 @@ from strategy_utils.ranking.model.network import Ranker
 from strategy_utils.ranking.settings import Settings
 from strategy_utils.runtime import devices
 from strategy_utils.strategies import strategy_scope
-from strategy_utils.training.planning.known import per_example
+from strategy_utils.training.declarations import per_example
 
 
 def build_model(
@@ -38,10 +38,9 @@ def build_model(
             steps_per_execution=settings.steps_per_execution or 1,
             jit_compile=False,  # Compiling takes seconds, and the default model gains nothing.
         )
-    return model
+    return per_example(model)  # Its packing of documents hides that it keeps lists apart.
 
 
-@per_example
 class _ListLoss(tf.keras.losses.Loss):
     def __init__(self, key: str, in_blocks: bool) -> None:
         super().__init__(name=key)

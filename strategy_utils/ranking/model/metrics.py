@@ -8,7 +8,7 @@ import tensorflow as tf
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.model.losses import labels_and_weights, relative_gains
 from strategy_utils.ranking.settings import METRICS
-from strategy_utils.training.planning.known import per_example
+from strategy_utils.training.declarations import per_example
 
 _BATCH_CELLS = 1 << 20
 

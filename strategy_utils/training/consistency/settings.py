@@ -13,10 +13,10 @@ from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat import versions
 from strategy_utils._compat.types import Model
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.planning import known
 from strategy_utils.version import __version__
 
 # A vocabulary may be large, so it is compared only once, when a step is traced.
+_WITH_USERS_CODE = ("Lambda", "TFOpLambda", "Slicing", "Instance", "ClassMethod")
 _SKIPPED = re.compile(r".*(name|seed|initializer|module|keras_history|layers|vocabulary)$")
 
 
@@ -63,7 +63,8 @@ def _options_of(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
         elif _is_plain(value):
             yield path, _in_short(value)
 
-    if known.is_keras_own(type(thing)) and not known.runs_users_code(thing):
+    is_keras_own = type(thing).__module__.partition(".")[0] in ("keras", "tf_keras")
+    if is_keras_own and not type(thing).__name__.startswith(_WITH_USERS_CODE):
         try:
             yield from flat(name, thing.get_config())
         except (NotImplementedError, TypeError):  # It holds something that has no configuration.

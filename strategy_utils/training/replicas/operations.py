@@ -6,10 +6,9 @@ cross between the two, and each is the other's gradient, so gradients of any ord
     summed(x)      partial to whole   forward: the sum over replicas   backward: broadcast(g)
     broadcast(x)   whole to partial   forward: x                       backward: summed(g)
 
-The rest is slicing and padding, which TensorFlow differentiates itself:
+The rest is padding, which TensorFlow differentiates itself:
 
-    own_rows(x) = broadcast(x)[own rows]
-    gather(x)   = summed(x, with zeros in the other replicas' rows)
+    gather(x) = summed(x, with zeros in the other replicas' rows)
 """
 
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.types import AnyTensor, Gradient
+from strategy_utils._compat.types import Gradient
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.shards import Shard
@@ -89,14 +88,6 @@ def all_reduce(group: Group, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             part = tf.reshape(tf.cast(part, x.dtype), x.shape if is_static else tf.shape(x))
             sums[i], start = part if is_static else tf.ensure_shape(part, x.shape), start + size
     return sums
-
-
-def own_rows(group: Group, shard: Shard, whole: AnyTensor) -> Any:
-    """This replica's rows of a dense, ragged or sparse tensor."""
-    values = batches.values_of(whole)
-    if values.dtype.is_floating:
-        whole = batches.with_values(whole, broadcast(group, [values])[0])
-    return shard.take(whole)
 
 
 def gather(group: Group, shard: Shard, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:

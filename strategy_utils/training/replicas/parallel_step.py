@@ -1,43 +1,52 @@
-"""What both ways of sharing a step do: running a function on every replica."""
+"""What every way of sharing a step does: running a function on each replica."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute
+from strategy_utils._compat import distribute, graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Layer, Logs, Metric, Variable
-from strategy_utils._patches import (
-    batch_norm,
-    model_calls,
-    replica_context,
-    tracing,
-    variable_access,
-)
-from strategy_utils._patches.attributes import patched
+from strategy_utils._compat.types import Logs, Metric, Variable
+from strategy_utils._patches import model_calls, replica_context, tracing, variable_access
 from strategy_utils.runtime.collectives import Group, InstanceKeys, MergingGroup, TPUGroup
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import replica
-from strategy_utils.training.data import batches, shards
+from strategy_utils.training.data import batches
+from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning.plan import Plan
-from strategy_utils.training.planning.terms import Reduction
-from strategy_utils.training.replicas import operations, running_state
-from strategy_utils.training.replicas.exchange import ExchangingReplica
-from strategy_utils.training.replicas.nests import gather_nest
+from strategy_utils.training.replicas import running_state
 from strategy_utils.training.step import Step
+
+# XLA would lay a draw out otherwise. A function, a branch or a loop may hold one, or a collective.
+_OUTSIDE_XLA = re.compile(
+    "Collective|Nccl|Random|TruncatedNormal|Multinomial|Call$|If$|Case$|While$"
+)
 
 
 class Part(NamedTuple):
-    """A replica's input. `counts` are its rows and the batch's, unless all hold equally many."""
+    """A replica's input. A replica with no rows has a real example, which does not count.
+
+    Attributes:
+        counts: Its rows, the batch's, and if known its first row's place. None if all replicas
+            have equally many.
+    """
 
     batch: batches.Batch
     counts: Any = None
+
+    def shard(self, group: Group) -> Shard:
+        if self.counts is None:
+            rows = batches.static_rows(self.batch)
+            return Shard(group.index * rows, rows, group.size * rows)  # type: ignore[operator]
+        count, total, *start = tf.unstack(self.counts)
+        return Shard(start[0] if start else None, count, total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,17 +68,20 @@ class ParallelStep:
 
     Attributes:
         sums: Metric variables that each replica adds to by itself during a call.
+        predicts_own_rows: Whether each replica returns its rows of a prediction, or all of it.
     """
+
+    predicts_own_rows = True
+    replica_kind: type[replica.Replica] = replica.Replica
 
     def __init__(self, step: Step, plan: Plan, seeds: Seeds) -> None:
         self.step, self.plan, self._seeds = step, plan, seeds
         self.model, self.strategy = step.model, step.strategy
         self._size = distribute.replica_count(self.strategy)
-        self._summed = set(map(id, plan.summed_metrics))
-        metrics = keras_compat.metrics(self.model)
-        whole = {id(v) for m in metrics if id(m) not in self._summed for v in self._state_of([m])}
-        self.sums = [v for v in self._state_of(plan.summed_metrics) if id(v) not in whole]
-        self._metric_state = set(map(id, self._state_of(metrics)))
+        summed = set(map(id, plan.summed_metrics))
+        others = [m for m in keras_compat.metrics(self.model) if id(m) not in summed]
+        whole = set(map(id, state_of(others)))
+        self.sums = [v for v in state_of(plan.summed_metrics) if id(v) not in whole]
 
     def begin(self) -> None:
         """Before the steps of a call."""
@@ -86,52 +98,49 @@ class ParallelStep:
 
         return self._on_replicas(finish)[0]
 
-    def __call__(self, parts: Sequence[Part], around: Any = contextlib.nullcontext) -> Any:
-        """What the step returns on each of this task's replicas. Each runs within `around()`."""
+    def __call__(self, parts: Sequence[Part]) -> Any:
+        """What the step returns on each of this task's replicas."""
 
         def replica_step(group: Group, part: Part) -> Any:
-            me = ExchangingReplica(group, rows=batches.rows(part.batch))
+            me = self.replica_kind(group)
             with (
                 replica.acting_as(me, self.model),
                 model_calls.own_global_seeds(self.model, self.step),
-                self._seeded(self._seeds.whole, self._seeds.first_op),
-                around(),
             ):
                 return self._run(me, part)
 
-        with contextlib.ExitStack() as stack:
-            for instance, name, wrap in self._method_patches():
-                hook = do_not_convert(wrap(getattr(instance, name)))
-                stack.enter_context(patched(instance, **{name: hook}))
-            stack.enter_context(self.step.by_rows())
-            stack.enter_context(batch_norm.masked_moments_synchronised(self.model))
-            stack.enter_context(self._tracing())
+        self._top_level = graphs.current_graph()
+        with self.step.by_rows(), self._tracing(), self._compiling():
             return self._on_replicas(replica_step, parts)
 
     def _tracing(self) -> AbstractContextManager[Any]:
         """A context around the trace of every replica."""
-        raise NotImplementedError
+        return contextlib.nullcontext()
+
+    def _compiling(self) -> AbstractContextManager[Any]:
+        """With `jit_compile`, XLA gets the stretches of ops between the collectives."""
+        wants_xla = keras_compat.wants_xla(self.model, self.step.method)
+        if not wants_xla or is_tpu(self.strategy) or tf.executing_eagerly():
+            return contextlib.nullcontext()
+        return tf.xla.experimental.jit_scope(lambda node: not _OUTSIDE_XLA.search(node.op))
 
     def _run(self, me: replica.Replica, part: Part) -> Any:
         """One replica's step."""
         raise NotImplementedError
 
-    def _add_loss(self, term: tf.Tensor, reduction: Reduction) -> tf.Tensor:
-        """What to add for a term that was computed from some of the rows."""
-        raise NotImplementedError
-
-    @contextlib.contextmanager
-    def _holding(self, shard: shards.Shard) -> Iterator[None]:
-        """The code in the block has these rows, and random draws of its own."""
-        me = replica.me()
-        number = me.group.index if isinstance(me.group.index, int) else 0
-        with me.holding(shard), self._seeded(self._seeds.partial + number):
-            yield
-
     def _seeded(self, seed: int, first_op: int | None = None) -> AbstractContextManager[Any]:
         return (
             contextlib.nullcontext() if tf.executing_eagerly() else tracing.seeded(seed, first_op)
         )
+
+    def group_for_gradients(self) -> Group:
+        """One that honours --all_reduce_alg, where the strategy's own reduction can run."""
+        group = replica.me().group
+        is_mirrored = isinstance(self.strategy, tf.distribute.MirroredStrategy)
+        at_top = graphs.current_graph() is self._top_level
+        if is_mirrored and at_top and distribute.has_own_reduction(self.strategy):
+            return MergingGroup(group.index, group.size)
+        return group
 
     def _on_replicas(self, function: Callable[..., Any], parts: Sequence[Part] = ()) -> Any:
         """`function(group)`, or `function(group, part)`, on each replica."""
@@ -172,78 +181,6 @@ class ParallelStep:
             results = strategy.run(do_not_convert(run), arguments, options=options)
         return strategy.experimental_local_results(results)
 
-    def _method_patches(self) -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
-        """Each object, the name of a method, and a function from that to its replacement."""
-        for layer in keras_compat.layers(self.model):
-            yield layer, "add_loss", lambda add, layer=layer: self._adding_terms(layer, add)  # type: ignore[misc]
-        for generator in (*keras_compat.seed_generators(self.model), self.step.seed_generator):
-            if generator is not None:
-                yield generator, "next", _own_stream
-        for metric in keras_compat.metrics(self.model):
-            if id(metric) not in self._summed:
-                yield metric, "update_state", lambda f, m=metric: self._on_whole_batch(m, f)  # type: ignore[misc]
 
-    def _reduction(self, owner: Any) -> Reduction:
-        """That of the next scalar that a layer or metric is given."""
-        me, found = replica.me(), self.plan.terms.get(id(owner))
-        if not found or not me.in_call:
-            return Reduction.MEAN
-        me.counts[id(owner)] += 1
-        return found[(me.counts[id(owner)] - 1) % len(found)]
-
-    def _total(self, term: tf.Tensor, reduction: Reduction) -> tf.Tensor:
-        """The value on the whole batch of a scalar that was computed from this replica's rows."""
-        me = replica.me()
-        assert me.shard
-        term = term if term.dtype.is_floating else tf.cast(term, tf.float32)
-        own = me.shard.if_any(term) if reduction is Reduction.SUM else me.shard.weighted(term)
-        return operations.summed(me.group, [own])[0]
-
-    def _adding_terms(self, layer: Layer, add: Callable[..., Any]) -> Callable[..., Any]:
-        def adjusted(term: Any) -> Any:
-            if not tf.is_tensor(term):
-                return term
-            reduction = self._reduction(layer)
-            return self._add_loss(term, reduction) if replica.me().shard else term
-
-        return lambda loss, **options: add(tf.nest.map_structure(adjusted, loss), **options)
-
-    def _on_whole_batch(self, metric: Metric, update: Callable[..., Any]) -> Callable[..., Any]:
-        """The metric sees every row on every replica, so its state may be of any kind."""
-
-        def update_state(*args: Any, **kwargs: Any) -> Any:
-            me, given = replica.me(), batches.tensors_in((args, kwargs))
-            reductions = [self._reduction(metric) for x in given if x.shape.rank == 0]
-            if me.shard is None:
-                return update(*args, **kwargs)
-            scalars = map(self._total, (x for x in given if x.shape.rank == 0), reductions)
-            rows = iter(gather_nest(me.group, [x for x in given if x.shape.rank != 0], me.shard))
-            wholes = [next(scalars if x.shape.rank == 0 else rows) for x in given]
-            args, kwargs = batches.with_tensors((args, kwargs), wholes)
-            with me.holding(None):
-                return update(*args, **kwargs)
-
-        return update_state
-
-    def _running_state(self, written: Sequence[Variable]) -> list[Any]:
-        state = (v for v in written if id(v) not in self._metric_state)
-        return [
-            v for v in state if distribute.is_distributed(v) and running_state.is_running_state(v)
-        ]
-
-    @staticmethod
-    def _state_of(metrics: Sequence[Metric]) -> list[Any]:
-        return keras_compat.distinct(v for metric in metrics for v in metric.variables)
-
-
-def _own_stream(draw: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """Otherwise every replica would drop the same units of its different examples."""
-
-    def next_seed(*args: Any, **kwargs: Any) -> tf.Tensor:
-        seed, me = draw(*args, **kwargs), replica.me()
-        if me.shard is None:
-            return seed
-        number = tf.cast(me.group.index, seed.dtype)
-        return tf.bitwise.bitwise_xor(seed, tf.stack([number * 65537, tf.zeros_like(number)]))
-
-    return next_seed
+def state_of(metrics: Sequence[Metric]) -> list[Variable]:
+    return keras_compat.distinct(v for metric in metrics for v in metric.variables)

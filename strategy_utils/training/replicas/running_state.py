@@ -73,7 +73,8 @@ def kept_unless(counts: Any, variables: Sequence[Variable]) -> Iterator[None]:
 
 def is_running_state(variable: Variable) -> bool:
     """Whether replicas that write it from their own rows must combine what they wrote."""
-    return not variable.trainable and (variable.dtype.is_floating or _adds_up(variable))
+    is_state = distribute.is_distributed(variable) and not variable.trainable
+    return is_state and (variable.dtype.is_floating or _adds_up(variable))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from strategy_utils._compat.types import Logs
+from strategy_utils._compat.types import Logs, Spec
 from strategy_utils.training.data import batches
 from strategy_utils.training.runners.base import LoopResult, as_python
 from strategy_utils.training.step import Step
@@ -75,10 +75,16 @@ class Traced:
     """Like `tf.function`, without its warnings of retracing, which count over all our runners.
 
     Unless `for_each_shape`, batches that differ from the first share one trace with them all.
+    `loosened` makes the arguments' specs into those to trace for.
     """
 
-    def __init__(self, function: Callable[..., Any], for_each_shape: bool = False) -> None:
-        self._function, self._for_each_shape = function, for_each_shape
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        for_each_shape: bool = False,
+        loosened: Callable[[Spec], Spec] = lambda specs: specs,
+    ) -> None:
+        self._function, self._for_each_shape, self._loosened = function, for_each_shape, loosened
         self._traces: list[tuple[Any, Any]] = []
 
     def __call__(self, *args: Any) -> Any:
@@ -86,7 +92,7 @@ class Traced:
 
     def prepared(self, *args: Any) -> Callable[..., Any]:
         """The function, traced for such arguments."""
-        specs = batches.spec_of(args)
+        specs = self._loosened(batches.spec_of(args))
         found = next((trace for known, trace in self._traces if batches.fits(specs, known)), None)
         if found is None:
             if self._traces and not self._for_each_shape:

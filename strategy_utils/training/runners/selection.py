@@ -10,6 +10,7 @@ from strategy_utils._patches import adoption
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.devices import local_device
 from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.training import declarations
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.runners.base import Runner
 from strategy_utils.training.runners.coordinator import CoordinatorRunner
@@ -55,7 +56,7 @@ def _key(runner: Runner, cursor: Cursor) -> str:
     modes = (model.run_eagerly, tf.config.functions_run_eagerly(), keras_compat.wants_xla(model))
     kind = (source.per_replica, source.length is None, source.endless)
     held = keras_compat.trainable_variables(model) + keras_compat.model_variables(model)
-    held += optimizer_compat.held_by(model)
+    held += optimizer_compat.held_by(model) + declarations.per_replica_layers(model)
     return repr((settings, modes, kind, list(map(id, held))))
 
 

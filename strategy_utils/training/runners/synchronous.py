@@ -13,25 +13,33 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import DataIterator, Spec
 from strategy_utils._compat.versions import raise_if_moved
+from strategy_utils._patches import model_calls
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
-from strategy_utils.training import checks, consistency
+from strategy_utils.training import batch_statistics, checks, consistency
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.data.reader import HOST, Reader, StepInput
 from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.planning.plan import Plan, make_plan
-from strategy_utils.training.replicas import first_batch, running_state
-from strategy_utils.training.replicas.gathered_step import GatheredStep
+from strategy_utils.training.planning.plan import Plan, Way, make_plan
+from strategy_utils.training.replicas import running_state
+from strategy_utils.training.replicas.declared_step import DeclaredStep
+from strategy_utils.training.replicas.divided_step import DividedStep
 from strategy_utils.training.replicas.nests import global_batch
 from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds
-from strategy_utils.training.replicas.split_step import SplitStep
+from strategy_utils.training.replicas.undivided_step import UndividedStep
 from strategy_utils.training.runners import graph_loop
 from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.runners.graph_loop import LoopVariables
 from strategy_utils.training.step import Step
+
+_STEPS: dict[Way, type[ParallelStep]] = {
+    Way.DIVIDED: DividedStep,
+    Way.DECLARED: DeclaredStep,
+    Way.UNDIVIDED: UndividedStep,
+}
 
 
 class SynchronousRunner:
@@ -60,25 +68,26 @@ class SynchronousRunner:
         step, per_replica = self.step, cursor.source.per_replica
         spec = batches.with_ranks(cursor.spec, cursor.shapes)
         checks.check_synchronous_input(step, cursor)
-        self._build_step(spec, per_replica)
+        with batch_statistics.marked(self._model):
+            self._build_step(spec, per_replica)
         checks.check_step(step)
         consistency.compare_steps(self.job, step)
         rows = (cursor.shapes[0][0] or 1) * (self._size if per_replica else 1)
-        plan = make_plan(step, spec, cursor.shapes, rows)
-        plan = dataclasses.replace(plan, widths_may_differ=per_replica)
-        checks.check_plan(step, plan, spec)
+        plan = make_plan(step, rows, per_replica)
+        checks.check_plan(step, plan)
+        communicator = self.job.communicator
+        communicator.require_same("tracing", {"what the replicas exchange": plan.exchanges})
 
-        seeds = Seeds(*self.job.communicator.all_gather_object("seeding", _seeds())[0])
-        self._shared: ParallelStep = (SplitStep if plan.is_split else GatheredStep)(
-            step, plan, seeds
+        seeds = Seeds(*communicator.all_gather_object("seeding", _seeds())[0])
+        self._global_seeds = model_calls.GlobalSeeds(
+            step.seed_generator, lambda own: communicator.all_gather_object("seeding", own)[0]
         )
-        self._undivided = GatheredStep(step, Plan(summed_metrics=plan.summed_metrics), seeds)
-        self._reader = Reader(cursor, self.job, same_shapes=not plan.is_split)
+        self._shared = _STEPS[plan.way](step, plan, seeds)
+        self._undivided = UndividedStep(step, plan, seeds)
+        self._reader = Reader(cursor, self.job, same_shapes=plan.way is not Way.DECLARED)
         self._announce(plan)
-        sample = self._first_batch(cursor) if per_replica or plan.doubts else None
+        sample = self._first_batch(cursor) if per_replica else None
         self._example = None if sample is None else batches.slice_rows(sample, 0, 1)
-        if plan.doubts and sample is not None and not checks.has_unshared_statistics(self._model):
-            self._check(plan, seeds, sample)
 
         fixed = all(part.shape.is_fully_defined() for part in batches.components(spec))
         is_eager = self._model.run_eagerly or tf.config.functions_run_eagerly()
@@ -91,12 +100,26 @@ class SynchronousRunner:
         self._read = (
             trace(self._reader.read) if step.method == "predict_step" else self._reader.read
         )
-        self._one_step = trace(self._step_on, for_each_shape=self._on_tpu)
+
+        def for_any_batch(specs: tuple[StepInput]) -> tuple[StepInput]:
+            """Tasks must trace together, and an input function gives each its own shapes."""
+            (read,) = specs
+            if self._on_tpu or not per_replica:
+                return specs
+            return (read._replace(batches=[batches.any_size(spec)] * len(read.batches)),)
+
+        self._one_step = trace(self._step_on, for_each_shape=self._on_tpu, loosened=for_any_batch)
 
     def session(self) -> AbstractContextManager[Any]:
         return running_state.session(self._model, self.job.context)
 
     def run(self, cursor: Cursor, count: int) -> LoopResult:
+        self._global_seeds.take()
+        result = self._run(cursor, count)
+        self._global_seeds.give_back()
+        return result
+
+    def _run(self, cursor: Cursor, count: int) -> LoopResult:
         iterator = cursor.next_iterator()
         if not self._in_python:
             return graph_loop.result(*self._call(iterator, tf.constant(count)))
@@ -113,7 +136,8 @@ class SynchronousRunner:
             results = self._one_step(read)
             is_prediction = self.step.method == "predict_step"
             carried = carried.after_step(read.total, {} if is_prediction else results)
-            outputs += [results] * is_prediction
+            if is_prediction:
+                outputs.append(results)
         if self.step.method != "predict_step":
             return graph_loop.result(carried, self._end(carried.logs))
         return dataclasses.replace(graph_loop.result(carried, {}), outputs=self._joined(outputs))
@@ -141,39 +165,13 @@ class SynchronousRunner:
 
     def _first_batch(self, cursor: Cursor) -> batches.Batch | None:
         """The same on every task, and with no example only if no task has one."""
-        own = cursor.samples if cursor.source.per_replica or self.job.context.is_chief else []
         with tf.device(HOST):
             tasks = self.job.communicator.all_gather_tensors(
-                "the first batch", [batches.components(batch) for batch in own]
+                "the first batch", [batches.components(batch) for batch in cursor.samples]
             )
             found = [batches.from_components(cursor.spec, each) for task in tasks for each in task]
             found = [batch for batch in found if batches.rows(batch)]
             return batches.concatenate_padded(found) if found else None
-
-    def _check(self, plan: Plan, seeds: Seeds, batch: batches.Batch) -> None:
-        if not logs.not_yet_said(self._model, [repr(plan.doubts).replace("test_", "train_")]):
-            return
-        rows = int(batches.rows(batch))
-        fitting = int(first_batch.MAX_BYTES / max(plan.bytes_per_example, 1))
-        if not self.step.needs_static_rows:
-            rows = min(rows, max(fitting, rows // self._size, 2))
-        rows -= rows % self._size if self._on_tpu else 0
-        divided: ParallelStep = self._shared
-        if self.step.method == "predict_step":
-            divided = GatheredStep(self.step, dataclasses.replace(plan, is_split=False), seeds)
-        with self.session():
-            what = rows > 1 and first_batch.difference(
-                divided,
-                lambda batch: self._divided(batch, divided.plan.is_split),
-                batches.slice_rows(batch, 0, rows),
-                self.job.communicator.group,
-            )
-        if what := self.job.communicator.all_gather_object("the first batch", what)[0]:
-            warnings.warn(
-                f"On the first batch, {self._size} replicas do not give one device's result (see "
-                f"{what}). Likely cause: {'. Or else: '.join(plan.doubts)}.",
-                stacklevel=2,
-            )
 
     # Steps.
 
@@ -229,8 +227,8 @@ class SynchronousRunner:
         results = shared(parts)
         if self.step.method != "predict_step":
             return results[0]
-        if not shared.plan.is_split:
-            return [results[0]] * self.job.context.is_chief
+        if not shared.predicts_own_rows:
+            return results[:1] if self.job.context.is_chief else []
         return [
             result if part.counts is None else batches.slice_rows(result, 0, part.counts[0])
             for result, part in zip(results, parts, strict=True)
@@ -240,27 +238,24 @@ class SynchronousRunner:
         return self._undivided if isinstance(parts[0], _UndividedPart) else self._shared
 
     def _parts(self, read: StepInput) -> list[Part]:
-        is_split = self._shared.plan.is_split
         if self._on_tpu:
-            return self._divided(read.batches[0], is_split)
-        if not (is_split and self._reader.per_replica):
-            return self._divided(global_batch(self._reader, read, self.job), is_split)
+            return self._cut(read.batches[0])
+        if self._shared.plan.way is Way.UNDIVIDED or not self._reader.per_replica:
+            return self._cut(global_batch(self._reader, read, self.job))
         return [
             Part(batches.or_else(own, self._example), tf.stack([batches.rows(own), read.total]))
             for own in read.batches
         ]
 
-    def _divided(self, batch: batches.Batch, is_split: bool) -> list[Part]:
+    def _cut(self, batch: batches.Batch) -> list[Part]:
         shards = [Shard.of(batch, index, self._size) for index in self._mine]
-        if self._on_tpu and not shards[0].is_even:
+        if self._shared.plan.way is Way.UNDIVIDED or (self._on_tpu and not shards[0].is_even):
             return [_UndividedPart(batch)] * len(shards)
-        if not is_split:
-            return [Part(batch)] * len(shards)
         parts = [shard.take(batch) for shard in shards]
         # A slice of a sparse tensor has no static size.
         is_even = shards[0].is_even and batches.static_rows(parts[0]) is not None
         return [
-            Part(own, None if is_even else tf.stack([shard.count, shard.total]))
+            Part(own, None if is_even else tf.stack([shard.count, shard.total, shard.start]))
             for own, shard in zip(parts, shards, strict=True)
         ]
 
@@ -278,7 +273,7 @@ class SynchronousRunner:
 
 
 class _UndividedPart(Part):
-    """A whole batch for every replica of a TPU, because they cannot have equally many rows."""
+    """A whole batch for every replica: see `UndividedStep`."""
 
 
 def _seeds() -> tuple[int, int, int]:

@@ -1,5 +1,7 @@
 """Synchronous training equals stock Keras on one device."""
 
+import math
+
 import numpy as np
 
 from tests.harness import HAS_TF_RANKING, KERAS_3, cases_fixture, on
@@ -20,10 +22,10 @@ CORE = [
     "strings_and_sparse_inputs",
     "vocabulary_own_logs_and_seeded_shuffle",
     "steering_callbacks",
-    *["masked_batch_norm"] * KERAS_3,
-    "accumulation" if KERAS_3 else "ragged_inputs",
-    *["ranking_library"] * (KERAS_3 or HAS_TF_RANKING),
 ]
+CORE += ["masked_batch_norm", "accumulation"] if KERAS_3 else ["ragged_inputs"]
+if KERAS_3 or HAS_TF_RANKING:
+    CORE.append("ranking_library")
 cases = cases_fixture("agreement", CORE)
 
 
@@ -41,8 +43,35 @@ def assert_same(ours, stock, tolerance, where="result"):
         np.testing.assert_allclose(ours, stock, rtol=tolerance, atol=tolerance, err_msg=where)
 
 
-@on(["off", "workers2"], CORE, extra=["mirrored2", "mirrored3", "workers3"], slow=["off"])
+def assert_agrees(cases, setting, case):
+    """For a case that is marked `same_as_stock`, which says what to expect."""
+    (stock,), tasks = cases("stock", case), cases(setting, case)
+    assert stock["result"] is not None and len(stock["result"])
+    for task in tasks:
+        assert_same(task["result"], stock["result"], task["expected"]["tolerance"])
+        assert task["warnings"] == []
+        if task["replicas"] > 1:
+            assert_shared(task)
+
+
+def assert_shared(task):
+    """A step that is not divided would agree too."""
+    expected, replicas, lines = task["expected"], task["replicas"], task["lines"]
+    assert lines
+    for line in lines:
+        assert line.startswith(f"Each step is split over {replicas} replicas"), line
+    assert any("per_example declares" in line for line in lines) == expected["declared"], lines
+    if not expected["gathers"]:
+        assert not any("They gather" in line for line in lines), lines
+    most = math.ceil(expected["rows"] * (expected["share"] or 1 / replicas))
+    assert 0 < max(task["rows"]) <= most, task["rows"]
+
+
+@on(
+    ["one_device", "mirrored2", "workers2"],
+    CORE,
+    extra=["off", "mirrored3", "workers3"],
+    slow=["one_device", "mirrored2"],
+)
 def test_equals_stock_keras(cases, setting, case):
-    (stock,) = cases("stock", case)
-    for result in cases(setting, case):
-        assert_same(result, stock, 2e-2 if case == "mixed_precision" else 1e-5)
+    assert_agrees(cases, setting, case)

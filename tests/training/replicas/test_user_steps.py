@@ -6,10 +6,9 @@ import re
 import pytest
 
 from tests.harness import KERAS_3, cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
+from tests.training.replicas.test_agreement import assert_agrees, assert_same, assert_shared
 
 WRITTEN = [
-    "small_programs",
     "losses_over_the_batch_axis",
     "in_batch_negatives",
     "a_sum_that_starts_at_zero",
@@ -17,28 +16,18 @@ WRITTEN = [
     "written_for_tf_distribute",
     "noise_kept_tensors_and_outside_state",
     "masks_strings_and_sparse_gradients",
-    *["connectionist_loss", "stateful_recurrence", "retrieval_library"] * KERAS_3,
 ]
+if KERAS_3:
+    WRITTEN += ["connectionist_loss", "stateful_recurrence", "retrieval_library"]
 GENERATED = [f"generated_{seed}" for seed in range(int(os.environ.get("GENERATED_PROGRAMS", 4)))]
-cases = cases_fixture("user_steps", [*WRITTEN, *GENERATED, "what_steps_are_given"])
-
-BY_HAND = {
-    "decorated": {"w": 1 - 0.8**6},
-    "sum": {"loss": 4, "w": 0.8},
-    "labelled": {"loss": 6, "w": 0.4},
-    "boolean_mask": {"loss": 6, "w": 0.4},
-    "masked step": {"loss": 10.6, "w": 0.44},
-    "dice": {"loss": 2 / 3},
-    "maximum": {"largest": 4},
-    "cond": {"w": 0.2},
-}
+cases = cases_fixture(
+    "user_steps", [*WRITTEN, *GENERATED, "small_programs", "what_steps_are_given"]
+)
 
 
-@on(["workers2"], WRITTEN + GENERATED, extra=["mirrored3"], slow=WRITTEN[4:] + GENERATED[2:])
+@on(["workers2"], WRITTEN + GENERATED, extra=["mirrored3"], slow=WRITTEN[3:] + GENERATED[2:])
 def test_equals_stock_keras(cases, setting, case):
-    (stock,) = cases("stock", case)
-    for result in cases(setting, case):
-        assert_same(result, stock, 1e-5)
+    assert_agrees(cases, setting, case)
 
 
 @on(
@@ -49,23 +38,34 @@ def test_equals_stock_keras(cases, setting, case):
     slow=["mirrored3"],
 )
 def test_so_it_does_on_three_replicas_of_one_task(cases, setting, case):
-    assert_same(cases(setting, case), cases("stock", case), 1e-5)
+    assert_agrees(cases, setting, case)
 
 
-@on(["off", "mirrored3"], "small_programs", core=["off"], slow=["mirrored3"])
+@on(
+    ["off", "mirrored3", "workers2"], "small_programs", core=["off", "workers2"], slow=["mirrored3"]
+)
 def test_small_programs_give_the_values_worked_out_by_hand(cases, setting, case):
-    for name, values in BY_HAND.items():
-        found = cases(setting, case)[0][name]
-        if not KERAS_3 and name in ("sum", "labelled"):  # Keras 2 logs no loss for these.
-            values = {"w": values["w"]}
-        assert {key: found[key] for key in values} == pytest.approx(values), name
+    stock = cases("stock", case)[0]["result"]
+    for task in cases(setting, case):
+        assert len(task["result"]) == 8
+        for name, program in task["result"].items():
+            found, by_hand = program["found"], program["by hand"]
+            assert {key: found[key] for key in by_hand} == pytest.approx(by_hand), name
+            expected = stock[name]["found"]
+            if KERAS_3 and name in ("decorated", "masked step", "cond"):
+                # We differ on purpose: stock logs 0 for a loss that the step only returns.
+                assert expected["loss"] == 0 < found["loss"]
+                expected = {**expected, "loss": found["loss"]}
+            assert_same(found, expected, 1e-5, name)
+        if task["replicas"] > 1:
+            assert_shared(task)
 
 
 @on(["off"], "what_steps_are_given", core=["off"])
 def test_on_one_device_a_step_gets_what_stock_keras_gives_it(cases, setting, case):
     ours, stock = cases(setting, case)[0], cases("stock", case)[0]
-    for name in () if KERAS_3 else ours:
-        if name.startswith(("generated", "PyDataset")):  # Keras 2 forgets their static widths.
+    for name in ours:
+        if not KERAS_3 and name.startswith(("generated", "PyDataset")):  # It forgets their widths.
             ours[name] = re.sub(r"TensorShape\(\[\d+", "TensorShape([None", ours[name])
     assert ours == stock
 

@@ -1,7 +1,7 @@
-"""The split way: each replica runs the step on its own rows, as if they were the batch.
+"""A step that is declared with `per_example`: each replica runs it on its own rows alone.
 
-A mean over `n` of the batch's `N` examples then counts `n / N`, the replica's share. Whatever is
-not a mean is brought into that form where it arises. Gradients are summed before the optimizer
+A mean over `n` of the batch's `N` examples then counts `n / N`, the replica's share. Keras's
+other reductions of a loss are brought into that form. Gradients are summed before the optimizer
 sees them, so clipping, accumulation and loss scaling act on the whole batch's.
 """
 
@@ -12,51 +12,54 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, graphs, keras_metrics
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_metrics
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.types import Gradient, Loss, Metric, Optimizer
-from strategy_utils._patches import compiled_losses, model_calls, optimizer_updates
+from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import Gradient, Loss, Optimizer
+from strategy_utils._patches import compiled_losses, optimizer_updates
 from strategy_utils._patches.attributes import patched
-from strategy_utils.runtime.collectives import Group, MergingGroup
-from strategy_utils.training import replica
+from strategy_utils.training import batch_statistics, replica
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.shards import Shard
-from strategy_utils.training.planning import known
 from strategy_utils.training.planning.plan import Plan
-from strategy_utils.training.planning.terms import Reduction
 from strategy_utils.training.replicas import operations, running_state
-from strategy_utils.training.replicas.exchange import with_gradient_times
-from strategy_utils.training.replicas.parallel_step import ParallelStep, Part
+from strategy_utils.training.replicas.declared_replica import DeclaredReplica, with_gradient_times
+from strategy_utils.training.replicas.nests import gather_nest
+from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, state_of
 from strategy_utils.training.step import outputs_weighted_by_rows
 
 
-class SplitStep(ParallelStep):
-    """Each part has a replica's own rows, or a real example that does not count."""
+class DeclaredStep(ParallelStep):
+    """Each part has a replica's own rows."""
+
+    replica_kind = DeclaredReplica
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        self._top_level = graphs.current_graph()
-        with (
-            model_calls.calls_wrapped(self.model, replica.marking_call),
-            compiled_losses.losses_wrapped(
-                self.model, functools.partial(_whole_batch_loss, self.plan)
-            ),
-            optimizer_updates.intercepted(self.model, self._update, plain_only=True),
-            outputs_weighted_by_rows(self.model, lambda: _shard().count),
-        ):
+        self._scaled: set[tuple[int, int]] = set()  # Each replica and optimizer, until it updates.
+        loss = functools.partial(_whole_batch_loss, self.plan)
+        with contextlib.ExitStack() as stack:
+            for instance, name, wrap in self._method_patches():
+                method = do_not_convert(wrap(getattr(instance, name)))
+                stack.enter_context(patched(instance, **{name: method}))
+            stack.enter_context(batch_statistics.synchronised(self.model))
+            stack.enter_context(compiled_losses.losses_wrapped(self.model, loss))
+            stack.enter_context(
+                optimizer_updates.intercepted(self.model, self._update, plain_only=True)
+            )
+            stack.enter_context(outputs_weighted_by_rows(self.model, lambda: _shard().count))
             yield
 
     def _run(self, me: replica.Replica, part: Part) -> Any:
-        if part.counts is None:
-            rows = batches.static_rows(part.batch)
-            shard = Shard(me.group.index * rows, rows, self._size * rows)  # type: ignore[operator]
-        else:
-            shard = Shard(None, *tf.unstack(part.counts))
-        me.is_split = True
-        state = self._running_state(self.step.written)
+        shard = part.shard(me.group)
+        of_metrics = set(map(id, state_of(keras_compat.metrics(self.model))))
+        written = (v for v in self.step.written if id(v) not in of_metrics)
+        state = [v for v in written if running_state.is_running_state(v)]
+        number = me.group.index if isinstance(me.group.index, int) else 0
         with (
-            self._holding(shard),
+            me.holding(shard),
+            self._seeded(self._seeds.partial + number, self._seeds.first_op),
             running_state.kept_unless(shard.is_even or shard.count > 0, self.sums),
             running_state.changes_combined(me.group, shard, state),
         ):
@@ -70,7 +73,8 @@ class SplitStep(ParallelStep):
         self, optimizer: Optimizer, gradients: list[Gradient], weights: Any, apply: Any
     ) -> Any:
         me, shard = replica.me(), _shard()
-        factor = self._size if me.counts.pop(("scaled", id(optimizer)), 0) else 1
+        factor = self._size if (id(me), id(optimizer)) in self._scaled else 1
+        self._scaled.discard((id(me), id(optimizer)))
 
         def contribution(gradient: Gradient) -> Any:
             if not isinstance(gradient, tf.IndexedSlices):
@@ -80,59 +84,82 @@ class SplitStep(ParallelStep):
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
 
         own = batches.map_parts(contribution, gradients)
-        sums = operations.summed_gradients(me.group, own, shard, self._group_for_gradients())
+        sums = operations.summed_gradients(me.group, own, shard, self.group_for_gradients())
         with me.holding(None):
             return apply(sums)
 
-    def _group_for_gradients(self) -> Group:
-        """One that honours --all_reduce_alg, where the strategy's own reduction can run."""
-        group = replica.me().group
-        is_mirrored = isinstance(self.strategy, tf.distribute.MirroredStrategy)
-        at_top = graphs.current_graph() is self._top_level
-        if is_mirrored and at_top and distribute.has_own_reduction(self.strategy):
-            return MergingGroup(group.index, group.size)
-        return group
-
-    def _add_loss(self, term: tf.Tensor, reduction: Reduction) -> tf.Tensor:
-        return _as_mean(term) if reduction is Reduction.SUM else term
-
     def _method_patches(self) -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
-        yield from super()._method_patches()
+        """Each object, the name of a method, and a function from that to its replacement."""
+        for generator in (*keras_compat.seed_generators(self.model), self.step.seed_generator):
+            if generator is not None:
+                yield generator, "next", _own_stream
         for optimizer in self.step.optimizers:
             if name := optimizer_compat.loss_scaling_method(optimizer):
-                yield optimizer, name, lambda scale, o=optimizer: self._scaling_loss(o, scale)  # type: ignore[misc]
+                yield optimizer, name, functools.partial(self._scaling_loss, optimizer)
+        summed = set(map(id, self.plan.summed_metrics))
+        for metric in keras_compat.metrics(self.model):
+            if id(metric) not in summed:
+                yield metric, "update_state", _on_whole_batch
         for metric in keras_metrics.per_example_loss_trackers(self.model):
             yield metric, "update_state", _weighing_by_batch
         for metric in self.plan.summed_metrics:
             if keras_metrics.is_plain_tracker(self.model, metric):
-                yield metric, "update_state", lambda f, m=metric: self._tracking(m, f)  # type: ignore[misc]
-            elif known.is_declared_loss_or_metric(metric) and (
-                function := keras_metrics.metric_function(self.model, metric)
-            ):
-                yield metric, "update_state", lambda f, g=function: _weighing_means(g, f)  # type: ignore[misc]
+                yield metric, "update_state", _tracking
+            elif function := keras_metrics.metric_function(self.model, metric):
+                yield metric, "update_state", functools.partial(_weighing_means, function)
 
     def _scaling_loss(self, optimizer: Optimizer, scale: Callable[..., Any]) -> Callable[..., Any]:
         """A mean over fewer examples has larger float16 gradients, which would overflow sooner."""
 
         def scale_loss(loss: tf.Tensor) -> tf.Tensor:
-            replica.me().counts["scaled", id(optimizer)] = 1
+            self._scaled.add((id(replica.me()), id(optimizer)))
             return scale(loss / self._size)
 
         return scale_loss
 
-    def _tracking(self, metric: Metric, update: Callable[..., Any]) -> Callable[..., Any]:
-        """For a tracker that may get one value a step, such as a loss."""
 
-        def update_state(values: Any, sample_weight: Any = None) -> Any:
-            given = batches.tensors_in((values, sample_weight))
-            reductions = [self._reduction(metric) for x in given if x.shape.rank == 0]
-            if replica.me().shard and getattr(values, "shape", ()) == ():
-                is_sum = tf.is_tensor(values) and reductions[:1] == [Reduction.SUM]
-                values = _as_mean(values) if is_sum else values
-                sample_weight = _shard().fraction() if sample_weight is None else sample_weight
-            return update(values, sample_weight=sample_weight)
+def _own_stream(draw: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """Otherwise every replica would drop the same units of its different examples."""
 
-        return update_state
+    def next_seed(*args: Any, **kwargs: Any) -> tf.Tensor:
+        seed = draw(*args, **kwargs)
+        number = tf.cast(replica.me().group.index, seed.dtype)
+        return tf.bitwise.bitwise_xor(seed, tf.stack([number * 65537, tf.zeros_like(number)]))
+
+    return next_seed
+
+
+def _on_whole_batch(update: Callable[..., Any]) -> Callable[..., Any]:
+    """The metric sees every row on every replica, so its state may be of any kind."""
+
+    def update_state(*args: Any, **kwargs: Any) -> Any:
+        me, given = replica.me(), batches.tensors_in((args, kwargs))
+        if me.shard is None:
+            return update(*args, **kwargs)
+        own = [me.shard.weighted(_as_float(x)) for x in given if x.shape.rank == 0]
+        means = iter(operations.all_reduce(me.group, own))
+        rows = iter(gather_nest(me.group, [x for x in given if x.shape.rank != 0], me.shard))
+        wholes = [next(means if x.shape.rank == 0 else rows) for x in given]
+        args, kwargs = batches.with_tensors((args, kwargs), wholes)
+        with me.holding(None):
+            return update(*args, **kwargs)
+
+    return update_state
+
+
+def _tracking(update: Callable[..., Any]) -> Callable[..., Any]:
+    """For a tracker that may get one mean a step, such as a loss."""
+
+    def update_state(values: Any, sample_weight: Any = None) -> Any:
+        if replica.me().shard and getattr(values, "shape", ()) == () and sample_weight is None:
+            sample_weight = _shard().fraction()
+        return update(values, sample_weight=sample_weight)
+
+    return update_state
+
+
+def _as_float(x: tf.Tensor) -> tf.Tensor:
+    return x if x.dtype.is_floating else tf.cast(x, tf.float32)
 
 
 def _shard() -> Shard:
@@ -143,7 +170,7 @@ def _shard() -> Shard:
 
 def _as_mean(total: tf.Tensor) -> tf.Tensor:
     """A sum over this replica's rows, in the form that its share will turn back into that sum."""
-    total = total if total.dtype.is_floating else tf.cast(total, tf.float32)
+    total = _as_float(total)
     return tf.math.divide_no_nan(total, _shard().fraction(total.dtype))
 
 
@@ -183,7 +210,7 @@ def _whole_batch_loss(
         return _as_mean(value)
     masks = [mask for mask in map(keras_compat.mask_of, (y_pred, values)) if mask is not None]
     by_weight = reduction == "mean_with_sample_weight"
-    weights = [sample_weight] * (by_weight and sample_weight is not None)
+    weights = [sample_weight] if by_weight and sample_weight is not None else []
     widths_may_differ = plan.widths_may_differ and not values.shape[1:].is_fully_defined()
     if not (masks or weights or widths_may_differ):
         return value

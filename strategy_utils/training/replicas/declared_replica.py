@@ -18,7 +18,7 @@ from strategy_utils.training.replicas.nests import gather_nest
 
 
 @dataclasses.dataclass
-class ExchangingReplica(Replica):
+class DeclaredReplica(Replica):
     """A replica whose `all_reduce` and `all_gather` reach its peers."""
 
     _gathered: Shard | None = None
@@ -72,11 +72,11 @@ class ExchangingReplica(Replica):
 
             return batches.map_parts(apply, parts)
 
-        if self.is_split:  # There a gradient leaves out the share, which differs between replicas.
-            share = self.shard.fraction()
-            nest = each(lambda x: with_gradient_times(x, tf.math.divide_no_nan(1.0, share)), nest)
+        # In a declared step a gradient leaves out the share, which differs between replicas.
+        share = self.shard.fraction()
+        nest = each(lambda x: with_gradient_times(x, tf.math.divide_no_nan(1.0, share)), nest)
         whole = each(lambda x: operations.broadcast(self.group, [x])[0], make_whole(nest))
-        return each(lambda x: with_gradient_times(x, share), whole) if self.is_split else whole
+        return each(lambda x: with_gradient_times(x, share), whole)
 
 
 def with_gradient_times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:

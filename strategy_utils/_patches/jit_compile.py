@@ -1,0 +1,34 @@
+"""Keeping what `compile` was told of XLA.
+
+Keras turns XLA off under a strategy, because its own loop would compile the collectives too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import distribute
+from strategy_utils._compat.keras import WANTS_XLA, strategy_of
+from strategy_utils._compat.types import Model
+from strategy_utils._compat.versions import private, private_import
+from strategy_utils._patches.attributes import patched
+from strategy_utils._patches.eager_context import outside_scope
+
+
+def compile_model(stock: Callable[..., None], model: Model, given: dict[str, Any]) -> None:
+    """`stock(model, **given)`. On one device "auto" then means what it does with no strategy."""
+    asked, wanted = given["jit_compile"], False
+    replicas = distribute.replica_count(strategy_of(model))
+    is_possible = private_import("keras.src.trainers.trainer", "model_supports_jit")
+    if asked is True and replicas > 1 and not given["run_eagerly"] and is_possible(model):
+        given, wanted = {**given, "jit_compile": False}, True
+    elif asked == "auto" and _is_one_device(model) and not given["run_eagerly"]:
+        with patched(model, _distribute_strategy=None), outside_scope():
+            wanted = private(model, "_resolve_auto_jit_compile")()
+    stock(model, **given)
+    object.__setattr__(model, WANTS_XLA, wanted)
+
+
+def _is_one_device(model: Model) -> bool:
+    return isinstance(strategy_of(model), tf.distribute.OneDeviceStrategy)

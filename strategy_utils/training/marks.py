@@ -1,0 +1,63 @@
+"""Functions that mean something to the plan of a step. Each is right as plain code too."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+MOMENTS, REPLICA_MEAN = "marked_moments", "marked_replica_mean"
+_WHOLE = "strategy_utils takes no gradient here"
+
+
+def mark_of(op: tf.Operation) -> str | None:
+    """The mark, if the op is a call of one of these functions."""
+    if op.type != "PartitionedCall":
+        return None
+    return next((mark for mark in (MOMENTS, REPLICA_MEAN) if mark in op.get_attr("f").name), None)
+
+
+def whole(x: tf.Tensor) -> tf.Tensor:
+    """`x`, which is gathered here on every replica, whatever each then does with it."""
+    return tf.raw_ops.PreventGradient(input=x, message=_WHOLE)
+
+
+def is_whole(op: tf.Operation) -> bool:
+    return op.type == "PreventGradient" and op.get_attr("message") == _WHOLE.encode()
+
+
+def _marked(mark: str, function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    function.__name__ = mark
+    return tf.function(function, autograph=False, reduce_retracing=True).get_concrete_function
+
+
+_moments = _marked(MOMENTS, lambda x, axes: tf.stack(tf.nn.moments(x, axes, keepdims=True)))
+_replica_mean = _marked(REPLICA_MEAN, lambda x: tf.broadcast_to(tf.reduce_mean(x, 0), tf.shape(x)))
+
+
+def _any_size(x: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec([None] * x.shape.rank, x.dtype)
+
+
+def moments(x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor]:
+    """`tf.nn.moments`, with one exchange between the replicas, and one for its gradient."""
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+
+    @tf.custom_gradient
+    def stacked(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            count = tf.cast(tf.size(x, tf.int64) // tf.size(both[0], tf.int64), x.dtype)
+            of_mean, of_variance = tf.unstack(upstream / count)
+            return (x - both[0]) * (2 * of_variance) + of_mean
+
+        call = _moments(_any_size(x), tf.TensorSpec([len(axes)], tf.int32))
+        return tf.ensure_shape(call(tf.stop_gradient(x), tf.constant(axes)), [2, *kept]), gradient
+
+    both = stacked(x)  # Its gradient reads this, so that it has a gradient in turn.
+    mean, variance = tf.unstack(both)
+    return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
+
+
+@tf.custom_gradient
+def replica_mean(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """In each row, the mean of the rows that are on the same replica. It is its own gradient."""
+    means = _replica_mean(_any_size(x))(tf.stop_gradient(x))
+    return tf.ensure_shape(means, x.shape), lambda upstream: replica_mean(upstream)

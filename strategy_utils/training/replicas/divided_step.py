@@ -1,0 +1,112 @@
+"""The usual way: the step is traced as for one device, and then divided op by op.
+
+Backward pass, optimizer and metrics are ops like any other, so nothing here knows of them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import graphs
+from strategy_utils._compat.types import AnyTensor, Gradient, Optimizer, Variable
+from strategy_utils._patches import optimizer_updates
+from strategy_utils.runtime.collectives import Group
+from strategy_utils.runtime.jobs import job_of
+from strategy_utils.training import batch_statistics, marks, replica
+from strategy_utils.training.data import batches
+from strategy_utils.training.data.shards import Shard
+from strategy_utils.training.planning.placements import WHOLE, Fact, Length, Rows, is_divided
+from strategy_utils.training.planning.plan import divide
+from strategy_utils.training.replicas.held import Held, Peers
+from strategy_utils.training.replicas.nests import gather_nest
+from strategy_utils.training.replicas.parallel_step import Part
+from strategy_utils.training.replicas.replay import Replay
+from strategy_utils.training.replicas.undivided_step import UndividedStep
+
+
+class DividedStep(UndividedStep):
+    """Each part has a replica's own rows."""
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with (
+            batch_statistics.marked(self.model),
+            optimizer_updates.intercepted(self.model, _with_whole_sparse_gradients),
+        ):
+            yield
+
+    def _run(self, me: replica.Replica, part: Part) -> Any:
+        own, shard, counts = _aligned(me.group, part)
+        spec = self.step.spec
+        if not self.step.needs_static_rows:
+            spec = batches.any_size(batches.spec_of(own))
+        graph = graphs.scratch_graph("step")
+        with graph.as_default():
+            batch = batches.placeholders(spec)
+            result = self._as_one_device(me, batch)
+            result = batches.map_parts(batches.as_tensor, result)
+            outputs = batches.components(result)
+        plan, division, _ = divide(graph, batch, outputs, shard.total if shard.is_even else None)
+
+        own_rows = Rows(0, Length(division))
+        if self.step.method == "predict_step":
+            are_own = [fact.placement == own_rows for fact in plan.found()]
+            self.predicts_own_rows = all(are_own) and len(outputs) == len(batches.leaves(result))
+        plan.require([own_rows if self.predicts_own_rows else WHOLE] * len(outputs))
+
+        given = []
+        for traced, leaf in zip(batches.leaves(batch), batches.leaves(own), strict=True):
+            if not is_divided(plan.fact(batches.components(traced)[0]).placement):
+                leaf = gather_nest(me.group, leaf, shard)
+            pairs = zip(batches.components(traced), batches.components(leaf), strict=True)
+            given += [Held(x, plan.fact(x), value) for x, value in pairs]
+        given += [Held(inner, Fact(WHOLE), outer) for outer, inner in graph.captures]
+        peers = Peers(me.group, {division: shard}, {division: counts}, self.group_for_gradients)
+        is_one_task = job_of(self.strategy).context.size == 1
+        return batches.from_components(result, Replay(plan, peers, is_one_task).run(given))
+
+
+def _aligned(group: Group, part: Part) -> tuple[batches.Batch, Shard, tf.Tensor | None]:
+    """An input function's batches become runs of one batch: in order, and of one width.
+
+    Returns this replica's, its rows, and for an input function every replica's number of rows.
+    """
+    shard = part.shard(group)
+    if shard.start is not None:
+        return part.batch, shard, None
+    dense = [leaf for leaf in batches.leaves(part.batch) if isinstance(leaf, tf.Tensor)]
+    everyones = group.gathered(shard.if_any(tf.concat([[shard.count], *map(tf.shape, dense)], 0)))
+    counts, *shapes = tf.split(everyones, [1, *(x.shape.rank for x in dense)], 1)
+    widest = (tf.reduce_max(each, 0) for each in shapes)
+
+    def fitted(x: AnyTensor) -> AnyTensor:
+        if not isinstance(x, tf.Tensor):
+            return x
+        shape = tf.concat([tf.shape(x)[:1], next(widest)[1:]], 0)
+        if x.shape[1:].is_fully_defined():
+            return x
+        # The example that stands in for no rows may be wider than any that counts.
+        return tf.ensure_shape(tf.slice(batches.widened(x, shape), 0 * shape, shape), x.shape)
+
+    start = tf.reduce_sum(counts[: group.index])
+    return (
+        batches.map_parts(fitted, part.batch),
+        Shard(start, shard.count, shard.total),
+        counts[:, 0],
+    )
+
+
+def _with_whole_sparse_gradients(
+    optimizer: Optimizer, gradients: list[Gradient], weights: list[Variable], apply: Any
+) -> Any:
+    """They are gathered once, rather than in each form that the optimizer gives them."""
+
+    def marked(gradient: Gradient) -> Gradient:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        values, indices = marks.whole(gradient.values), marks.whole(gradient.indices)
+        return tf.IndexedSlices(values, indices, gradient.dense_shape)
+
+    return apply(list(map(marked, gradients)))
