@@ -67,7 +67,18 @@ def print_table(rows: list[Row]) -> None:
             f"{row['peak_memory_bytes'] / 1e6:,.0f}",
             Text(" ".join(f"{k}={'nan' if v is None else format(v, '.4g')}" for k, v in final)),
         )
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    console.print(table)
+    if any(row.get("shares") for row in rows):
+        console.print("", _table_of_shares(rows))
+
+
+def _table_of_shares(rows: list[Row]) -> Table:
+    table = Table("a step under", "on", "input", "computing", "waiting", box=None, pad_edge=False)
+    for row in rows:
+        for task, shares in row.get("shares", {}).items():
+            table.add_row(Text(label(row)), task, *(f"{share:.0%}" for share in shares.values()))
+    return table
 
 
 def write_json(path: str, rows: list[Row], recommendation: str, gpus: int) -> None:

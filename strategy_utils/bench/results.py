@@ -8,6 +8,7 @@ Row = dict[str, Any]
 
 ONE_DEVICE = ("off", "one_device")
 _WAITS_ON_INPUT = 0.7  # Of the step time, for the input alone.
+_HOLDS_BACK = 0.2  # Of the step time, which the other tasks wait for longer than one does.
 _WORTHWHILE = 1.05
 
 
@@ -36,8 +37,40 @@ def summarise(strategy: str, workers: int, records: list[dict[str, Any]], where:
         "startup_seconds": median("startup_seconds"),
         "peak_memory_bytes": max(record["memory_bytes"] for record in records),
         "waits_on_input": median("input_seconds_per_step") > _WAITS_ON_INPUT * step_seconds,
+        "shares": _shares(records, step_seconds),
         "final": {k: v if math.isfinite(v) else None for k, v in last["logs"].items()},
     }
+
+
+def _shares(records: list[dict[str, Any]], step_seconds: float) -> dict[str, dict[str, float]]:
+    """For each task, the parts of a step. Input counts as far as computing leaves room for it."""
+    shares = {}
+    for task, last in records[-1].get("seconds_alone", {}).items():
+        if last["computing"] is not None:
+            reading, computing = (
+                statistics.median(record["seconds_alone"][task][part] or 0 for record in records)
+                for part in ("input", "computing")
+            )
+            computing = min(computing / step_seconds, 1)
+            reading = min(reading / step_seconds, 1 - computing)
+            shares[task] = {
+                "input": reading,
+                "computing": computing,
+                "waiting": 1 - computing - reading,
+            }
+    return shares
+
+
+def straggler(row: Row) -> str | None:
+    """The task for which the others wait, if one stands out."""
+    waiting = {task: share["waiting"] for task, share in row.get("shares", {}).items()}
+    least, *others = sorted(waiting, key=waiting.__getitem__) or [""]
+    if (
+        others
+        and statistics.median(waiting[task] for task in others) > waiting[least] + _HOLDS_BACK
+    ):
+        return least
+    return None
 
 
 def add_speed_ups(rows: list[Row]) -> None:
@@ -83,4 +116,8 @@ def recommend(rows: list[Row]) -> str:
             f" The job waits on its input under {', '.join(dict.fromkeys(waiting))}: cache, "
             "prefetch or parallelise the input before adding devices."
         )
+    for row in measured:
+        if task := straggler(row):
+            cause = max(("input", "computing"), key=row["shares"][task].get)
+            advice += f" Under {label(row)}, {task} holds the others back with its {cause}."
     return advice

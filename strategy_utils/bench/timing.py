@@ -7,17 +7,23 @@ from typing import Any, NoReturn
 import psutil
 import tensorflow as tf
 
+from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import DataIterator, Model
+from strategy_utils._patches import model_calls, variable_access
 from strategy_utils.bench.trial import BENCH_VARIABLE, FORMAT_VERSION, Trial
 from strategy_utils.logs import log
-from strategy_utils.training import checks
+from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.training import checks, replica
+from strategy_utils.training.data import batches
 from strategy_utils.training.data.sources import Source
 from strategy_utils.training.fit import open_data, training_context
 from strategy_utils.training.loop import BatchCallbacks, Loop
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.runners.base import LoopResult, Runner
+from strategy_utils.training.runners.graph_loop import Traced
 from strategy_utils.training.runners.selection import built, runner_for
+from strategy_utils.training.runners.synchronous import SynchronousRunner
 
 _WARM_UP_STEPS = 20
 
@@ -54,6 +60,11 @@ def _time_steps(
         start = time.perf_counter()
         steps, examples = _take(loop, on_batch, count)
         seconds = time.perf_counter() - start
+    logs = {name: value for name, value in loop.logs.items() if isinstance(value, float)}
+    reading = _input_seconds(loop, min(count, 100))
+    with loop.runner.session():
+        own = {"input": reading, "computing": _computing_seconds(loop, batch, min(count, 20))}
+    everyones = job.communicator.all_gather_object("timing", own)
     record = {
         **labels,
         "strategy": _name(runner.step.strategy),
@@ -66,12 +77,13 @@ def _time_steps(
         "steps": steps,
         "examples": examples,
         "seconds": seconds,
-        "input_seconds_per_step": _input_seconds(loop, min(count, 100)),
+        "input_seconds_per_step": reading,
+        "seconds_alone": {job.context.name(rank): x for rank, x in enumerate(everyones)},
         "startup_seconds": ready - psutil.Process().create_time(),
         "memory_bytes": sum(
             job.communicator.all_gather_object("timing", psutil.Process().memory_info().rss)
         ),
-        "logs": {name: value for name, value in loop.logs.items() if isinstance(value, float)},
+        "logs": logs,
         "tensorflow": tf.__version__,
     }
     if job.context.is_chief:
@@ -116,6 +128,50 @@ def _input_seconds(loop: Loop, steps: int) -> float | None:
     start = time.perf_counter()
     read = int(drain(iterator, tf.constant(steps * loop.cursor.width)))
     return (time.perf_counter() - start) / read * loop.cursor.width if read else None
+
+
+def _computing_seconds(loop: Loop, rows: int, steps: int) -> float | None:
+    """The time of a step on one replica's rows, with no input to read and no other to wait for.
+
+    It changes the weights of that replica alone, so nothing may train afterwards.
+    """
+    step, cursor = loop.runner.step, loop.cursor
+    if not isinstance(loop.runner, SynchronousRunner) or is_tpu(step.strategy):
+        return None
+    if step.needs_static_rows or not cursor.samples:
+        return None
+    batch = batches.slice_rows(
+        cursor.samples[0], 0, -(-rows // distribute.replica_count(step.strategy))
+    )
+    touched = [*step.variables, *keras_compat.all_variables(step.model)]
+
+    def one_step(batch: batches.Batch) -> tf.Tensor:
+        with (
+            tf.device(step.strategy.extended.worker_devices[0]),  # type: ignore[union-attr]
+            replica.alone(step.model),
+            variable_access.written_locally(touched),
+            model_calls.own_global_seeds(step.model, step),
+            step.by_rows(),
+        ):
+            step(batch)
+        return tf.constant(1)
+
+    def repeated(batch: batches.Batch, count: tf.Tensor) -> tf.Tensor:
+        return tf.while_loop(
+            lambda done: done < count,
+            lambda done: [done + one_step(batch)],
+            [0],
+            parallel_iterations=1,
+        )[0]
+
+    run = Traced(repeated)
+    try:
+        run(batch, tf.constant(2)).numpy()
+    except (ValueError, tf.errors.InvalidArgumentError):  # It takes only whole batches.
+        return None
+    start = time.perf_counter()
+    run(batch, tf.constant(steps)).numpy()
+    return (time.perf_counter() - start) / steps
 
 
 def _name(strategy: tf.distribute.Strategy | None) -> str:

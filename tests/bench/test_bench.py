@@ -5,10 +5,10 @@ import sys
 
 import pytest
 from absl import flags
-from strategy_utils.hooks import BENCH_VARIABLE
 
 from strategy_utils.bench import results, trial
 from strategy_utils.bench.candidates import Candidate
+from strategy_utils.bench.trial import BENCH_VARIABLE
 from strategy_utils.flags import define_flags, strategy_arguments
 from tests.harness import CLI, EXTRAS, ROOT, run
 
@@ -43,6 +43,11 @@ def test_a_script_is_compared_unchanged_and_its_model_dir_is_left_alone(tmp_path
     assert workers["speed_up"] == workers["examples_per_second"] / alone["examples_per_second"]
     assert workers["final"] == pytest.approx(alone["final"], abs=1e-4)
     assert workers["peak_memory_bytes"] > alone["peak_memory_bytes"]
+    assert list(workers["shares"]) == ["worker 0", "worker 1"]
+    for shares in workers["shares"].values():
+        assert shares["computing"] > 0
+        assert sum(shares.values()) == pytest.approx(1)
+    assert "waiting" in output
     assert "No TPU could be used" in tpu["error"]
     assert (merged["workers"], merged["examples_per_second"]) == (8, 500)
     assert report["versions"]["tensorflow"]
@@ -102,6 +107,21 @@ def test_a_script_that_fails_or_hangs_is_a_row_with_the_reason():
     assert "no result within" in run([*bench, "import time; time.sleep(600)"], 1)
 
 
+def alone_in(*workers):
+    """Each worker's seconds of input and of computing, in a step of 0.1 s."""
+    parts = [{"input": reading, "computing": computing} for reading, computing in workers]
+    return {"seconds_alone": {f"worker {rank}": own for rank, own in enumerate(parts)}}
+
+
+def test_no_task_is_named_where_all_wait_alike():
+    record = {**RECORD, **alone_in((0.01, 0.03), (0.0, 0.05))}
+    row = results.summarise("multi_worker_mirrored", 2, [record], "here")
+    assert row["shares"]["worker 0"] == pytest.approx(
+        {"input": 0.1, "computing": 0.3, "waiting": 0.6}
+    )
+    assert results.straggler(row) is None
+
+
 @pytest.mark.parametrize(
     ("changes", "advice"),
     [
@@ -109,6 +129,8 @@ def test_a_script_that_fails_or_hangs_is_a_row_with_the_reason():
         ({"seconds": 0.99}, "One device is as fast as any"),
         ({"seconds": 0.5}, "mirrored x2 is fastest at a global batch of 60: 2.00 times"),
         ({"examples": 5000, "global_batch": 600}, "One device was not measured at that batch"),
+        (alone_in((0.0, 0.02), (0.0, 0.09)), "worker 1 holds the others back with its computing"),
+        (alone_in((0.07, 0.02), (0.0, 0.02)), "worker 0 holds the others back with its input"),
         ({"input_seconds_per_step": 0.09}, "waits on its input under mirrored x2"),
     ],
 )
