@@ -49,6 +49,12 @@ $(UV):
 	$(PYTHON) -m venv .venv/uv
 	.venv/uv/bin/pip install --quiet uv
 
+# For the scaling benchmark's peer.
+.venv/torch/installed:
+	$(PYTHON) -m venv .venv/torch
+	.venv/torch/bin/pip install --quiet torch==2.13.0 numpy psutil
+	touch $@
+
 .venv/%/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing $(or $(VENV_$*),--python $(PYTHON)) .venv/$*
 	$(UV) pip install --quiet --compile-bytecode --python .venv/$* --editable ".[$(EXTRAS_$*)]" $(WITH_$*)
