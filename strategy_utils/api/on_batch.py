@@ -14,6 +14,7 @@ from strategy_utils._compat.types import Logs, Model, Nest, Spec
 from strategy_utils._patches import adoption
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.errors import UsageError
+from strategy_utils.runtime.jobs import Job, job_of
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.data import batches
 from strategy_utils.training.data.arguments import DataArguments
@@ -103,6 +104,7 @@ def _source(model: Model, given: Nest) -> Source:
     """A size that has changed once is left open from then on, so that it needs no more traces."""
     with tf.device("/device:CPU:0"):
         batch = _as_tensors(given)
+        _require_same(job_of(keras_compat.strategy_of(model)), batch)
     is_divided = distribute.replica_count(keras_compat.strategy_of(model)) > 1
     if is_divided and not batches.static_rows(batch):
         shapes = ", ".join(str(part.shape) for part in batches.leaves(batch))
@@ -117,6 +119,23 @@ def _source(model: Model, given: Nest) -> Source:
     elif not batches.fits(spec, readers[layout].spec):
         readers[layout] = _Reader(batches.common_spec(spec, readers[layout].spec))
     return _OneBatch(batch, readers[layout])
+
+
+def _require_same(job: Job, batch: batches.Batch) -> None:
+    """Before the step: each worker takes only its own rows, and other shapes would hang them."""
+    if job.context.size == 1:
+        return
+    own = [[str(part.shape) for part in batches.leaves(batch)], int(batches.fingerprint(batch))]
+    with job.health.guard("comparing a batch"):
+        everyones = job.communicator.all_gather_object("comparing a batch", own)
+    for rank, other in enumerate(everyones):
+        if other != everyones[0]:
+            raise UsageError(
+                f"The batch of {job.context.name(rank)} is not that of {job.context.name(0)}. The "
+                "*_on_batch methods take the global batch, the same on every worker, and divide it "
+                "themselves. Do not shard the data, and seed whatever draws the batches: "
+                "keras.utils.set_random_seed."
+            )
 
 
 def _as_tensors(value: Any) -> Nest:

@@ -209,3 +209,12 @@ def optimizer_out_of_sight(c):
 
     model = compiled(c, lambda: Stepping([keras.Input((4,)), dense()]))
     return error_of(lambda: model.fit(X, Y, verbose=0))
+
+
+def batches_that_differ(c):
+    model = compiled(c)
+    errors = [
+        error_of(lambda: model.train_on_batch(X + c.rank, Y)),
+        error_of(lambda: model.predict_on_batch(X[c.rank :])),
+    ]
+    return errors, int(model.optimizer.iterations)

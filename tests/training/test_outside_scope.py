@@ -21,10 +21,23 @@ SCRIPTS = [
     "numbers",
     "single_batches",
 ]
+ON_WORKERS = ["backbone_first", "single_batches"]
 cases = cases_fixture("outside_scope", SCRIPTS)
 
 
-@on(["mirrored2"], SCRIPTS, core=[], extra=["workers2", "one_device"])
+@pytest.mark.parametrize(
+    ("setting", "case"),
+    [
+        *(("mirrored2", case) for case in SCRIPTS),
+        *(("workers2", case) for case in ON_WORKERS),
+        *(
+            pytest.param(setting, case, marks=pytest.mark.exhaustive)
+            for setting in ("workers2", "one_device")
+            for case in SCRIPTS
+            if setting != "workers2" or case not in ON_WORKERS
+        ),
+    ],
+)
 def test_the_result_is_stock_keras_on_one_device(cases, setting, case):
     (stock,) = cases("stock", case)
     assert stock["results"]
@@ -57,3 +70,11 @@ def test_a_parameter_server_job_runs_them_too(cases, setting, case):
         assert_same(ours["results"], stock["results"], 1e-5)
     else:
         assert ours["results"][0].keys() == stock["results"][0].keys()
+
+
+@on(["workers2"], "batches_that_differ", core=[])
+def test_single_batches_that_differ_between_workers_are_refused_untrained(cases, setting, case):
+    for (values, shapes), steps in cases(setting, case):
+        assert values.startswith("UsageError: The batch of worker 1 is not that of worker 0")
+        assert shapes == values
+        assert steps == 0
