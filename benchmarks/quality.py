@@ -2,7 +2,8 @@
 
 Run as `python -m benchmarks.quality [DATA ...]`. STRATEGY_UTILS_DATA names a folder that holds
 `mq2008/S1.txt` to `S5.txt`; `lightgbm-rank/rank.train` and `rank.test` with their `.query`; and
-`train.csv`, `valid.csv` and `test.csv` in each of `movielens/` and `trecqa/`.
+`train.csv`, `valid.csv` and `test.csv` in each of `movielens/` and `trecqa/`. The name `time`
+stands for whole_job.py, which needs no data.
 """
 
 import contextlib
@@ -20,13 +21,15 @@ import polars as pl
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import ndcg_score
 
+from benchmarks import whole_job
+from strategy_utils.ranking.commands.inputs import TrainingInputs
 from strategy_utils.ranking.commands.pipeline import train
-from strategy_utils.ranking.commands.recipe import read_data
 from strategy_utils.ranking.data import read_lists
 from strategy_utils.ranking.settings import Settings
 from tests.harness import DATA
 
 SEEDS = (0, 1, 2)
+LOGGERS = (41, 25, 39, 15, 42)  # For each fold of clicks, the feature that ranked the pages.
 PARTS = ("train", "valid", "test")
 
 
@@ -56,7 +59,8 @@ def movielens(folder):
         query_column="user_id",
         label_column="rating",
         categorical_columns=("user_id", "movie_id", "gender", "occupation"),
-        text_columns=("title", "genres"),
+        text_columns=("title",),
+        tag_columns=("genres",),
     )
 
 
@@ -66,15 +70,17 @@ def trecqa(folder):
 
 
 def clicks(folder):
-    """Trains and validates on clicks made from MQ2008's first fold, and tests on its judgments."""
-    for part, files in (("train", "S[123]"), ("valid", "S4")):
-        click_log(read_lists(f"{DATA}/mq2008/{files}.txt")).write_csv(folder / part)
-    files = f"{folder}/train", f"{folder}/valid", f"{DATA}/mq2008/S5.txt"
-    yield Settings(None, *files, position_column="position")
+    """Trains and validates on clicks made from each fold of MQ2008, and tests on its judgments."""
+    for split, logger in zip(mq2008(folder), LOGGERS, strict=True):
+        for part in ("train", "valid"):
+            judged = read_lists(getattr(split, f"{part}_input_pattern"))
+            click_log(judged, logger).write_csv(folder / part)
+        files = f"{folder}/train", f"{folder}/valid", split.test_input_pattern
+        yield Settings(None, *files, position_column="position")
 
 
-def click_log(lists):
-    """30 searches a query show the ten best by feature 41 and noise.
+def click_log(lists, logger):
+    """30 searches a query show the ten best by the feature `logger` and noise.
 
     Position p is seen with probability 1/p, and then clicked with 0.1 + 0.3 (2^label - 1).
     """
@@ -82,7 +88,8 @@ def click_log(lists):
     for query in range(len(lists)):
         (features,), (labels,) = lists.batch([query])
         for search in range(30):
-            order = np.argsort([-float(value) - draw.gauss(0, 0.15) for value in features[:, 40]])
+            logged = features[:, logger - 1].tolist()
+            order = np.argsort([-value - draw.gauss(0, 0.15) for value in logged])
             for position, place in enumerate(order[:10], 1):
                 click = draw.random() < (0.1 + 0.3 * (2 ** labels[place] - 1)) / position
                 rows.append([30 * query + search, position, int(click), *features[place].tolist()])
@@ -101,7 +108,7 @@ def lambdarank(split):
 
     On clicks it takes its default 100 rounds, because its validation would reward the bias.
     """
-    data = read_data(split)
+    data = TrainingInputs(split).lists
     names = split.categorical_columns
     codes = {
         n: {v: code for code, v in enumerate(sorted(set(data["train"].strings[n])))} for n in names
@@ -132,7 +139,7 @@ def lambdarank(split):
 
 def bm25(split):
     """With k1 = 1.2, b = 0.75 and the word counts of the training documents."""
-    data = read_data(split)
+    data = TrainingInputs(split).lists
     texts = [list(data["train"].strings["atext"]), *map(list, data["test"].strings.values())]
     words = CountVectorizer(token_pattern=r"\w+").fit([text for own in texts for text in own])
     corpus, queries, documents = (words.transform(own).toarray() for own in texts)
@@ -162,9 +169,11 @@ BENCHMARKS = {
 
 
 def main(names):
+    if unknown := set(names) - {*BENCHMARKS, "time"}:
+        raise SystemExit(f"No benchmark is called {min(unknown)}.")
     logging.getLogger("strategy_utils").setLevel(logging.WARNING)
     print("| Data | Ours | Lowest and highest seed | Reference | |\n|---|--:|--:|--:|---|")
-    for name in names or BENCHMARKS:
+    for name in filter(BENCHMARKS.get, names or BENCHMARKS):
         splits, title, reference = BENCHMARKS[name]
         with tempfile.TemporaryDirectory() as folder:
             *seeds, theirs = np.mean(
@@ -176,6 +185,9 @@ def main(names):
             f"{theirs:.4f} | {title} |",
             flush=True,
         )
+    if not names or "time" in names:
+        print()
+        whole_job.compare()
 
 
 if __name__ == "__main__":

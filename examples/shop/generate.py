@@ -32,7 +32,16 @@ def grade(query, item):
     return sum(merit + rng.gauss(0, 0.3) > step for step in (1.2, 2.2))
 
 
-def write(name, searches, catalogue, is_log=True):
+def soiled(rows):
+    """With row numbers, some stars left blank, and some queries in capitals."""
+    dirt = random.Random(1)
+    for number, row in enumerate(rows):
+        stars = "" if dirt.random() < 0.03 else row["stars"]
+        query = row["query"].title() if dirt.random() < 0.2 else row["query"]
+        yield {"row": number, **row, "stars": stars, "query": query}
+
+
+def write(name, searches, catalogue, is_log=True, is_dirty=False):
     rows = []
     for search in searches:
         query = f"{rng.choice(COLOURS)} {rng.choice(THINGS)}"
@@ -45,6 +54,8 @@ def write(name, searches, catalogue, is_log=True):
                 chance = (0.05, 0.5, 1)[outcome["label"]] / position**0.7
                 outcome = {"position": position, "label": int(rng.random() < chance)}
             rows.append({"search": search, "query": query, **item, **outcome})
+    if is_dirty:
+        rows = list(soiled(rows))
     with Path(__file__).with_name(name).open("w", newline="") as file:
         table = csv.DictWriter(file, rows[0], lineterminator="\n")
         table.writeheader()
@@ -54,6 +65,6 @@ def write(name, searches, catalogue, is_log=True):
 if __name__ == "__main__":
     products = [product(number) for number in range(70)]
     write("monday.csv", range(200), products[:60])
-    write("tuesday.csv", range(200, 280), products)
+    write("tuesday.csv", range(200, 280), products, is_dirty=True)
     write("valid.csv", range(280, 320), products[:60], is_log=False)
     write("judged.csv", range(320, 380), products, is_log=False)

@@ -21,6 +21,8 @@ _OPTIONAL = {
     "per_query": "A CSV file to write, with each query's metrics.",
     "query_column": "If the table names it otherwise than the training data did.",
     "label_column": "If the table names it otherwise than the training data did.",
+    "weight_column": "Weighs each document's gain, as an inverse propensity does.",
+    "query_scope": "A query's id holds in all files, or in its file. Unset: as in training.",
 }
 
 
@@ -48,12 +50,13 @@ def _lines(report: Json) -> Iterator[str]:
         f"relevant; {report['documents']} documents. In brackets: {report['confidence']:.0%} "
         "confidence intervals."
     )
+    metrics = [metric for metric in METRICS if metric in report]
     for system in report["systems"]:
         yield f"\n{system['name']}"
-        yield from (f"  {metric:<8} {_estimate(system[metric], '')}" for metric in METRICS)
+        yield from (f"  {metric:<8} {_estimate(system[metric], '')}" for metric in metrics)
     for pair in report["differences"]:
         yield f"\n{pair['name']} minus {pair['against']}"
-        for metric in METRICS:
+        for metric in metrics:
             tally = "won {won}, lost {lost}, tied {tied}".format(**pair[metric])
             yield f"  {metric:<8} {_estimate(pair[metric], '+')}  {tally}"
     if rows := report.get("importance"):

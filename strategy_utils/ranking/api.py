@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from strategy_utils.errors import UsageError, unknown_choice
 from strategy_utils.flags import define_flags, get_strategy_from_flags
 from strategy_utils.ranking.formats.input_files import Input, Path
-from strategy_utils.ranking.schema import Json
+from strategy_utils.ranking.schema import QUERY_SCOPES, Json
 from strategy_utils.ranking.train_flags import define_settings, given_in, settings_from
 
 
@@ -28,6 +28,7 @@ def train(**flags: Any) -> Json:
       >>> import polars as pl
       >>> table = pl.DataFrame({"qid": [1, 1, 2, 2], "label": [1, 0, 0, 1], "stars": [5, 2, 1, 4]})
       >>> report = train(model_dir="stars", train_input_pattern=table, test_input_pattern=table)
+      Missing values: stars 0.0%
       Epoch 1/30...
       >>> report["test"]["ndcg_10"]
       1.0
@@ -71,6 +72,8 @@ def evaluate(
     importance: bool = False,
     query_column: str | None = None,
     label_column: str | None = None,
+    weight_column: str | None = None,
+    query_scope: str | None = None,
 ) -> Json:
     """Returns what `strategy-utils evaluate --json` prints.
 
@@ -82,6 +85,8 @@ def evaluate(
       per_query: A CSV file to write, with each query's metrics.
       importance: Also measures what shuffling each column costs.
       query_column, label_column: For a table that names them otherwise than the training data.
+      weight_column: Weighs each document's gain, as an inverse propensity does.
+      query_scope: Whether a query's id holds across "all" files, or within its "file".
 
     Example, after that of `train`:
       >>> report = evaluate("stars", table, baseline_feature="stars")
@@ -96,6 +101,9 @@ def evaluate(
     if not folders:
         raise UsageError("--model_dir is empty. Give that of a finished `train`.")
     roles = {"query_column": query_column, "label_column": label_column}
+    roles["weight_column"] = weight_column
+    if query_scope and query_scope not in QUERY_SCOPES:
+        raise unknown_choice("--query_scope", query_scope, QUERY_SCOPES)
     return compare(
         [os.fspath(folder) for folder in folders],
         input_pattern,
@@ -103,6 +111,7 @@ def evaluate(
         None if baseline_feature is None else str(baseline_feature),
         os.fspath(per_query) if per_query else None,
         importance,
+        query_scope,
         **{role: name for role, name in roles.items() if name},
     )
 

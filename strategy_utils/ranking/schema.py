@@ -17,10 +17,13 @@ ROLES = (
     "position_column",
     "categorical_columns",
     "text_columns",
+    "tag_columns",
     "ignore_columns",
 )
+QUERY_SCOPES = ("all", "file")
+TAG_SEPARATORS = "[,;|]"  # A regular expression.
 _KEYS = ("query_column", "id_column")
-_ALSO_FOR_KEYS = ("categorical_columns", "text_columns", "ignore_columns")
+_ALSO_FOR_KEYS = ("categorical_columns", "text_columns", "tag_columns", "ignore_columns")
 
 
 def folded(name: str) -> str:
@@ -36,7 +39,6 @@ class Schema:
       count: How many numbered features there are. In ELWC, feature N is called `prefix` + N.
       first_index: The number of the first, 0 or 1.
       named: The name and width of each other numeric feature of a table or of ELWC records.
-      integers: The ELWC features that the training data stored as int64 throughout.
       prefix: What the names of numbered ELWC features start with.
       label: The name of the ELWC label.
       selected: Whether `num_features` chose the columns, so that others are left out on purpose.
@@ -47,13 +49,15 @@ class Schema:
       position_column: Where the document was shown.
       categorical_columns: Features that hold one id or category.
       text_columns: Features that hold words.
+      tag_columns: Features that hold several categories.
       ignore_columns: Left out on purpose.
+      query_scope: Whether a query's id holds across "all" files or within its "file", if known.
+      left_out: What else the training data had, which a request may therefore have too.
     """
 
     count: int
     first_index: int = 1
     named: tuple[tuple[str, int], ...] = ()
-    integers: tuple[str, ...] = ()
     prefix: str = "custom_features_"
     label: str = "utility"
     selected: bool = False
@@ -64,7 +68,10 @@ class Schema:
     position_column: str | None = None
     categorical_columns: tuple[str, ...] = ()
     text_columns: tuple[str, ...] = ()
+    tag_columns: tuple[str, ...] = ()
     ignore_columns: tuple[str, ...] = ()
+    query_scope: str | None = None
+    left_out: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def width(self) -> int:
@@ -88,7 +95,7 @@ class Schema:
     @property
     def strings(self) -> tuple[str, ...]:
         """The features that are kept as text."""
-        return self.categorical_columns + self.text_columns
+        return self.categorical_columns + self.text_columns + self.tag_columns
 
     @property
     def roles(self) -> list[tuple[str, str]]:

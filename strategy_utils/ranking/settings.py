@@ -4,12 +4,16 @@ import dataclasses
 import math
 from typing import Any
 
-from strategy_utils.errors import CheckpointError, UsageError, unknown_choice
-from strategy_utils.ranking.schema import ROLES, Json
+import numpy as np
 
-FORMAT_VERSION = 2  # Of settings.json, metrics.json and an export's ranker.json.
+from strategy_utils.errors import CheckpointError, UsageError, unknown_choice
+from strategy_utils.ranking.schema import QUERY_SCOPES, ROLES, Json
+
+FORMAT_VERSION = 3  # Of settings.json, metrics.json and an export's ranker.json.
 METRICS = ("ndcg_1", "ndcg_5", "ndcg_10", "mrr", "map")
 OPTIMIZERS = ("adam", "adamw", "adagrad", "adadelta", "adamax", "nadam", "ftrl", "rmsprop", "sgd")
+# What formats 1 and 2 did, in the flags that they lacked.
+SETTINGS_BEFORE_FORMAT_3: Json = {"patience": 0, "valid_fraction": 0.0, "query_scope": "all"}
 
 
 def _setting(default: Any, text: str, fixed: bool = True) -> Any:
@@ -64,21 +68,29 @@ class Settings:
     weight_column: str | None = _setting(None, "A weight for each row in training.")
     position_column: str | None = _setting(None, "Where the row was shown: its bias is removed.")
     categorical_columns: tuple[str, ...] = _setting((), "Ids and categories, strings or numbers.")
-    text_columns: tuple[str, ...] = _setting((), "Free text, or several tags in one cell.")
+    text_columns: tuple[str, ...] = _setting((), "Free text.")
+    tag_columns: tuple[str, ...] = _setting((), "Several values in a cell, divided at , ; or |.")
+    query_text_column: str | None = _setting(None, "The query's text column. Unset: inferred.")
+    query_scope: str | None = _setting(None, "A query's id holds in all files, or in its file.")
     ignore_columns: tuple[str, ...] = _setting((), "Left out.", False)
     init_from: str | None = _setting(
         None, "Another model_dir, whose model this starts from.", False
     )
     serving_dir: str | None = _setting(None, "Also export as the next version in this.", False)
+    force_serving: bool = _setting(False, "Publish even if the newest version is better.", False)
+    patience: int = _setting(5, "Stop after this many epochs with no better one. 0: never.", False)
+    valid_fraction: float = _setting(0.1, "Queries to hold out, if there is no validation data.")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            lowest = 0 if field.name == "seed" else 1
+            lowest = 0 if field.name in ("seed", "patience") else 1
             numbers = value if isinstance(value, tuple) else [value]
-            if any(type(number) is int and number < lowest for number in numbers):
+            if field.type is not float and any(
+                type(number) is int and number < lowest for number in numbers
+            ):
                 raise UsageError(f"--{field.name} must be {lowest} or more, not {value}.")
-        for name in ("dropout", "batch_norm_moment"):
+        for name in ("dropout", "batch_norm_moment", "valid_fraction"):
             if not 0 <= getattr(self, name) < 1:
                 raise UsageError(f"--{name} must be from 0 to below 1, not {getattr(self, name)}.")
         if not 0 < self.learning_rate < math.inf:
@@ -90,6 +102,8 @@ class Settings:
         ):
             if getattr(self, name) not in choices:
                 raise unknown_choice(f"--{name}", getattr(self, name), choices)
+        if self.query_scope and self.query_scope not in QUERY_SCOPES:
+            raise unknown_choice("--query_scope", self.query_scope, QUERY_SCOPES)
         for name in ("query_column", "label_column"):
             if not getattr(self, name).strip():
                 raise UsageError(f"--{name} is empty. Give the name of a column.")
@@ -107,8 +121,13 @@ class Settings:
 
     @property
     def roles(self) -> Json:
-        """The columns' roles, as `Schema` takes them. An empty flag gives no column."""
-        return {role: getattr(self, role) or getattr(Settings, role) for role in ROLES}
+        """What `Schema` takes from the flags. An empty flag gives no column."""
+        names = (*ROLES, "query_scope")
+        return {name: getattr(self, name) or getattr(Settings, name) for name in names}
+
+    def labels(self, given: np.ndarray) -> np.ndarray:
+        """The data's labels, as the model is trained and judged on them."""
+        return np.sign(given) if self.convert_labels_to_binary else given
 
     def to_json(self) -> Json:
         """Plain values, equal to themselves after a trip through JSON."""

@@ -121,23 +121,20 @@ def test_every_signature_takes_raw_columns_and_gives_predicts_scores(trained, tm
 
 
 @pytest.mark.stack
-def test_a_request_with_no_known_feature_is_an_error(trained):
+def test_a_document_that_lacks_a_feature_and_has_an_unknown_one_is_an_error(trained):
     signatures = tf.saved_model.load(str(trained / "export/latest_model")).signatures
     examples, lists = signatures["serving_default"], signatures["tensorflow/serving/predict"]
-    good, empty, wrong = {PRICE: 0.0, "note": 1}, {"label": 1}, {"price": 3.0, "label": 1}
-    for request in ([good], [empty, {}], [good, wrong], []):
+    whole = as_features(TEST.row(0, named=True))
+    for request in ([whole | {"note": 1}], [{"label": 1}, {}], [whole | {PRICE: [], "n": 1}], []):
         inputs = tf.constant(list(map(writers.example, request)), tf.string)
         assert examples(inputs=inputs)["outputs"].shape == [len(request)]
-    with pytest.raises(
-        tf.errors.InvalidArgumentError, match=r"No feature of the request is known.*\[price\]"
-    ):
-        examples(inputs=tf.constant([writers.example(wrong), writers.example({})]))
-    assert lists(inputs=tf.constant([writers.example_list([wrong], good)]))["outputs"].shape == [
-        1,
-        1,
-    ]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="No feature of the request is known"):
-        lists(inputs=tf.constant([writers.example_list([one]) for one in (good, wrong)]))
+    query = whole.pop("query")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"lacks.*\[query\] \[Query\]"):
+        examples(inputs=tf.constant([writers.example(whole | {"Query": query})]))
+    good, wrong = (writers.example_list([whole], {name: query}) for name in ("query", "query_text"))
+    assert lists(inputs=tf.constant([good]))["outputs"].shape == [1, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"lacks.*\[query_text\]"):
+        lists(inputs=tf.constant([good, wrong]))
 
 
 def test_a_comparison_equals_scipys_paired_test(trained, tmp_path, capsys):

@@ -10,7 +10,12 @@ from sklearn import metrics as sk
 from strategy_utils import UsageError
 from strategy_utils.ranking.model import losses
 from strategy_utils.ranking.model.losses import LOSSES, get_loss
-from strategy_utils.ranking.model.metrics import RankingMetrics, measure
+from strategy_utils.ranking.model.metrics import (
+    RankingMetrics,
+    list_weights,
+    measure,
+    measure_lists,
+)
 from tests.harness import HAS_TF_RANKING, needs_tf_ranking
 
 pytestmark = pytest.mark.stack
@@ -144,3 +149,35 @@ def test_metrics_equal_tf_rankings():
     ours.update_state(*map(tf.constant, lists()))
     for name, metric in theirs.items():
         assert float(ours.result()[name]) == pytest.approx(float(metric(*lists())), abs=1e-6)
+
+
+def weighted_means(labels, scores, weights):
+    flat = [part[labels >= 0] for part in (labels, scores, weights)]
+    values = measure_lists(*flat[:2], np.array(SIZES), flat[2])
+    return {
+        name: np.average(own, weights=list_weights(name, flat[0], np.array(SIZES), flat[2]))
+        for name, own in values.items()
+    }
+
+
+@needs_tf_ranking
+def test_weighted_metrics_equal_tf_rankings():
+    from tensorflow_ranking.python.keras import metrics as tfr
+
+    labels, scores = lists()
+    weights = np.random.default_rng(1).integers(0, 5, labels.shape).astype("float32") * (
+        labels >= 0
+    )
+    theirs = {f"ndcg_{k}": tfr.NDCGMetric(topn=k) for k in (1, 5, 10)}
+    theirs |= {"mrr": tfr.MRRMetric(), "map": tfr.MeanAveragePrecisionMetric()}
+    expected = {name: float(own(labels, scores, weights)) for name, own in theirs.items()}
+    assert weighted_means(labels, scores, weights) == pytest.approx(expected, abs=1e-6)
+
+
+def test_weighted_ties_give_the_mean_over_every_order():
+    labels, scores, weights = np.float32([[0, 2, 1, 1, 0], [1, 1, 1, 0, 0], [1, 0.5, 3, 2, 1]])
+    ours = measure(*(tf.constant([part]) for part in (labels, scores, weights)))
+    nudged = scores + np.float32(list(itertools.permutations(range(5)))) / 10
+    every = measure(tf.constant([labels] * 120), tf.constant(nudged), tf.constant([weights] * 120))
+    for name, values in every.items():
+        assert float(ours[name][0]) == pytest.approx(np.mean(values, dtype=float), abs=1e-6)

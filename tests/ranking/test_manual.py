@@ -28,9 +28,14 @@ def test_the_manual_goes_from_a_table_to_a_served_model(tmp_path, monkeypatch, c
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     for line in "".join(blocks("bash")).replace("\\\n", "").splitlines():
-        program, *arguments = shlex.split(line)
-        assert (program, main(arguments)) == ("strategy-utils", 0), line
-    printed = capsys.readouterr().out
+        program, *arguments = shlex.split(line, comments=True)
+        code = 1 if line.endswith("# Exits with 1.") else 0
+        assert (program, main(arguments)) == ("strategy-utils", code), line
+    printed, errors = capsys.readouterr()
+    missing, refusal = blocks("text")[1:3]
+    assert missing in printed
+    assert refusal.removesuffix("...\n") in errors
+    assert [path.name for path in Path("serving/shop").iterdir()] == ["1"]
     assert re.search(r"tuesday minus feature stars\n.*\n.*\n  ndcg_10  \S+ \[\+0\.[1-9]", printed)
     assert set(re.findall(r"^  (\w+) ", printed.split("shuffled")[1], re.MULTILINE)[:2]) == {
         "query",

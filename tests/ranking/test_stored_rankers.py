@@ -22,10 +22,10 @@ def stored(tmp_path, monkeypatch):
 def test_a_run_of_format_1_ends_as_it_would_have(stored, tmp_path, caplog):
     """It ignored its .weight file, and has an input for each of 1,010 features."""
     stored("format1-unused-weights")
-    for epochs in (2, 4):  # The second time, the record is of format 2.
+    for epochs in (2, 4):  # The second time, the record is of the present format.
         assert main(["train", "--flagfile=flags.txt", f"--num_epochs={epochs}"]) == 0
     assert "data.txt.weight is not used" in caplog.text
-    assert json.loads((tmp_path / "model/settings.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "model/settings.json").read_text())["format_version"] == 3
     np.testing.assert_allclose(
         ranking.predict("model", "data.txt"), np.loadtxt("scores.txt"), atol=1e-5
     )
@@ -56,7 +56,11 @@ def test_an_export_of_format_2_scores_and_starts_a_run(stored):
 
 @pytest.mark.skipif(not KERAS_3, reason="the checkpoints are of Keras 3 models")
 @pytest.mark.parametrize(
-    ("run", "flags"), [("alone", []), ("validated", ["--valid_input_pattern=data.csv"])]
+    ("run", "flags"),
+    [
+        ("alone", []),
+        pytest.param("validated", ["--valid_input_pattern=data.csv"], marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_run_of_format_2_ends_as_it_would_have(stored, run, flags):
     """Its table has blanks, accents, times and row numbers, and enough queries to hold some out."""
@@ -80,6 +84,6 @@ def test_a_run_started_from_format_2_reads_blanks_times_and_accents_as_its_weigh
 
 def test_a_later_format_is_refused(stored, tmp_path):
     stored("format2-ranker")
-    (tmp_path / "export/assets.extra/ranker.json").write_text('{"format_version": 3}')
+    (tmp_path / "export/assets.extra/ranker.json").write_text('{"format_version": 4}')
     with pytest.raises(CheckpointError, match="Upgrade strategy_utils"):
         ranking.predict("export", "data.csv")

@@ -18,7 +18,7 @@ from strategy_utils.ranking.data import Lists, read_lists
 from strategy_utils.ranking.formats.input_files import Input, Path, is_pattern
 from strategy_utils.ranking.formats.side_files import read_numbers
 from strategy_utils.ranking.limits import MAX_FEATURES
-from strategy_utils.ranking.model.metrics import counts, measure_lists
+from strategy_utils.ranking.model.metrics import counts, list_weights, measure_lists, metrics_for
 from strategy_utils.ranking.schema import Json, Schema, folded
 from strategy_utils.ranking.serving.stored_export import StoredExport
 from strategy_utils.ranking.settings import FORMAT_VERSION, METRICS
@@ -36,6 +36,7 @@ def compare(
     baseline_feature: str | None = None,
     per_query: str | None = None,
     importance: bool = False,
+    query_scope: str | None = None,
     **roles: str,
 ) -> Json:
     """The report of `evaluate`. `roles` replace the models' own."""
@@ -43,7 +44,11 @@ def compare(
         prediction.check_output("--per_query", per_query, source, scores)
     first, *others = exports = [StoredExport(model_dir) for model_dir in model_dirs]
     schemas = [_to_judge(export.schema, roles) for export in exports]
-    lists = read_lists(source, schema=schemas[0], weight_files=False)
+    scope = query_scope or first.schema.query_scope
+    schemas = [dataclasses.replace(schema, query_scope=scope) for schema in schemas]
+    lists = read_lists(source, schema=schemas[0], side_files=())
+    if lists.weights is not None and not lists.weights.any():
+        raise InputError(f"Every weight in --weight_column={roles['weight_column']} is 0.")
     labels = np.sign(lists.labels) if first.has_binary_labels else lists.labels
     if any(other.has_binary_labels != first.has_binary_labels for other in others):
         log.warning("Only some models had binary labels. All are judged as %s was.", model_dirs[0])
@@ -51,7 +56,7 @@ def compare(
 
     def judge(name: str, own: np.ndarray) -> None:
         name = name if name not in systems else f"{name} ({len(systems) + 1})"
-        systems[name] = measure_lists(labels, own, lists.sizes)
+        systems[name] = measure_lists(labels, own, lists.sizes, lists.weights)
 
     def reread(schema: Schema) -> Lists:
         """The same lists, in other columns."""
@@ -61,18 +66,20 @@ def compare(
         if schema == lists.schema:
             return lists
         schema = dataclasses.replace(schema, ignore_columns=unread)
-        return read_lists(source, schema=schema, weight_files=False)
+        return read_lists(source, schema=schema, side_files=())
 
     other_scores = None if scores is None else _given_scores(scores, lists)
     for model_dir, export, schema in zip(model_dirs, exports, schemas, strict=True):
-        judge(model_dir, prediction.score_lists(export, reread(schema)))
+        own = reread(schema)
+        export.check(own, f"the input of {model_dir}" if others else "the input")
+        judge(model_dir, prediction.score_lists(export, own))
     if other_scores is not None:
         judge(os.fspath(scores) if is_pattern(scores) else "scores", other_scores)
     if baseline_feature is not None:
         name, schema = _with_feature(lists, baseline_feature)
         judge(f"feature {baseline_feature}", _feature(reread(schema), name))
 
-    report = _report(systems, lists)
+    report = _report(systems, lists, labels)
     if importance:
         report["importance"] = importances(first, lists, labels)
     if per_query:
@@ -85,25 +92,28 @@ def _to_judge(schema: Schema, roles: Json) -> Schema:
     return dataclasses.replace(schema, **roles)
 
 
-def _report(systems: dict[str, PerQuery], lists: Lists) -> Json:
-    def difference(changes: np.ndarray) -> Json:
+def _report(systems: dict[str, PerQuery], lists: Lists, labels: np.ndarray) -> Json:
+    metrics = metrics_for(labels)
+    weights = {name: list_weights(name, labels, lists.sizes, lists.weights) for name in metrics}
+
+    def difference(a: str, b: str, metric: str) -> Json:
+        changes = systems[a][metric] - systems[b][metric]
         won, lost = int((changes > _TIE).sum()), int((changes < -_TIE).sum())
-        tied = len(changes) - won - lost
-        return {**mean_with_interval(changes), "won": won, "lost": lost, "tied": tied}
+        tally = {"won": won, "lost": lost, "tied": len(changes) - won - lost}
+        return {**mean_with_interval(changes, -1.0, weights[metric]), **tally}
 
     summaries: list[Json] = [
-        {"name": name, **{metric: mean_with_interval(own[metric], 0.0) for metric in METRICS}}
+        {"name": name, **{m: mean_with_interval(own[m], 0.0, weights[m]) for m in metrics}}
         for name, own in systems.items()
     ]
     return {
         "format_version": FORMAT_VERSION,
-        **{metric: summaries[0][metric]["mean"] for metric in METRICS},
+        **{metric: summaries[0][metric]["mean"] for metric in metrics},
         **counts(lists),
         "confidence": CONFIDENCE,
         "systems": summaries,
         "differences": [
-            {"name": a, "against": b}
-            | {metric: difference(systems[a][metric] - systems[b][metric]) for metric in METRICS}
+            {"name": a, "against": b} | {metric: difference(a, b, metric) for metric in metrics}
             for a, b in itertools.combinations(systems, 2)
         ],
     }
@@ -158,11 +168,10 @@ def _with_feature(lists: Lists, given: str) -> tuple[str, Schema]:
 def _feature(lists: Lists, name: str) -> np.ndarray:
     if len(columns := np.array(lists.schema.spans[name])) > 1:
         raise UsageError(f"--baseline_feature={name} is a list of {len(columns)} numbers, not one.")
-    ranges = lists.ranges(len(lists.stored))
-    values = np.concatenate([lists.rows(start, count, columns)[:, 0] for start, count in ranges])
-    if not values.any():
+    values = np.concatenate(list(lists.chunks(columns)))[:, 0]
+    if not np.nan_to_num(values).any():
         raise InputError(f"--baseline_feature={name} is absent, or 0 in every document.")
-    return values
+    return np.where(np.isnan(values), -np.inf, values)  # A document without it comes last.
 
 
 def _write_per_query(path: str, systems: dict[str, PerQuery], lists: Lists) -> None:
@@ -170,6 +179,7 @@ def _write_per_query(path: str, systems: dict[str, PerQuery], lists: Lists) -> N
         metric if len(systems) == 1 else f"{metric} {name}": own[metric]
         for metric in METRICS
         for name, own in systems.items()
+        if metric in own
     }
     with prediction.opened("--per_query", path) as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")

@@ -10,6 +10,7 @@ import tensorflow as tf
 from strategy_utils._compat.types import Callback, Logs
 from strategy_utils.api.functions import evaluate, fit
 from strategy_utils.errors import StrategyUtilsError
+from strategy_utils.logs import log
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.model.list_batches import ListBatches
 from strategy_utils.ranking.model.network import Ranker
@@ -51,7 +52,7 @@ def fit_ranker(
 
 
 class _KeepBest(tf.keras.callbacks.Callback):
-    """Holds the weights of the best epoch, and ends a run that has diverged.
+    """Holds the weights of the best epoch, and ends a run that gets no better or has diverged.
 
     Checkpoints hold the name of this class.
     """
@@ -60,6 +61,7 @@ class _KeepBest(tf.keras.callbacks.Callback):
         """`validate` measures the model's present weights, as `fit` does after an epoch."""
         super().__init__()
         self._metric, self._validate = settings.best_metric, validate
+        self._patience = settings.patience
         self._merit: float | None = -math.inf
         self._epochs_since = 0
         self.weights: Snapshot = []
@@ -78,6 +80,13 @@ class _KeepBest(tf.keras.callbacks.Callback):
         # Sums differ in their last bits between strategies.
         if (merit := self._merit_of(value)) > self._merit + 1e-9:
             self._merit, self.weights, self._epochs_since = merit, self.model.snapshot(), 0
+        elif self._patience and self._epochs_since >= self._patience:
+            self.model.stop_training = True
+            log.info(
+                "Stopping, because %s has not improved for %d epochs. To go on, raise --patience "
+                "and --num_epochs.",
+                *(self._metric, self._epochs_since),
+            )
 
     def get_state(self) -> list:
         return [self._merit, self.weights, self._epochs_since]

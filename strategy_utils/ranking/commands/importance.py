@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from strategy_utils.ranking.commands.intervals import mean_with_interval
 from strategy_utils.ranking.data import Lists
-from strategy_utils.ranking.features.encoder import describes_query
-from strategy_utils.ranking.model.metrics import measure_lists
+from strategy_utils.ranking.features.query_text import describes_query
+from strategy_utils.ranking.model.metrics import list_weights, measure_lists
 from strategy_utils.ranking.schema import Json
 from strategy_utils.ranking.serving.stored_export import StoredExport
 
@@ -24,6 +24,7 @@ def importances(export: StoredExport, lists: Lists, labels: np.ndarray) -> list[
     places = {n: np.flatnonzero(np.isin(export.columns, span)) for n, span in spans.items()}
     places = {name: own for name, own in places.items() if own.size}
     falls = {name: np.zeros(len(lists)) for name in (*places, *lists.strings)}
+    asking = {query for query, _ in export.description["matches"]}
     for queries in _batches(lists, len(export.columns), random):
         batch = _ListsInMemory(export, lists, labels, queries)
         before = batch.quality()
@@ -32,12 +33,14 @@ def importances(export: StoredExport, lists: Lists, labels: np.ndarray) -> list[
             own = places.get(name, [0])
             original = column[:, own]
             if (original != original[0]).any():
-                for shuffled in _shuffles(original, batch.sizes, random):
+                for shuffled in _shuffles(original, batch.sizes, random, name in asking):
                     column[:, own] = shuffled
                     fall[queries] += (before - batch.quality()) / REPEATS
                 column[:, own] = original
+    weights = list_weights(METRIC, labels, lists.sizes, lists.weights)
     rows: list[Json] = [
-        {"column": name, **mean_with_interval(fall)} for name, fall in falls.items()
+        {"column": name, **mean_with_interval(fall, weights=weights)}
+        for name, fall in falls.items()
     ]
     return sorted(rows, key=lambda row: -row["mean"])
 
@@ -53,11 +56,13 @@ class _ListsInMemory:
         self.numbers = np.concatenate([lists.rows(*span, export.columns) for span in spans])
         cells = [lists.cells(*span) for span in spans]
         self.cells = {name: np.concatenate([own[name] for own in cells]) for name in lists.strings}
-        self._labels = np.concatenate([labels[start : start + size] for start, size in spans])
+        documents = np.concatenate([np.arange(start, start + size) for start, size in spans])
+        self._labels = labels[documents]
+        self._weights = None if lists.weights is None else lists.weights[documents]
 
     def quality(self) -> np.ndarray:
         scores = self._export.score(self.numbers, list(map(tf.constant, self.cells.values())))
-        return measure_lists(self._labels, scores.numpy(), self.sizes)[METRIC]
+        return measure_lists(self._labels, scores.numpy(), self.sizes, self._weights)[METRIC]
 
 
 def _batches(lists: Lists, width: int, random: np.random.Generator) -> Iterator[np.ndarray]:
@@ -67,11 +72,11 @@ def _batches(lists: Lists, width: int, random: np.random.Generator) -> Iterator[
 
 
 def _shuffles(
-    values: np.ndarray, sizes: np.ndarray, random: np.random.Generator
+    values: np.ndarray, sizes: np.ndarray, random: np.random.Generator, is_of_query: bool
 ) -> Iterator[np.ndarray]:
     """`REPEATS` of them: within each list, or among the lists if the column describes the query."""
     owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
-    is_of_query = describes_query(np.split(values, starts[1:]))
+    is_of_query = is_of_query or describes_query(np.split(np.nan_to_num(values), starts[1:]))
     for _ in range(REPEATS):
         if is_of_query:
             yield random.permutation(values[starts])[owners]

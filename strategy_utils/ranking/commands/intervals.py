@@ -9,9 +9,16 @@ import tensorflow as tf
 CONFIDENCE = 0.95
 
 
-def mean_with_interval(values: np.ndarray, lowest: float = -1.0) -> dict[str, float | None]:
-    """The mean of values from `lowest` to 1, and Student's interval, which one value has not."""
-    mean, count = float(values.mean(dtype=np.float64)), len(values)
+def mean_with_interval(
+    values: np.ndarray, lowest: float = -1.0, weights: np.ndarray | None = None
+) -> dict[str, float | None]:
+    """The mean of values from `lowest` to 1, and Student's interval, which one value has not.
+
+    A weighted mean is a ratio, whose error comes from the delta method.
+    """
+    mean, count = float(np.average(values.astype(np.float64), weights=weights)), len(values)
+    if weights is not None:
+        values = (values - mean) * weights / weights.mean()
     if count < 2:
         return {"mean": mean, "low": None, "high": None}
     margin = _critical_value(count - 1) * float(values.std(ddof=1, dtype=np.float64)) / count**0.5

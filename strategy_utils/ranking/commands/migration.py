@@ -2,37 +2,83 @@
 
 import dataclasses
 import os
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 
 from strategy_utils.logs import log
 from strategy_utils.ranking.commands.recipe import Recipe
 from strategy_utils.ranking.data import Lists
-from strategy_utils.ranking.features.encoder import FeatureSet
+from strategy_utils.ranking.features import query_text
+from strategy_utils.ranking.features.encoder import FeatureSet, tokenizers_of
+from strategy_utils.ranking.features.scaling import Scaling
+from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.formats import input_files
 from strategy_utils.ranking.schema import Json
+from strategy_utils.ranking.settings import METRICS, SETTINGS_BEFORE_FORMAT_3, Settings
 
 
 def recipe_of(record: Json | None) -> Recipe:
     """That of the run whose settings.json is `record`, or of a new run."""
-    if record and record.get("first_format_version", record["format_version"]) == 1:
-        return _Format1()
-    return Recipe()
+    if record is None:
+        return Recipe()
+    began_in = record.get("first_format_version", record["format_version"])
+    return next(own for own in (_Format1, _Format2, Recipe) if own.format_version == began_in)()
 
 
-class _Format1(Recipe):
+class _Format2(Recipe):
+    """It trains every epoch on all rows, in float32, with 0 for a blank and with accents kept."""
+
+    format_version = 2
+    kinds_of_side_file: tuple[str, ...] = (".weight",)
+
+    def settings(self, settings: Settings, given: Collection[str]) -> Settings:
+        then = {name: own for name, own in SETTINGS_BEFORE_FORMAT_3.items() if name not in given}
+        return dataclasses.replace(settings, **then)
+
+    def side_files(self, source: input_files.Input) -> tuple[str, ...]:
+        if input_files.is_pattern(source):
+            unread = [
+                own for own in Recipe.kinds_of_side_file if own not in self.kinds_of_side_file
+            ]
+            for path in input_files.find_files(os.fspath(source)):
+                if unused := input_files.side_file(path, *unread):
+                    log.warning("%s is not used, because this run began without it.", unused)
+        return self.kinds_of_side_file
+
+    def digest(self, lists: Lists) -> str:
+        return lists.digest
+
+    def check(self, data: dict[str, Lists], settings: Settings) -> None:
+        """The data is that which it has accepted."""
+
+    def features(self, lists: Lists, settings: Settings) -> FeatureSet:
+        def describes_query(name: str) -> bool:
+            chosen = query_text.inspected_lists(lists)
+            cells = map(lists.strings[name].strings, lists.starts[chosen], lists.sizes[chosen])
+            return query_text.describes_query(np.array(own, object) for own in cells)
+
+        schema = lists.schema
+        of_query = list(filter(describes_query, schema.text_columns))
+        vocabularies = tuple(map(Vocabulary, tokenizers_of(schema, words="lower_case_words")))
+        matches = query_text.paired(schema, of_query, of_query)
+        return FeatureSet(schema, lists.stored, vocabularies, matches).extended(lists)
+
+    def scaling(self, encoded: Lists, settings: Settings) -> Scaling:
+        width = encoded.schema.width
+        logged = tuple(range(width)) if settings.use_log1p else ()
+        mean, factor = np.zeros((2, width), np.float32)
+        return Scaling(logged, (), (), mean, factor, blank=0.0).fitted(encoded)
+
+    def metrics(self, labels: np.ndarray) -> tuple[str, ...]:
+        return METRICS
+
+
+class _Format1(_Format2):
     """It knew no `.weight` files, and has an input even for a feature that never occurs."""
 
     format_version = 1
+    kinds_of_side_file = ()
 
-    def read(self, patterns: input_files.Input, **options: Any) -> Lists:
-        if input_files.is_pattern(patterns):
-            for path in input_files.find_files(os.fspath(patterns)):
-                if unused := input_files.side_file(path, ".weight"):
-                    log.warning("%s is not used, because this run began without it.", unused)
-        return super().read(patterns, **options | {"weight_files": False})
-
-    def features(self, lists: Lists, earlier: FeatureSet | None) -> FeatureSet:
-        every_column = np.arange(lists.schema.width)
-        return dataclasses.replace(super().features(lists, earlier), columns=every_column)
+    def features(self, lists: Lists, settings: Settings) -> FeatureSet:
+        return FeatureSet(lists.schema, np.arange(lists.schema.width))

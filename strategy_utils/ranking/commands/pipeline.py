@@ -9,14 +9,16 @@ import tensorflow as tf
 
 from strategy_utils._compat.types import Strategy
 from strategy_utils.errors import CheckpointError, InputError
-from strategy_utils.ranking.commands import run_record
+from strategy_utils.ranking.commands import publishing, refusals, run_record
 from strategy_utils.ranking.commands.fitting import fit_ranker
+from strategy_utils.ranking.commands.inputs import TrainingInputs
 from strategy_utils.ranking.commands.migration import recipe_of
-from strategy_utils.ranking.commands.recipe import Recipe, read_data
-from strategy_utils.ranking.commands.results import Results, make_serving_dir
+from strategy_utils.ranking.commands.recipe import Recipe
+from strategy_utils.ranking.commands.results import Results
 from strategy_utils.ranking.commands.warm_start import WarmStart
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.features.encoder import Encoder, FeatureSet
+from strategy_utils.ranking.features.profile import Profile, check_against, training_profile
 from strategy_utils.ranking.features.scaling import Scaling
 from strategy_utils.ranking.formats.input_files import DataFrame
 from strategy_utils.ranking.model import losses
@@ -50,26 +52,32 @@ def train(
     model_dir = settings.model_dir or on_chief("choosing model_dir", _unused_path)
     recipe = recipe_of(on_chief("reading settings", lambda: run_record.read_record(model_dir)))
     on_chief("checking model_dir", lambda: run_record.check_folders(model_dir))
+    settings = recipe.settings(settings, given)
     if settings.serving_dir:
-        on_chief("preparing serving_dir", lambda: make_serving_dir(str(settings.serving_dir)))
+        on_chief("preparing serving_dir", lambda: publishing.prepare(settings))
     start = WarmStart(settings, given) if settings.init_from else None
     settings = start.settings if start else settings
 
-    raw = read_data(settings, frames, start.schema if start else None, recipe)
+    inputs = TrainingInputs(settings, frames, start.schema if start else None, recipe)
     if start:
-        start.check(raw["train"])
-    digests = {
-        f"{n}_input_pattern": raw[n].digest if n in raw else None for n in ("train", "valid")
-    }
-    digests["init_from"] = start.digest if start else None
-    record = settings.record(digests, raw["train"].schema.to_json())
-    record["first_format_version"] = recipe.format_version
-    recorder = run_record.RunRecorder(record, model_dir, job)
+        start.check(inputs.lists["train"])
+    recipe.check(inputs.lists, settings)
+    recorder = run_record.RunRecorder(_record(settings, inputs, start, recipe), model_dir, job)
+    if inputs.hold_out():
+        refusals.check_validation_data(inputs.lists["valid"], settings)
+    raw = inputs.lists
     in_blocks = _needs_blocks(settings, raw.get("valid"), static)
-    data, features, scaling = _model_inputs(raw, settings, start, recipe)
-    del raw["train"]  # Frees its temporary files.
+    features = (
+        start.features.extended(raw["train"]) if start else recipe.features(raw["train"], settings)
+    )
+    encoder = Encoder(features)
+    profile = _profile(raw, features, encoder, is_printed=job.context.is_chief)
+    data, scaling = _model_inputs(raw, encoder, settings, start, recipe)
+    if "valid" in raw or not settings.serving_dir:
+        del raw["train"]  # Frees its temporary files.
 
-    model = build_model(settings, data["train"], strategy, static, in_blocks)
+    metrics = recipe.metrics(settings.labels(data.get("valid", data["train"]).labels))
+    model = build_model(settings, data["train"], strategy, static, in_blocks, metrics)
     if start:
         start.apply(model, features)
     callbacks = [recorder, tf.keras.callbacks.TensorBoard(model_dir, write_graph=False)]
@@ -80,24 +88,55 @@ def train(
         on_chief("checking settings", recorder.check)  # It names the flags.
         raise
 
-    results = Results(settings, features, scaling)
+    results = Results(settings, features, scaling, profile)
     results.add(LATEST, model)
     if settings.export_best_model and best:
         model.restore(best)
         results.add(BEST, model)
-    return results.write(raw, model_dir, strategy)
+    return results.write(inputs, model_dir, strategy)
+
+
+def _record(
+    settings: Settings, inputs: TrainingInputs, start: WarmStart | None, recipe: Recipe
+) -> Json:
+    """The contents of settings.json."""
+    raw = inputs.lists
+    digests = {
+        f"{name}_input_pattern": recipe.digest(raw[name]) if name in raw else None
+        for name in ("train", "valid")
+    }
+    digests["init_from"] = start.digest if start else None
+    record = settings.record(digests, raw["train"].schema.to_json())
+    return record | {"first_format_version": recipe.format_version}
+
+
+def _profile(
+    raw: dict[str, Lists], features: FeatureSet, encoder: Encoder, is_printed: bool
+) -> Profile:
+    """That of the training data, against which the rest is checked."""
+    profile = training_profile(raw, features, encoder.unseen)
+    if is_printed:
+        shares = ", ".join(f"{name} {own['missing']:.1%}" for name, own in profile.items())
+        print(f"Missing values: {shares or 'none'}")
+    for name, what in (("valid", "the validation data"), ("test", "the test data")):
+        if name in raw:
+            check_against(profile, raw[name], encoder.unseen, what)
+    return profile
 
 
 def _model_inputs(
-    raw: dict[str, Lists], settings: Settings, start: WarmStart | None, recipe: Recipe
-) -> tuple[dict[str, Lists], FeatureSet, Scaling]:
+    raw: dict[str, Lists],
+    encoder: Encoder,
+    settings: Settings,
+    start: WarmStart | None,
+    recipe: Recipe,
+) -> tuple[dict[str, Lists], Scaling]:
     """The data encoded and scaled once, rather than in every step."""
-    features = recipe.features(raw["train"], start.features if start else None)
-    encoder = Encoder(features)
     encoded = {name: encoder.encode(lists) for name, lists in raw.items() if name != "test"}
-    scaling = Scaling.of(encoded["train"], settings.use_log1p)
-    scaling = start.scaling(scaling) if start else scaling
-    return {name: lists.mapped(scaling) for name, lists in encoded.items()}, features, scaling
+    scaling = recipe.scaling(encoded["train"], settings)
+    if start:
+        scaling = start.scaling(encoded["train"], scaling.gaps)
+    return {name: lists.mapped(scaling) for name, lists in encoded.items()}, scaling
 
 
 def _needs_blocks(settings: Settings, lists: Lists | None, static: bool) -> bool:

@@ -43,7 +43,8 @@ def score_files(
     if output_format != "trec":
         unneeded += ["query_column", "id_column"]
     schema = export.schema.without(*unneeded)
-    lists = read_lists(input_pattern, schema=schema, require_labels=False, weight_files=False)
+    lists = read_lists(input_pattern, schema=schema, require_labels=False, side_files=())
+    export.check(lists, "the input")
     scores = score_lists(export, lists)
     in_order = scores if lists.order is None else scores[np.argsort(lists.order)]
     if output is not None:

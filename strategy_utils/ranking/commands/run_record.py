@@ -10,7 +10,7 @@ from strategy_utils.errors import CheckpointError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.outputs import output_path
 from strategy_utils.ranking.schema import Json
-from strategy_utils.ranking.settings import check_unchanged, check_version
+from strategy_utils.ranking.settings import SETTINGS_BEFORE_FORMAT_3, check_unchanged, check_version
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.checkpoint.files import Checkpoints
 
@@ -76,7 +76,7 @@ def read_record(model_dir: str) -> Json | None:
     except tf.errors.OpError as error:
         raise _unusable(model_dir, error) from None
     check_version(stored, path)
-    return stored
+    return stored | {"settings": SETTINGS_BEFORE_FORMAT_3 | stored["settings"]}
 
 
 def _unusable(model_dir: str, error: tf.errors.OpError) -> UsageError:

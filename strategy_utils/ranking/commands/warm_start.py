@@ -15,14 +15,14 @@ from strategy_utils.ranking.features.encoder import FeatureSet
 from strategy_utils.ranking.features.scaling import Scaling
 from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.model.network import Ranker, value_of
-from strategy_utils.ranking.schema import ROLES, Json
+from strategy_utils.ranking.schema import ROLES, Json, folded
 from strategy_utils.ranking.serving.stored_export import StoredExport
 from strategy_utils.ranking.settings import Settings, as_flag
 
 # The settings that give the weights their meaning.
 _SHAPE = ("hidden_layer_dims", "use_batch_norm", "use_log1p", "num_features")
-_FEATURES = ("categorical_columns", "text_columns")
-_NAMES = ("label_feature", "feature_prefix")
+_FEATURES = ("categorical_columns", "text_columns", "tag_columns")
+_NAMES = ("label_feature", "feature_prefix", "query_scope")
 
 
 def state_of(model: Ranker, features: FeatureSet, scaling: Scaling) -> dict[str, np.ndarray]:
@@ -80,9 +80,22 @@ class WarmStart:
         self.features = FeatureSet(
             schema,
             export.columns,
-            tuple(map(self._vocabulary, range(len(schema.strings)))),
+            tuple(itertools.starmap(self._vocabulary, enumerate(description["tokenizers"]))),
             tuple(map(tuple, description["matches"])),
         )
+        self._scaling = Scaling.from_json(description["scaling"], state["mean"], state["factor"])
+        asking = {folded(query) for query, _ in self.features.matches}
+        if settings.query_text_column and folded(settings.query_text_column) not in asking:
+            raise UsageError(
+                f"--init_from={source} does not match {settings.query_text_column!r} against the "
+                "documents. Leave out --query_text_column, or train without --init_from."
+            )
+        if self._scaling.blank is not None:
+            log.warning(
+                "--init_from=%s goes back to an earlier release, so this model too takes a blank "
+                "for 0, rounds to float32 and minds accents. Train once without it to end that.",
+                source,
+            )
 
     def check(self, lists: Lists) -> None:
         """Refuses training data whose features the earlier model cannot take."""
@@ -104,11 +117,18 @@ class WarmStart:
         ):
             log.warning("%d features were always 0 for --init_from, and stay unused.", new)
 
-    def scaling(self, own: Scaling) -> Scaling:
-        """The earlier one, which the weights rely on. Features that were constant get `own`."""
-        is_new = self._state["factor"] == 0
-        parts = (np.where(is_new, getattr(own, n), self._state[n]) for n in ("mean", "factor"))
-        return Scaling(own.log1p, *parts)
+    def scaling(self, encoded: Lists, gaps: tuple[int, ...]) -> Scaling:
+        """The earlier one, which the weights rely on, with inputs for new `gaps`.
+
+        Features that were constant are scaled by `encoded`.
+        """
+        then, now = self._scaling, self._scaling.fitted(encoded)
+        return dataclasses.replace(
+            then,
+            gaps=tuple(dict.fromkeys(then.gaps + gaps)),
+            mean=np.where(then.factor == 0, now.mean, then.mean),
+            factor=np.where(then.factor == 0, now.factor, then.factor),
+        )
 
     def apply(self, model: Ranker, features: FeatureSet) -> None:
         """Sets the weights. A new token starts as the unseen one that it was."""
@@ -116,6 +136,8 @@ class WarmStart:
             value = self._state[f"weight_{number}"].copy()
             if not number:
                 value[np.flatnonzero(self._state["factor"] == 0)] = 0  # They were never trained.
+                end = len(self._scaling.mean) + len(self._scaling.gaps)
+                value = np.insert(value, [end] * (model.width - end), 0, axis=0)  # For new gaps.
             weight.assign(value)
         if model.position_bias and "position_bias" in self._state:
             model.position_bias.set_weights([self._state["position_bias"]])
@@ -143,8 +165,9 @@ class WarmStart:
             log.info("Taken from --init_from: %s", " ".join(taken))
         return merged
 
-    def _vocabulary(self, number: int) -> Vocabulary:
+    def _vocabulary(self, number: int, tokenizer: str) -> Vocabulary:
         data, ends = self._state[f"tokens_{number}"].tobytes(), self._state[f"ends_{number}"]
         tokens = [data[low:high] for low, high in itertools.pairwise(ends.tolist())]
         totals = self._state[f"totals_{number}"].tolist()
-        return Vocabulary(np.array(tokens, object), self._state[f"counts_{number}"], *totals)
+        counts = self._state[f"counts_{number}"]
+        return Vocabulary(tokenizer, np.array(tokens, object), counts, *totals)

@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import re
 
 import numpy as np
 
@@ -15,9 +16,32 @@ from strategy_utils.ranking.formats.blocks import (
     checked_positions,
     checked_weights,
 )
-from strategy_utils.ranking.formats.column_layout import ColumnLayout
+from strategy_utils.ranking.formats.column_layout import ColumnLayout, absent_rows
 from strategy_utils.ranking.formats.letor_pairs import quoted
 from strategy_utils.ranking.limits import MAX_LIST_SIZE
+
+
+class _Numbering:
+    """Whether a file's query ids count up from 0 or 1, over those of earlier files."""
+
+    def __init__(self) -> None:
+        self.repeats = 0
+        self._last = -1
+        self._counts_up = True
+
+    @property
+    def starts_afresh(self) -> bool:
+        return self._counts_up and self.repeats > 2
+
+    def note(self, key: bytes, is_repeat: bool) -> None:
+        if not self._counts_up:
+            return
+        digits = re.fullmatch(rb"\D*(\d{1,18})", key)
+        number = int(digits[1]) if digits else -1
+        self._counts_up = number in (0, 1) if self._last < 0 else number >= self._last
+        if is_repeat and number > self._last:
+            self.repeats += 1
+        self._last = number
 
 
 class Collector:
@@ -36,7 +60,9 @@ class Collector:
         self._queries: dict[QueryKey, int] = {}
         self._sizes: list[int] = []
         self._in_earlier_files = 0
-        self._warned = False
+        self._warned = columns.schema.query_scope is not None
+        self._scope, self._file = columns.schema.query_scope, 1
+        self._numbering = _Numbering()
 
     @property
     def documents(self) -> int:
@@ -47,12 +73,19 @@ class Collector:
         """The query of each document from `start` on."""
         return np.asarray(self._owners[start:])
 
-    def start_file(self) -> None:
+    def start_file(self, number: int) -> None:
         """Marks the queries so far as those of earlier files."""
         self._in_earlier_files = len(self._sizes)
+        self._file, self._numbering = number, _Numbering()
 
     def end_file(self, path: str) -> None:
-        """Refuses what only some documents have."""
+        """Refuses what only some documents have, and query ids that may mean two things."""
+        if self._numbering.starts_afresh and not self._scope:
+            raise InputError(
+                f"{path} numbers its queries from the start, and {self._numbering.repeats} of them "
+                "are in an earlier file too. Add --query_scope=file if those are other queries, or "
+                "--query_scope=all if rows with one id form one list."
+            )
         for what, values in (("weights", self._weights), ("positions", self._shown)):
             if len(values) not in (0, self.documents):
                 raise InputError(
@@ -73,7 +106,7 @@ class Collector:
         if block.weights is not None:
             self.add_weights(checked_weights(block.weights, block.where))
         if block.shown is not None:
-            self._shown.frombytes(checked_positions(block.shown, block.where).tobytes())
+            self.add_positions(checked_positions(block.shown, block.where))
         self._names.extend(block.names)
         for name, cells in block.strings.items():
             self._strings[name].extend(cells)
@@ -81,6 +114,10 @@ class Collector:
     def add_weights(self, weights: np.ndarray) -> None:
         """Adds float32 weights for the documents that have none yet."""
         self._weights.frombytes(weights.tobytes())
+
+    def add_positions(self, shown: np.ndarray) -> None:
+        """Adds int16 positions for the documents that have none yet."""
+        self._shown.frombytes(shown.tobytes())
 
     def finish(self) -> Lists:
         """The documents added."""
@@ -116,20 +153,25 @@ class Collector:
             query_names=ids,
             names=grouped(self._names),
             is_unnamed=self._columns.met_text,
+            typed_as_numbers=frozenset(self._columns.typed_as_numbers),
         )
 
     def _group(self, block: DocumentBlock) -> None:
         row = 0
         for key, run in itertools.groupby(block.queries):
             count = len(list(run))
+            if self._scope == "file" and self._file > 1 and isinstance(key, bytes):
+                key = b"%b@%d" % (key, self._file)
             query = self._queries.setdefault(key, len(self._sizes))
+            if self._file > 1 and isinstance(key, bytes):
+                self._numbering.note(key, is_repeat=query < self._in_earlier_files)
             if query == len(self._sizes):
                 self._sizes.append(0)
             elif query < self._in_earlier_files and query != self._owners[-1] and not self._warned:
                 self._warned = True
                 log.warning(
                     "%s: the qid %s is in an earlier file too. Rows with one qid form one list; "
-                    "if each file numbers its queries afresh, make the ids distinct.",
+                    "if each file numbers its queries afresh, add --query_scope=file.",
                     block.where(row),
                     quoted(key) if isinstance(key, bytes) else key,
                 )
@@ -147,7 +189,7 @@ class Collector:
         """Copies the features to a new spool, grouped by query and in the final columns."""
         places = np.empty(len(positions), np.int64)
         places[positions] = np.arange(len(positions))
-        width = len(self._columns.layout())
+        width = len(final := self._columns.layout())
         if not width:
             return
         step = max((1 << 20) // width, 1)
@@ -155,16 +197,16 @@ class Collector:
         for total, layout in self._pieces:
             columns = self._columns.columns_of(layout)
             for start in range(0, total, step):
-                old = np.empty((min(step, total - start), len(layout)), np.float32)
+                old = np.empty((min(step, total - start), len(layout)))
                 self._features.read_into(old, offset)
                 targets = places[done : done + len(old)]
                 order = np.argsort(targets)
                 targets = targets[order]
-                rows = np.zeros((len(old), width), np.float32)
+                rows = absent_rows(len(old), final)
                 rows[:, columns[columns >= 0]] = old[order][:, columns >= 0]
                 breaks = (np.flatnonzero(np.diff(targets) != 1) + 1).tolist()
                 for low, high in itertools.pairwise([0, *breaks, len(rows)]):
-                    arranged.write(rows[low:high], 4 * width * int(targets[low]))
+                    arranged.write(rows[low:high], rows[0].nbytes * int(targets[low]))
                 offset, done = offset + old.nbytes, done + len(old)
         self._features.close()
         self._features = arranged

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from strategy_utils.errors import InputError, UsageError
+from strategy_utils.ranking.data.column_statistics import ColumnStatistics
 from strategy_utils.ranking.data.spool import RaggedSpool, Spool
 from strategy_utils.ranking.formats.blocks import checked_labels
 from strategy_utils.ranking.schema import Schema
@@ -26,7 +27,8 @@ class Lists:
 
     Attributes:
       schema: What the columns are.
-      spool: The numeric features.
+      spool: The numeric features, with NaN for a missing value.
+      dtype: Their type there: float64 as they were read, and float32 once scaled.
       stored: Which of the schema's columns the spool holds. The others are 0 throughout.
       sizes: int64 [queries], the number of documents in each list.
       labels: float32 [documents].
@@ -38,6 +40,7 @@ class Lists:
       order: `positions`, unless the documents are in input order.
       query_names, names: What the input calls the queries and the documents.
       is_unnamed: Whether some of the input was text, whose features have only numbers.
+      typed_as_numbers: The `strings` that the input stored as numbers.
     """
 
     schema: Schema
@@ -55,10 +58,13 @@ class Lists:
     query_names: RaggedSpool | None = None
     names: RaggedSpool | None = None
     is_unnamed: bool = False
+    typed_as_numbers: frozenset[str] = frozenset()
+    dtype: type[np.floating] = np.float64
 
     def __post_init__(self) -> None:
         self.starts = np.cumsum(self.sizes) - self.sizes
         self._width = self.schema.width
+        self._row_bytes = len(self.stored) * np.dtype(self.dtype).itemsize
 
     @functools.cached_property
     def positions(self) -> np.ndarray:
@@ -75,7 +81,7 @@ class Lists:
     @classmethod
     def from_arrays(cls, features: ArrayLike, labels: ArrayLike, sizes: ArrayLike) -> "Lists":
         """Lists of features [documents, width] and labels [documents], `sizes` at a time."""
-        features = np.asarray(features, np.float32) + np.float32(0)
+        features = np.asarray(features, np.float64) + 0.0
         labels, sizes = np.asarray(labels), np.array(sizes, np.int64)
         if (
             (features.ndim, sizes.ndim) != (2, 1)
@@ -90,7 +96,7 @@ class Lists:
         if np.isinf(features).any():
             raise InputError("A feature is infinite. Use finite numbers, or NaN for missing ones.")
         spool = Spool()
-        spool.write(np.ascontiguousarray(np.nan_to_num(features)))
+        spool.write(np.ascontiguousarray(features))
         return cls(
             Schema(count=features.shape[1]),
             spool,
@@ -112,6 +118,8 @@ class Lists:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Features [B, L, width] padded with 0 and labels [B, L] padded with -1, as float32.
 
+        A missing value is 0 here.
+
         Args:
           queries: The numbers of the B lists.
           list_size: Longer lists are sampled down to this, without replacement and in order.
@@ -119,7 +127,7 @@ class Lists:
           pad_to: L. By default, the length of the longest list after sampling.
         """
         documents = self.documents(queries, list_size, rng, pad_to)
-        return self.features(documents), padded(self.labels, documents, -1)
+        return _plain(self.features(documents)), padded(self.labels, documents, -1)
 
     def documents(
         self,
@@ -151,13 +159,13 @@ class Lists:
         counts, starts = (documents >= 0).sum(1).tolist(), documents[:, :1].ravel().tolist()
         lasts = documents.max(1, initial=0).tolist()
         rows = packed_to(sum(counts)) if packed_to else documents.size
-        features = np.empty((rows, self._width), np.float32)
+        features = np.empty((rows, self._width), self.dtype)
         end, is_whole = 0, len(self.stored) == self._width
         for row, (start, last, count) in enumerate(zip(starts, lasts, counts, strict=True)):
             own = features[end : end + (count if packed_to else documents.shape[1])]
             end += len(own)
             if is_whole and last - start < count:
-                self.spool.read_into(own[:count], 4 * start * self._width)
+                self.spool.read_into(own[:count], start * self._row_bytes)
             else:
                 own[:count] = self.rows(start, last - start + 1)[documents[row, :count] - start]
             own[count:] = 0
@@ -166,13 +174,13 @@ class Lists:
 
     def rows(self, start: int, count: int, columns: np.ndarray | None = None) -> np.ndarray:
         """The numeric features of consecutive documents: all, or the ascending `columns`."""
-        width = len(self.stored)
-        rows = self.spool.read_into(np.empty((count, width), np.float32), 4 * start * width)
+        rows = np.empty((count, len(self.stored)), self.dtype)
+        self.spool.read_into(rows, start * self._row_bytes)
         columns = np.arange(self._width) if columns is None else columns
         if np.array_equal(columns, self.stored):
             return rows
         _, wanted, held = np.intersect1d(columns, self.stored, True, return_indices=True)
-        chosen = np.zeros((count, len(columns)), np.float32)
+        chosen = np.zeros((count, len(columns)), self.dtype)
         chosen[:, wanted] = rows[:, held]
         return chosen
 
@@ -186,16 +194,43 @@ class Lists:
         step, total = max(CHUNK_CELLS // max(cells, 1), 1), len(self.labels)
         return ((start, min(step, total - start)) for start in range(0, total, step))
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        """Every document's features as [n, width], where n depends on the schema alone."""
-        return itertools.starmap(self.rows, self.ranges())
+    def chunks(self, columns: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """Every document's `rows`, in pieces whose size depends on the schema alone."""
+        ranges = self.ranges(None if columns is None else max(len(columns), len(self.stored)))
+        return (self.rows(start, count, columns) for start, count in ranges)
+
+    @functools.cached_property
+    def statistics(self) -> ColumnStatistics:
+        """Those of the `stored` columns."""
+        return ColumnStatistics(self.chunks(self.stored), len(self.stored))
 
     def mapped(self, function: Callable[[np.ndarray], ArrayLike]) -> "Lists":
-        """These lists with `function` applied, once, to each chunk of features."""
+        """These lists with `function` applied, once, to each chunk of features, in float32."""
         spool = Spool()
         for chunk in self.chunks():
-            spool.write(np.ascontiguousarray(function(chunk), np.float32))
-        return dataclasses.replace(self, spool=spool, stored=np.arange(self._width))
+            spool.write(result := np.ascontiguousarray(function(chunk), np.float32))
+        schema, stored = Schema(count=result.shape[1]), np.arange(result.shape[1])
+        return dataclasses.replace(
+            self, schema=schema, spool=spool, stored=stored, dtype=np.float32
+        )
+
+    def selected(self, queries: np.ndarray) -> "Lists":
+        """A copy of the lists for which `queries` is true. They must not be encoded yet."""
+        kept, spool = np.repeat(queries, self.sizes), Spool()
+        for start, count in self.ranges(len(self.stored)):
+            spool.write(self.rows(start, count, self.stored)[kept[start : start + count]])
+        return dataclasses.replace(
+            self,
+            spool=spool,
+            sizes=self.sizes[queries],
+            labels=self.labels[kept],
+            weights=None if self.weights is None else self.weights[kept],
+            shown=None if self.shown is None else self.shown[kept],
+            strings={name: cells.selected(kept) for name, cells in self.strings.items()},
+            order=self.positions[kept],
+            query_names=self.query_names and self.query_names.selected(queries),
+            names=self.names and self.names.selected(kept),
+        )
 
     def document_ids(self) -> Iterator[str]:
         """Each document's id, or else "doc-N", where N is its place in the input, from 1."""
@@ -206,9 +241,9 @@ class Lists:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of all that a model learns from, whatever format and spelling it came in."""
+        """A hash of the data as `batch` gives it, whatever format and spelling it came in."""
         digest = hashlib.sha256(f"{len(self)} {len(self.labels)} {self._width} ".encode())
-        for array in itertools.chain([self.sizes, self.labels], self.chunks()):
+        for array in itertools.chain([self.sizes, self.labels], map(_plain, self.chunks())):
             digest.update(array.reshape(-1).data)
         for extra in (self.weights, self.shown):
             digest.update(b"" if extra is None else extra.data)
@@ -216,6 +251,10 @@ class Lists:
             for start, count in self.ranges():
                 digest.update(b"\0".join([*cells.strings(start, count), b""]))
         return digest.hexdigest()
+
+
+def _plain(features: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(features.astype(np.float32), copy=False) + np.float32(0)
 
 
 def padded(values: np.ndarray, documents: np.ndarray, padding: int) -> np.ndarray:

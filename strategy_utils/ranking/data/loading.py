@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ from strategy_utils.ranking.formats.column_layout import ColumnLayout
 from strategy_utils.ranking.formats.input_files import Input
 from strategy_utils.ranking.formats.letor import read_letor
 from strategy_utils.ranking.formats.lines import read_lines
-from strategy_utils.ranking.formats.side_files import read_weights
+from strategy_utils.ranking.formats.partitions import with_partitions
+from strategy_utils.ranking.formats.side_files import read_positions, read_weights
 from strategy_utils.ranking.formats.tabular import read_table
 from strategy_utils.ranking.limits import MAX_FEATURES
 from strategy_utils.ranking.schema import Schema
@@ -34,7 +35,7 @@ def read_lists(
     label_feature: str = "utility",
     feature_prefix: str = "custom_features_",
     require_labels: bool = True,
-    weight_files: bool = True,
+    side_files: Collection[str] = (".weight", ".position"),
     **roles: Any,
 ) -> Lists:
     """Reads CSV, TSV, Parquet, LETOR or LightGBM text, or ELWC TFRecords, recognised by content.
@@ -42,15 +43,15 @@ def read_lists(
     No TensorFlow operation runs, so this may come before a strategy is made.
 
     Args:
-      patterns: Globs, separated by commas, or a DataFrame. Files may be gzipped.
+      patterns: Globs or folders, separated by commas, or a DataFrame. Files may be gzipped.
       schema: The columns to read into: those of a model's training data. It overrides the next
         three arguments and `roles`. Without it, the columns are inferred.
       num_features: Keeps features 1 to N (0 to N - 1 if there is a feature 0) and no others.
       label_feature: The name of the ELWC label.
       feature_prefix: ELWC's name for feature N is this followed by N.
       require_labels: If false, a missing label is 0, and a table's labels are not read.
-      weight_files: Whether a `.weight` file beside a data file is read.
-      **roles: `query_column`, `text_columns` and the other roles of a `Schema`.
+      side_files: The kinds that are read, where they lie beside a data file.
+      **roles: `query_column`, `text_columns` and the other roles of a `Schema`, and `query_scope`.
 
     Raises:
       InputError: With the file, the line, row or record, and the cause.
@@ -77,7 +78,7 @@ def read_lists(
     collector = Collector(columns)
     if input_files.is_pattern(patterns):
         name = os.fspath(patterns)
-        _collect_files(input_files.find_files(name), collector, columns, weight_files)
+        _collect_files(input_files.find_files(name), collector, columns, side_files)
     else:
         name = frames.FRAME_NAME
         for block in read_table(frames.read_frame(patterns), columns):
@@ -92,27 +93,38 @@ def read_lists(
 
 
 def _collect_files(
-    paths: list[str], collector: Collector, columns: ColumnLayout, weight_files: bool
+    paths: list[str], collector: Collector, columns: ColumnLayout, side_files: Collection[str]
 ) -> None:
     reported = time.monotonic()
     for number, path in enumerate(paths, 1):
         before = collector.documents
-        collector.start_file()
+        collector.start_file(number)
         for block in _blocks(path, columns):
             collector.add(block, _labels(block, columns))
             if time.monotonic() - reported >= PROGRESS_SECONDS:
                 reported = time.monotonic()
                 place = f"{path} (file {number} of {len(paths)})"
                 log.info("Reading %s: %s documents so far.", place, f"{collector.documents:,}")
-        if weight_files and (side_file := input_files.side_file(path, ".weight")):
-            if column := columns.schema.weight_column:
-                raise InputError(
-                    f"Both {side_file} and the column {column!r} give weights. Keep one."
-                )
-            collector.add_weights(read_weights(side_file, collector.owners(before)))
+        schema = columns.schema
+        if ".weight" in side_files and (own := _beside(path, ".weight", schema.weight_column)):
+            collector.add_weights(read_weights(own, collector.owners(before)))
+        if ".position" in side_files and (
+            own := _beside(path, ".position", schema.position_column)
+        ):
+            collector.add_positions(read_positions(own, collector.documents - before))
         collector.end_file(path)
         if collector.documents == before and len(paths) > 1:
             log.warning("%s has no documents.", path)
+
+
+def _beside(path: str, suffix: str, column: str | None) -> str | None:
+    """The side file of that kind, if there is one. `column` would give the same."""
+    side_file = input_files.side_file(path, suffix)
+    if side_file and column:
+        raise InputError(
+            f"Both {side_file} and the column {column!r} give {suffix[1:]}s. Keep one."
+        )
+    return side_file
 
 
 def _blocks(path: str, columns: ColumnLayout) -> Iterator[DocumentBlock]:
@@ -123,13 +135,12 @@ def _blocks(path: str, columns: ColumnLayout) -> Iterator[DocumentBlock]:
             yield from read_elwc(source, columns)
         elif source.head.startswith(frames.PARQUET_MAGIC):
             with frames.open_parquet(source) as table:
-                yield from read_table(table, columns)
+                yield from read_table(with_partitions(table, columns), columns)
         elif first := next(rest := read_lines(source), None):
             lines = itertools.chain([first], rest)
             if delimited.is_table(path, first[1]):
-                yield from read_table(
-                    delimited.read_delimited(path, lines, columns.schema), columns
-                )
+                table = delimited.read_delimited(path, lines, columns.schema)
+                yield from read_table(with_partitions(table, columns), columns)
             else:
                 yield from read_letor(path, lines, columns)
 

@@ -37,7 +37,7 @@ class Spool:
         except OSError as error:
             raise StrategyUtilsError(
                 f"The parsed data cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
-                "It takes 4 bytes for each feature of each document. Set TMPDIR to a larger disk."
+                "It takes 8 bytes for each feature of each document. Set TMPDIR to a larger disk."
             ) from None
         self.size = max(self.size, offset)
 
@@ -95,6 +95,16 @@ class RaggedSpool:
     def offsets(self) -> np.ndarray:
         """The byte at which each row starts, and at which the last ends."""
         return self._offsets.read_into(np.empty(len(self) + 1, np.int64), 0)
+
+    def selected(self, kept: np.ndarray) -> "RaggedSpool":
+        """The rows for which `kept` is true."""
+        result = RaggedSpool()
+        for start in range(0, len(kept), _ROWS_AT_ONCE):
+            own = kept[start : start + _ROWS_AT_ONCE]
+            data, offsets = self._read(start, len(own))
+            lengths = np.diff(offsets)
+            result.write(data[np.repeat(own, lengths)], lengths[own])
+        return result
 
     def reordered(self, order: np.ndarray) -> "RaggedSpool":
         """The same rows in another order."""

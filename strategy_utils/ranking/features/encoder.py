@@ -1,8 +1,6 @@
 """From raw columns to the model's numeric inputs, by the same operations in training and export."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -11,11 +9,18 @@ from strategy_utils.logs import log
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.data.spool import RaggedSpool, Spool
 from strategy_utils.ranking.features import matching
-from strategy_utils.ranking.features.vocabulary import Vocabulary, tokenize
+from strategy_utils.ranking.features.query_text import Matches, find_matches
+from strategy_utils.ranking.features.tokenizers import tokenize
+from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.schema import Schema
 
 HOST = "/device:CPU:0"  # No accelerator has string operations.
-_LISTS_TO_INSPECT = 1000
+
+
+def tokenizers_of(schema: Schema, words: str = "words") -> list[str]:
+    """That of each of the schema's `strings`."""
+    by_name = dict.fromkeys(schema.text_columns, words) | dict.fromkeys(schema.tag_columns, "tags")
+    return [by_name.get(name, "category") for name in schema.strings]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,25 +36,24 @@ class FeatureSet:
     schema: Schema
     columns: np.ndarray
     vocabularies: tuple[Vocabulary, ...] = ()
-    matches: tuple[tuple[str, str], ...] = ()
+    matches: Matches = ()
 
     @classmethod
-    def of(cls, lists: Lists, earlier: "FeatureSet | None" = None) -> "FeatureSet":
-        """With `earlier`, that set with the new tokens of `lists` added."""
-        schema = lists.schema
-        known = dict(zip(schema.strings, earlier.vocabularies, strict=True)) if earlier else {}
+    def of(cls, lists: Lists, query_text_column: str | None = None) -> "FeatureSet":
+        """That of a model that starts from nothing."""
         with tf.device(HOST):
-            vocabularies = tuple(Vocabulary.of(lists, n, known.get(n)) for n in schema.strings)
-        for name, vocabulary in zip(schema.strings, vocabularies, strict=True):
-            log.info("%s: %d values have an embedding.", name, len(vocabulary.tokens))
-        if earlier:
-            return cls(schema, earlier.columns, vocabularies, earlier.matches)
-        of_query = [n for n in schema.text_columns if describes_query(_some_cells(lists, n))]
-        of_document = [name for name in schema.text_columns if name not in of_query]
-        matches = tuple(itertools.product(of_query, of_document))
-        for pair in matches:
-            log.info("The query's %s is matched against the document's %s.", *pair)
-        return cls(schema, lists.stored, vocabularies, matches)
+            matches = find_matches(lists, query_text_column)
+        vocabularies = tuple(map(Vocabulary, tokenizers_of(lists.schema)))
+        return cls(lists.schema, lists.stored, vocabularies, matches).extended(lists)
+
+    def extended(self, lists: Lists) -> "FeatureSet":
+        """With the schema of `lists`, and their new tokens added."""
+        vocabularies = []
+        for name, known in zip(lists.schema.strings, self.vocabularies, strict=True):
+            with tf.device(HOST):
+                vocabularies.append(known.extended(lists, name))
+            log.info("%s: %d values have an embedding.", name, len(vocabularies[-1].tokens))
+        return dataclasses.replace(self, schema=lists.schema, vocabularies=tuple(vocabularies))
 
     @property
     def width(self) -> int:
@@ -85,25 +89,34 @@ class Encoder(tf.Module):
         """The numeric inputs, each token's row of the embedding table, and each token's document.
 
         Args:
-          numbers: [documents, len(features.columns)].
+          numbers: float64 [documents, len(features.columns)].
           cells: [documents] for each of the schema's `strings`.
         """
         features, names = self._features, self._features.schema.strings
-        tokens = [
-            tokenize(own, name in features.schema.text_columns)
-            for name, own in zip(names, cells, strict=True)
-        ]
+        tokens = self._tokens(cells)
         parts = [numbers]
         for query, document in (map(names.index, pair) for pair in features.matches):
             vocabulary = features.vocabularies[document]
             idf = tf.gather(vocabulary.idf(), self.tables[document].lookup(tokens[query].values))
             mean_length = max(vocabulary.length, 1) / vocabulary.documents
-            parts.append(matching.match(tokens[query], tokens[document], idf, mean_length))
+            matched = matching.match(tokens[query], tokens[document], idf, mean_length)
+            parts.append(tf.cast(matched, tf.float64))
         ids, owners = [tf.zeros([0], tf.int32)], [tf.zeros([0], tf.int64)]
         for own, table, offset in zip(tokens, self.tables, features.offsets, strict=False):
             ids.append(table.lookup(own.values) + int(offset))
             owners.append(own.value_rowids())
         return tf.concat(parts, 1), tf.concat(ids, 0), tf.concat(owners, 0)
+
+    def unseen(self, cells: list[tf.Tensor]) -> tf.Tensor:
+        """For each column, how many of its tokens have no embedding, and how many it has in all."""
+        ids = [
+            t.lookup(own.values) for t, own in zip(self.tables, self._tokens(cells), strict=True)
+        ]
+        return tf.stack([[tf.reduce_sum(1 - tf.sign(own)), tf.size(own)] for own in ids])
+
+    def _tokens(self, cells: list[tf.Tensor]) -> list[tf.RaggedTensor]:
+        pairs = zip(cells, self._features.vocabularies, strict=True)
+        return [tokenize(own, vocabulary.tokenizer) for own, vocabulary in pairs]
 
     def encode(self, lists: Lists) -> Lists:
         """`lists` with the numeric inputs for features, and with `tokens`."""
@@ -127,16 +140,3 @@ class Encoder(tf.Module):
             tokens=tokens if lists.strings else None,
             token_offsets=features.offsets,
         )
-
-
-def describes_query(lists: Iterable[np.ndarray]) -> bool:
-    """Whether a column, where it is filled, is the same throughout nearly every list."""
-    filled = (own for own in lists if len(own) > 1 and own.astype(bool).any())
-    is_constant = [(own == own[0]).all() for own in filled]
-    return sum(is_constant) > 0.9 * len(is_constant)
-
-
-def _some_cells(lists: Lists, name: str) -> Iterator[np.ndarray]:
-    several = np.flatnonzero(lists.sizes > 1)
-    for n in several[:: len(several) // _LISTS_TO_INSPECT + 1]:
-        yield np.array(lists.strings[name].strings(lists.starts[n], lists.sizes[n]), object)

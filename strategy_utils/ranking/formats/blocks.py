@@ -23,8 +23,8 @@ class DocumentBlock:
       labels: Each document's label, or NaN.
       rows: For each feature value, its document.
       slots: For each feature value, its feature, as `ColumnLayout` numbers them.
-      values: The feature values.
-      is_elwc: Whether they come from ELWC records rather than text.
+      values: The feature values, with NaN for a missing one.
+      is_elwc, is_letor: Their format, unless it is a table.
       weights: Each document's weight, if they have any.
       shown: The position at which each was shown, if known.
       strings: The cells of each categorical and text column.
@@ -38,6 +38,7 @@ class DocumentBlock:
     slots: np.ndarray
     values: np.ndarray
     is_elwc: bool = False
+    is_letor: bool = False
     weights: np.ndarray | None = None
     shown: np.ndarray | None = None
     strings: dict[str, list[bytes]] = dataclasses.field(default_factory=dict)

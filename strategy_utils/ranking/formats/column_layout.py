@@ -26,6 +26,11 @@ def natural_order(name: str) -> list[str | int]:
     ]
 
 
+def absent_rows(count: int, slots: np.ndarray) -> np.ndarray:
+    """Documents that give no feature: a numbered one is then 0, and a named one is missing."""
+    return np.tile(np.where(slots < 0, np.nan, 0.0), (count, 1))
+
+
 class ColumnLayout:
     """The features met so far.
 
@@ -38,12 +43,13 @@ class ColumnLayout:
         self._schema = schema
         self.fixed = fixed
         self.labelled = labelled
-        self._met: set[str] = set()  # The columns with a role that the data has.
+        self._met: set[str] = set()  # The features and the columns with a role that the data has.
         self._first_table: tuple[str, set[str]] | None = None
         self._is_nonzero = np.zeros(MAX_FEATURES + 2, bool)  # For each numbered feature.
         self._numbered = re.compile(re.escape(schema.prefix) + "(0|[1-9][0-9]{0,17})")
         self._named: dict[str, np.ndarray] = {}
-        self._all_integers: dict[str, bool] = {}  # For each ELWC feature in use.
+        self._left_out: set[str] = set()
+        self.typed_as_numbers: set[str] = set()  # Of the schema's `strings`.
         self._warned: set[str] = set()
         self.has_values = self.met_text = False
         for name, width in schema.named:
@@ -55,10 +61,8 @@ class ColumnLayout:
         if self.fixed:
             return self._schema
         named = tuple((name, len(self._named[name])) for name in self._names())
-        schema = dataclasses.replace(self._schema, named=named)
-        names = (*dict(schema.features), *schema.strings)
-        integers = tuple(name for name in names if self._all_integers.get(name))
-        return dataclasses.replace(schema, integers=integers)
+        left_out = tuple(sorted(self._left_out))
+        return dataclasses.replace(self._schema, named=named, left_out=left_out)
 
     def layout(self) -> np.ndarray:
         """The slot of each column that is stored."""
@@ -87,10 +91,10 @@ class ColumnLayout:
             slots = self._named[name]
         elif kind == "bytes_list":
             advice = "To use it, name it in --categorical_columns or --text_columns"
-            self.warn_once(name, f"The feature {name!r} is left out: it holds text. {advice}.")
+            self._leave_out(name, f"it holds text. {advice}")
             return None
         elif self._schema.selected:
-            self.warn_once(name, f"The feature {name!r} is left out: num_features is set.")
+            self._leave_out(name, "num_features is set")
             return None
         elif self.fixed:
             raise ValueError(f"the model never saw the feature {name!r}. Remove it, or retrain.")
@@ -103,8 +107,12 @@ class ColumnLayout:
                 f"the feature {name!r} has {width} values where {len(slots)} are expected. "
                 "A numbered feature has one, and any other has as many in every document."
             )
-        self.note_kind(name, kind)
+        self._met.add(name)
         return slots
+
+    def _leave_out(self, name: str, cause: str) -> None:
+        self._left_out.add(name)
+        self.warn_once(name, f"The feature {name!r} is left out: {cause}.")
 
     def note_role(self, name: str) -> None:
         """Records that the data has this column, which a role names."""
@@ -113,10 +121,6 @@ class ColumnLayout:
     def has_met(self, name: str | None) -> bool:
         """Whether `note_role` was told of it."""
         return name in self._met
-
-    def note_kind(self, name: str, kind: str) -> None:
-        """Records how an ELWC feature is stored, for the export to expect the same."""
-        self._all_integers[name] = self._all_integers.get(name, True) and kind == "int64_list"
 
     def admit_table(self, table: str, names: list[str]) -> list[str]:
         """Those of a table's columns without a role that are to be read as numeric features."""
@@ -165,14 +169,14 @@ class ColumnLayout:
             f"Text has no feature names, so indices {end} to {last} are read as the model's "
             f"{', '.join(self._named)}, in that order.",
         )
-        self._all_integers.update(dict.fromkeys(self._named, False))
+        self._met.update(self._named)
         named = (indices >= end) & (indices <= last)
         slots = indices.copy()
         slots[named] = self._all_slots()[indices[named] - schema.first_index]
         return slots
 
     def densify(self, block: DocumentBlock) -> Iterator[np.ndarray]:
-        """The documents of `block` as float32 rows in the columns of `layout()`, some at a time."""
+        """The documents of `block` as float64 rows in the columns of `layout()`, some at a time."""
         self._admit(block)
         first = self._schema.first_index
         if not self._is_nonzero[first : first + self._schema.count].all():
@@ -182,15 +186,14 @@ class ColumnLayout:
         width = len(layout)
         columns = self.columns_of(block.slots)
         with np.errstate(over="ignore"):
-            values = block.values.astype(np.float32) + np.float32(0)  # Adding 0 turns -0 into 0.
-        if not (finite := np.isfinite(values)).all():
-            if (bad := np.flatnonzero(np.isinf(values) & (columns >= 0))).size:
-                raise block.error(
-                    block.rows[bad[0]],
-                    f"{self._describe(block.slots[bad[0]])} is {block.values[bad[0]]:g}, which is "
-                    "infinite as a float32. Write a finite number, or NaN for a missing value.",
-                )
-            values[~finite] = 0
+            is_infinite = np.isinf(block.values.astype(np.float32))
+        if (bad := np.flatnonzero(is_infinite & (columns >= 0))).size:
+            raise block.error(
+                block.rows[bad[0]],
+                f"{self._describe(block.slots[bad[0]])} is {block.values[bad[0]]:g}, which is "
+                "infinite as a float32. Write a finite number, or NaN for a missing value.",
+            )
+        values = block.values.astype(np.float64) + 0.0  # Adding 0 turns -0 into 0.
         cells = block.rows * width + columns
         if not (kept := columns >= 0).all():
             cells, values = cells[kept], values[kept]
@@ -204,7 +207,8 @@ class ColumnLayout:
                 cells, values = np.delete(cells, repeats), np.delete(values, repeats)
         step = _CELLS_AT_ONCE // max(width, 1)
         for start in range(0, len(block.labels), step):
-            rows = np.zeros((min(step, len(block.labels) - start), width), np.float32)
+            count = min(step, len(block.labels) - start)
+            rows = np.zeros((count, width)) if block.is_letor else absent_rows(count, layout)
             low, high = np.searchsorted(cells, [start * width, start * width + rows.size])
             rows.reshape(-1)[cells[low:high] - start * width] = values[low:high]
             yield rows
@@ -227,8 +231,10 @@ class ColumnLayout:
                     "the name."
                 )
         if self.fixed:
-            if absent := [name for name in self._named if name not in self._all_integers]:
-                log.warning("%s lacks the model's %s: taken as 0.", patterns, ", ".join(absent))
+            if absent := [name for name in self._named if name not in self._met]:
+                log.warning(
+                    "%s lacks the model's %s: taken as missing.", patterns, ", ".join(absent)
+                )
             return
         if self._named:
             log.info("Features used by name: %s.", ", ".join(self._names()))

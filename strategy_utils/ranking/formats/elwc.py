@@ -1,6 +1,7 @@
 """TF-Ranking's ExampleListWithContext (ELWC) records, parsed many at a time."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,12 +17,13 @@ from strategy_utils.ranking.formats.column_layout import ColumnLayout
 from strategy_utils.ranking.formats.input_files import InputFile
 from strategy_utils.ranking.formats.tfrecords import read_records
 from strategy_utils.ranking.limits import MAX_LIST_SIZE
+from strategy_utils.ranking.schema import TAG_SEPARATORS
 
 BLOCK_BYTES = 4 << 20
 
 _NOT_ELWC = "this is not an ExampleListWithContext. Write one of those for each query."
 _FIRST_ROLE = np.iinfo(np.int64).min  # Slots from here on, which no feature has, are of roles.
-_NOTHING = np.empty(0, np.int64), np.empty(0, np.float32)
+_NOTHING = np.empty(0, np.int64), np.empty(0)
 # An entry of one float is b"\n", the name's length, the name, these bytes and the float's four.
 _ONE_FLOAT = b"\x12\x08\x12\x06\n\x04"
 
@@ -155,24 +157,30 @@ class _Decoder:
         if name in self._roles:
             slots = np.array([self._roles[name]])
             if name not in self._numbers:
-                return slots, np.array([self._keep_string(name, kind, values[:])], np.float32)
+                return slots, np.array([self._keep_string(name, kind, values[:])], np.float64)
         elif name in self._schema.ignore_columns:
             return _NOTHING
         else:
             slots = self._columns.slots_of_name(name, kind, len(values))
         if slots is None:
             return _NOTHING
-        stored = np.array(values[:], np.int64 if kind == "int64_list" else np.float32)
-        return slots, stored.astype(np.float32)
+        return slots, np.array(values[:], np.float64)
 
     def _keep_string(self, name: str, kind: str, values: list[bytes] | list[int]) -> int:
-        """Several values, such as the tokens of a text, are joined by spaces."""
+        """Several values, such as the tokens of a text, are joined as in a table's cell."""
         if kind == "float_list":
             raise ValueError(f"{name!r} holds floats. Store ids and words as bytes or int64.")
-        if len(values) > 1 and name not in self._schema.text_columns:
-            raise ValueError(f"{name!r} has {len(values)} values. Name it in --text_columns.")
-        self._columns.note_kind(name, kind)
-        self._strings.append(b" ".join(v if isinstance(v, bytes) else b"%d" % v for v in values))
+        if len(values) > 1 and name in (*self._schema.categorical_columns, self._schema.id_column):
+            raise ValueError(
+                f"{name!r} has {len(values)} values. Name it in --text_columns or --tag_columns."
+            )
+        if kind == "int64_list":
+            self._columns.typed_as_numbers.add(name)
+        items = [value if isinstance(value, bytes) else b"%d" % value for value in values]
+        if len(items) > 1 and name in self._schema.tag_columns:
+            self._strings.append(b"|".join(re.sub(TAG_SEPARATORS.encode(), b" ", i) for i in items))
+        else:
+            self._strings.append(b" ".join(items))
         return len(self._strings) - 1
 
 

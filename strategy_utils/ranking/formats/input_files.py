@@ -19,6 +19,10 @@ Path = str | os.PathLike[str]
 DataFrame = Any  # Of polars or pandas.
 Input: TypeAlias = "Path | DataFrame"  # A path may be several globs, separated by commas.
 
+# What Spark, Hadoop and file managers leave beside the data.
+_NOT_DATA = re.compile(
+    r"\..+|_SUCCESS|_(committed|started)_.*|_(common_|spark_)?metadata|_temporary"
+)
 _HEAD_BYTES = 12
 # With the byte of extra flags, which tells it from a TFRecord whose length begins the same.
 _GZIP_HEADER = re.compile(rb"\x1f\x8b\x08.{5}[\x00\x02\x04]", re.DOTALL)
@@ -45,7 +49,7 @@ def is_pattern(source: object) -> TypeGuard[Path]:
 
 
 def find_files(patterns: str) -> list[str]:
-    """The data files that comma-separated globs match: in the order given, each glob sorted."""
+    """The data files of comma-separated globs and folders: in the order given, each sorted."""
     paths: dict[str, str] = {}
     for pattern in [patterns] if _is_local_file(patterns) else patterns.split(","):
         if pattern := os.path.expanduser(pattern.strip()):
@@ -63,7 +67,7 @@ def find_files(patterns: str) -> list[str]:
 def side_file_names(path: str, *suffixes: str) -> list[str]:
     """Where the side files of `path` may be. By default, those of every kind."""
     stems = dict.fromkeys([path, path.removesuffix(".gz")])
-    suffixes = suffixes or (".query", ".group", ".weight")
+    suffixes = suffixes or (".query", ".group", ".weight", ".position")
     return [stem + suffix + end for suffix in suffixes for stem in stems for end in ("", ".gz")]
 
 
@@ -109,9 +113,32 @@ def _match(pattern: str) -> list[str]:
             paths = _remote(lambda gfile: gfile.glob(pattern))
     else:
         paths = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    if not paths:
+    named = set(pattern.split("/"))
+    files = {
+        file
+        for path in paths
+        for file in _files_in(path)
+        if not any(map(_NOT_DATA.fullmatch, set(file.split("/")) - named))
+    }
+    if not files:
         raise InputError(f"No file matches {pattern!r}. Check the path.")
-    return sorted(paths)
+    return sorted(files)
+
+
+def _files_in(path: str) -> list[str]:
+    """Every file below a folder, or else `path` itself."""
+    with _reading(path):
+        if _has_scheme(path) and _remote(lambda gfile: gfile.isdir(path)):
+            tree = _remote(lambda gfile: list(gfile.walk(path)))
+        elif os.path.isdir(path):
+            tree = os.walk(path, onerror=_raise, followlinks=True)
+        else:
+            return [path]
+        return [os.path.join(folder, name) for folder, _, names in tree for name in names]
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 @contextlib.contextmanager
@@ -122,9 +149,6 @@ def _reading(path: str) -> Iterator[None]:
         raise InputError(f"{path}: the gzip data is cut short or corrupt ({error}).") from None
     except UnicodeError as error:
         raise InputError(f"{path} is cut short, or is not text ({error}).") from None
-    except IsADirectoryError:
-        files = os.path.join(path, "*")
-        raise InputError(f"{path} is a folder. Name its files, as in {files!r}.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 

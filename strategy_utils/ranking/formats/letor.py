@@ -90,7 +90,9 @@ class _LetorFile:
                 )
         rows = np.repeat(np.arange(len(counts)), counts)
         slots = self._columns.slots_of_indices(indices)
-        return DocumentBlock(where, queries, names, np.array(labels), rows, slots, values)
+        return DocumentBlock(
+            where, queries, names, np.array(labels), rows, slots, values, is_letor=True
+        )
 
     def _choose_form(self, qid: bytes, line: bytes) -> None:
         """The first document decides whether lines have a qid."""

@@ -16,6 +16,10 @@ _MESSAGES: dict[str, dict[str, int | str | list[int]]] = {
     "Example": {"features": "Features"},
     "Merged": {"features": [_Field.TYPE_BYTES]},  # Examples end to end, each one's features apart.
     "Entry": {"name": _Field.TYPE_STRING, "feature": _Field.TYPE_BYTES},
+    "Feature": dict.fromkeys(["bytes_list", "float_list", "int64_list"], _Field.TYPE_BYTES),
+    "bytes_list": {"value": [_Field.TYPE_BYTES]},
+    "float_list": {"value": [_Field.TYPE_FLOAT]},
+    "int64_list": {"value": [_Field.TYPE_INT64]},
 }
 
 

@@ -1,4 +1,4 @@
-"""LightGBM's and XGBoost's side files: the size of each list in turn, and weights."""
+"""LightGBM's and XGBoost's side files: the size of each list in turn, weights and positions."""
 
 import array
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 
 from strategy_utils.errors import InputError
 from strategy_utils.ranking.formats import input_files
-from strategy_utils.ranking.formats.blocks import QueryKey, checked_weights
+from strategy_utils.ranking.formats.blocks import QueryKey, checked_positions, checked_weights
 from strategy_utils.ranking.formats.letor_pairs import quoted
 from strategy_utils.ranking.formats.lines import read_lines
 from strategy_utils.ranking.limits import MAX_LIST_SIZE
@@ -63,6 +63,16 @@ def read_weights(path: str, owners: np.ndarray) -> np.ndarray:
             "lists. Give one for each document, or one for each list."
         )
     return weights[firsts.argsort().argsort()][lists]
+
+
+def read_positions(path: str, documents: int) -> np.ndarray:
+    """The position at which each of a file's `documents` was shown."""
+    values, lines = read_numbers(path)
+    if len(values) != documents:
+        raise InputError(
+            f"{path} has {len(values)} positions, for {documents} documents. Give one for each."
+        )
+    return checked_positions(values, lambda row: f"{path}, line {lines[row]}")
 
 
 def read_numbers(path: str) -> tuple[np.ndarray, Sequence[int]]:

@@ -13,7 +13,7 @@ from strategy_utils.errors import InputError
 from strategy_utils.logs import log
 from strategy_utils.ranking.formats.blocks import DocumentBlock, QueryKey
 from strategy_utils.ranking.formats.column_layout import ColumnLayout, natural_order
-from strategy_utils.ranking.schema import folded, listed
+from strategy_utils.ranking.schema import TAG_SEPARATORS, folded, listed
 
 _WORDS = {"true": "1", "false": "0"} | dict.fromkeys(
     ("", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n"), "nan"
@@ -89,6 +89,11 @@ class _TableParser:
         def numbers(name: str | None) -> np.ndarray | None:
             return cells(name).required() if name and folded(name) in self._places else None
 
+        def strings(name: str) -> list[bytes]:
+            if (own := cells(name)).holds_numbers:
+                self._columns.typed_as_numbers.add(name)
+            return own.tags() if name in schema.tag_columns else own.strings()
+
         self._warn_of_unnamed(chunk.frame)
         queries: list[QueryKey]
         if schema.query_column:
@@ -117,7 +122,7 @@ class _TableParser:
             np.concatenate(values, axis=1).reshape(-1),
             weights=numbers(schema.weight_column),
             shown=numbers(schema.position_column),
-            strings={name: cells(name).strings() for name in schema.strings},
+            strings={name: strings(name) for name in schema.strings},
         )
 
     def _warn_of_unnamed(self, frame: pl.DataFrame) -> None:
@@ -146,6 +151,19 @@ class _Cells:
     def strings(self) -> list[bytes]:
         """As text. The items of a list are joined by spaces, and a missing value is empty."""
         return self._text().cast(pl.Binary).to_list()
+
+    def tags(self) -> list[bytes]:
+        """As text in which bars divide the items of a list, and nothing divides an item."""
+        cells = self._cells
+        if isinstance(cells.dtype, (pl.List, pl.Array)) and not cells.dtype.inner.is_nested():
+            whole = pl.element().str.replace_all(TAG_SEPARATORS, " ")
+            cells = cells.cast(pl.List(pl.String)).list.eval(whole).list.join("|")
+        return _Cells(cells, self._name, self._where).strings()
+
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether its type is numeric, and it is not all missing."""
+        return self._cells.dtype.is_numeric() and (self._text() != "").any()
 
     def keys(self, warn_once: Callable[[str, str], None]) -> list[bytes]:
         """As query ids."""
@@ -176,7 +194,8 @@ class _Cells:
             "The training data has numbers in this column."
             if is_known
             else f"Unless that is a mistake, add --categorical_columns={self._name} for ids and "
-            f"categories, --text_columns={self._name} for words, or --ignore_columns={self._name}."
+            f"categories, --text_columns={self._name} for words, "
+            f"--tag_columns={self._name} for several tags, or --ignore_columns={self._name}."
         )
         cells = self._cells
         if isinstance(cells.dtype, pl.Array):
@@ -189,7 +208,7 @@ class _Cells:
             raise self._error(
                 other.argmax(),
                 f"the list has {lengths[other][0]} numbers, and an earlier one has {width}. Give "
-                f"them one length, or add --text_columns={self._name} if they are ids.",
+                f"them one length, or add --tag_columns={self._name} if they are ids.",
             )
         matrix = np.full((len(cells), width), np.nan)
         if width:

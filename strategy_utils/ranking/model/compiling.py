@@ -1,5 +1,7 @@
 """The ranker with its optimizer, loss and metrics."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from strategy_utils._compat.types import Strategy
@@ -7,7 +9,7 @@ from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.model import losses
 from strategy_utils.ranking.model.metrics import RankingMetrics
 from strategy_utils.ranking.model.network import Ranker
-from strategy_utils.ranking.settings import Settings
+from strategy_utils.ranking.settings import METRICS, Settings
 from strategy_utils.runtime import devices
 from strategy_utils.strategies import strategy_scope
 from strategy_utils.training.declarations import per_example
@@ -19,6 +21,7 @@ def build_model(
     strategy: Strategy,
     static: bool = False,
     in_blocks: bool = False,
+    metrics: Sequence[str] = METRICS,
 ) -> Ranker:
     """The compiled ranker for training on `lists`. `static` is the form for a TPU."""
     precision = {"off": "float32", "on": "float16" if devices.count_gpus() else "bfloat16"}.get(
@@ -34,7 +37,7 @@ def build_model(
         model.compile(
             optimizer,
             _ListLoss(settings.loss, in_blocks),
-            metrics=[RankingMetrics(dtype="float32" if static else "float64")],
+            metrics=[RankingMetrics(dtype="float32" if static else "float64", reported=metrics)],
             steps_per_execution=settings.steps_per_execution or 1,
             jit_compile=False,  # Compiling takes seconds, and the default model gains nothing.
         )

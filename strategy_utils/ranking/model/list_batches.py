@@ -122,9 +122,10 @@ class ListBatches(Source):
         random = np.random.default_rng([self._settings.seed, 2, int(number)])
         documents = lists.documents(queries, self._list_size, random, self._pad_to)
         labels, valid = padded(lists.labels, documents, -1), documents >= 0
+        rows = lists.features(documents, None if self._pad_to else _rounded_up)
         parts = {
-            "rows": lists.features(documents, None if self._pad_to else _rounded_up),
-            "labels": np.sign(labels) if self._settings.convert_labels_to_binary else labels,
+            "rows": rows.astype(np.float32, copy=False),
+            "labels": self._settings.labels(labels),
             "noise": np.zeros(labels.shape, np.int64),
         }
         parts["noise"][valid] = random.integers(2**32, size=valid.sum(), dtype=np.uint32)

@@ -9,7 +9,7 @@ from strategy_utils.ranking.limits import LAST_POSITION
 
 WIDTH = 16
 SHARDED_FROM = 50_000  # Rows. Below that, updating all of them costs less than a step's layers.
-_POSITION_SCALE = 10.0  # The bias must learn faster than the network, which would absorb it.
+POSITION_SCALE = 10.0  # The bias must learn faster than the network, which would absorb it.
 
 
 def pooled(vectors: tf.Tensor, bags: tf.Tensor, rows: Count, columns: int) -> tf.Tensor:
@@ -37,7 +37,7 @@ def embedding_table(rows: int, static: bool) -> Layer:
 
 def position_bias() -> Layer:
     """A layer from the position at which a document was shown to what that adds to its score."""
-    return _Table((LAST_POSITION + 1,), _POSITION_SCALE)
+    return _Table((LAST_POSITION + 1,), POSITION_SCALE)
 
 
 class _Table(tf.keras.layers.Layer):

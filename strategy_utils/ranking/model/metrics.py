@@ -1,5 +1,6 @@
 """Ranking metrics: NDCG, MRR and MAP."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,35 +14,51 @@ from strategy_utils.training.declarations import per_example
 _BATCH_CELLS = 1 << 20
 
 
-def measure(labels: tf.Tensor, scores: tf.Tensor) -> dict[str, tf.Tensor]:
+def metrics_for(labels: np.ndarray) -> tuple[str, ...]:
+    """Those that mean something. MRR and MAP count relevant documents, which fractions are not."""
+    if (labels == np.rint(labels)).all():
+        return METRICS
+    return tuple(name for name in METRICS if name.startswith("ndcg"))
+
+
+def measure(
+    labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = None
+) -> dict[str, tf.Tensor]:
     """Each of `METRICS` for each list, from labels and scores of shape [lists, length].
 
     A negative label marks padding. A document is relevant from label 1 up, and a list with nothing
     relevant counts 0. Each value is the mean over every order of the documents with equal scores.
+    `weights` multiply a document's gain, and its term in MAP.
     """
     length = tf.shape(labels)[1]
     descending, order = tf.math.top_k(tf.where(labels >= 0, scores, float("-inf")), length)
     ranked = tf.gather(labels, order, batch_dims=1)
     ranks, top = tf.range(1, length + 1, dtype=tf.float32), tf.minimum(length, 10)
-    best = tf.math.top_k(labels, top).values
-    gains = relative_gains(tf.concat([ranked[:, :top], best], 1))
-    relevant = tf.cast(ranked >= 1, tf.float32)
+    relevant = counted = tf.cast(ranked >= 1, tf.float32)
+    if weights is None:  # Only the top's gains are needed, unless scores tie.
+        best = tf.math.top_k(labels, top).values
+        gains = relative_gains(tf.concat([ranked[:, :top], best], 1))
+        weights = 1.0
+    else:
+        weights = tf.gather(weights, order, batch_dims=1)
+        weighted, counted = relative_gains(ranked) * weights, relevant * weights
+        gains = tf.concat([weighted[:, :top], tf.math.top_k(weighted, top).values], 1)
 
     def without_ties() -> tuple[tf.Tensor, ...]:
-        return gains[:, :top], tf.reduce_max(relevant / ranks, 1), relevant * tf.cumsum(relevant, 1)
+        return gains[:, :top], tf.reduce_max(relevant / ranks, 1), counted * tf.cumsum(relevant, 1)
 
     def with_ties() -> tuple[tf.Tensor, ...]:
         """For each rank: where its run of equal scores starts and stops, and what the run holds."""
         start, stop = (tf.searchsorted(-descending, -descending, s) for s in ("left", "right"))
-        sums = tf.cumsum(tf.stack([relative_gains(ranked), relevant], 2), 1)
+        sums = tf.cumsum(tf.stack([relative_gains(ranked) * weights, relevant, counted], 2), 1)
         sums = tf.pad(sums, [[0, 0], [1, 0], [0, 0]])
         before = tf.gather(sums, start, batch_dims=1)
-        gain, count = tf.unstack(tf.gather(sums, stop, batch_dims=1) - before, 2, axis=2)
+        gain, count, share = tf.unstack(tf.gather(sums, stop, batch_dims=1) - before, 3, axis=2)
         size, passed = tf.cast(stop - start, tf.float32), ranks - 1 - tf.cast(start, tf.float32)
         chance = tf.minimum(count / (size - passed), 1)  # Of a relevant one here, after none.
         is_first = chance * tf.math.cumprod(1 - chance, 1, exclusive=True)
         hits = before[:, :, 1] + 1 + passed * tf.math.divide_no_nan(count - 1, size - 1)
-        return (gain / size)[:, :top], tf.reduce_sum(is_first / ranks, 1), count / size * hits
+        return (gain / size)[:, :top], tf.reduce_sum(is_first / ranks, 1), share / size * hits
 
     # Both give the expected gains at the top, the reciprocal rank, and at each rank the number of
     # relevant documents so far if that one is relevant. The first takes half the time.
@@ -56,17 +73,20 @@ def measure(labels: tf.Tensor, scores: tf.Tensor) -> dict[str, tf.Tensor]:
         for k in (1, 5, 10)
     }
     values["mrr"] = reciprocal_rank
-    values["map"] = tf.math.divide_no_nan(
-        tf.reduce_sum(hits / ranks, 1), tf.reduce_sum(relevant, 1)
-    )
+    values["map"] = tf.math.divide_no_nan(tf.reduce_sum(hits / ranks, 1), tf.reduce_sum(counted, 1))
     return values
 
 
 def measure_lists(
-    labels: np.ndarray, scores: np.ndarray, sizes: np.ndarray
+    labels: np.ndarray, scores: np.ndarray, sizes: np.ndarray, weights: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
-    """`measure` of lists that lie end to end, with scores of any precision."""
-    values = {name: np.empty(len(sizes)) for name in METRICS}
+    """`measure` of lists that lie end to end, with scores of any precision.
+
+    It gives the `metrics_for` these labels. As in TF-Ranking, a document of weight 0 is left out.
+    """
+    values = {name: np.empty(len(sizes)) for name in metrics_for(labels)}
+    if weights is not None:
+        labels, weights = np.where(weights > 0, labels, -1), weights / max(weights.max(), 1e-30)
     starts, by_size, done = np.cumsum(sizes) - sizes, np.argsort(-sizes), 0
     while done < len(sizes):
         places = np.arange(sizes[by_size[done]])
@@ -77,10 +97,29 @@ def measure_lists(
         if own.dtype != np.float32:  # Rounding would make ties.
             own = np.unique(own, return_inverse=True)[1].reshape(own.shape).astype(np.float32)
         padded = np.where(valid, labels[documents], -1).astype(np.float32)
-        for name, value in measure(tf.constant(padded), tf.constant(own)).items():
-            values[name][queries] = value
+        own_weights = None if weights is None else tf.constant(weights[documents], tf.float32)
+        measured = measure(tf.constant(padded), tf.constant(own), own_weights)
+        for name, each in values.items():
+            each[queries] = measured[name]
         done += len(queries)
     return values
+
+
+def list_weights(
+    metric: str, labels: np.ndarray, sizes: np.ndarray, weights: np.ndarray | None
+) -> np.ndarray | None:
+    """TF-Ranking's weight of each list in the mean of `metric`: that of its relevant documents.
+
+    A list with nothing relevant gets the mean of the others.
+    """
+    if weights is None:
+        return None
+    starts, labels = np.cumsum(sizes) - sizes, np.where(weights > 0, labels, 0).astype(float)
+    relevance = 2**labels - 1 if metric.startswith("ndcg") else (labels >= 1).astype(float)
+    total, weighted = (np.add.reduceat(own, starts) for own in (relevance, relevance * weights))
+    own = weighted / np.where(total > 0, total, 1)
+    typical = own[total > 0].mean() if total.any() else 1.0
+    return np.where((total == 0) & (np.maximum.reduceat(weights, starts) > 0), typical, own)
 
 
 def counts(lists: Lists) -> dict[str, int]:
@@ -104,9 +143,11 @@ class RankingMetrics(tf.keras.metrics.Metric):
         self,
         name: str = "ranking",
         dtype: str = "float64",
+        reported: Sequence[str] = METRICS,
         **options: Any,
     ) -> None:
         super().__init__(name=name, **options)
+        self._reported = " ".join(reported)  # Keras would track a list.
         self.sums = self.add_weight(  # The last is the number of lists.
             name="sums", shape=(len(METRICS) + 1,), initializer="zeros", dtype=dtype
         )
@@ -120,9 +161,8 @@ class RankingMetrics(tf.keras.metrics.Metric):
 
     def result(self) -> dict[str, tf.Tensor]:
         sums = tf.convert_to_tensor(self.sums)
-        return dict(
-            zip(METRICS, tf.unstack(tf.math.divide_no_nan(sums[:-1], sums[-1])), strict=True)
-        )
+        means = tf.unstack(tf.math.divide_no_nan(sums[:-1], sums[-1]))
+        return {name: means[METRICS.index(name)] for name in self._reported.split()}
 
     def reset_state(self) -> None:
         self.sums.assign(tf.zeros(self.sums.shape, self.sums.dtype))

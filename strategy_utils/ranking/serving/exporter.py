@@ -1,5 +1,6 @@
 """The ranker as a SavedModel of core TensorFlow ops, with its preprocessing inside."""
 
+import collections
 import functools
 import io
 import json
@@ -32,39 +33,54 @@ class Exporter:
     """Traces the signatures once, for any number of sets of weights. It uses no strategy."""
 
     def __init__(
-        self, weights: ExportWeights, scaling: Scaling, features: FeatureSet, settings: Json
+        self, weights: ExportWeights, scaling: Scaling, features: FeatureSet, notes: Json
     ) -> None:
-        """`settings` are only recorded."""
+        """`notes` go into ranker.json."""
         layers, table, _ = weights
         self._schema = schema = features.schema
         self._features, self._scaling = features, scaling
         self.columns = features.columns
-        self._description = {
+        column_specs = self._column_specs()
+        self._description = notes | {
             "format_version": FORMAT_VERSION,
             "schema": schema.to_json(),
             "columns": features.columns.tolist(),
             "matches": features.matches,
-            "settings": settings,
+            "tokenizers": [vocabulary.tokenizer for vocabulary in features.vocabularies],
+            "scaling": scaling.to_json(),
         }
         self._module = module = tf.Module()
         module.layers = [[tf.Variable(array, trainable=False) for array in pair] for pair in layers]
         module.encoder = Encoder(features)
         if table is not None:
             module.table = tf.Variable(table, trainable=False)
-        specs = [tf.TensorSpec([None, len(features.columns)])]
-        specs += [[tf.TensorSpec([None], tf.string)] * len(schema.strings)]
-        module.score = tf.function(lambda numbers, cells: self._score(numbers, cells), specs, False)
+        numbers = tf.TensorSpec([None, len(features.columns)], tf.float64)
+        cells = [tf.TensorSpec([None], tf.string)] * len(schema.strings)
+        module.score = tf.function(lambda x, y: self._score(x, y), [numbers, cells], False)
+        if cells:
+            module.unseen = tf.function(lambda x: module.encoder.unseen(x), [cells], False)
 
-        examples = _traced(self._examples, _inputs([None], tf.string))
+        serialized = _inputs([None], tf.string)
+        self._score_examples = tf.function(lambda x: self._examples(x), [serialized], False)
+        examples = _traced(self._score_examples, serialized)
         self._signatures = {
             "serving_default": examples,
             "tensorflow/serving/regress": examples,
-            "tensorflow/serving/predict": _traced(self._example_lists, _inputs([None], tf.string)),
+            "tensorflow/serving/predict": _traced(self._example_lists, serialized),
         }
         if not schema.strings:
-            self._signatures["dense"] = _traced(self._dense, _inputs([None, None, schema.width]))
+            dtype = tf.float64 if scaling.wide else tf.float32
+            self._signatures["dense"] = _traced(
+                self._dense, _inputs([None, None, schema.width], dtype)
+            )
+            order = [name for name, span in schema.spans.items() for _ in span]
+            self._description["dense_inputs"] = order
         if schema.strings or schema.named:
-            self._signatures["columns"] = _traced(self._columns, *self._column_specs())
+            self._signatures["columns"] = _traced(self._columns, *column_specs.values())
+            self._description["columns_inputs"] = {
+                column: {"name": spec.name, "dtype": spec.dtype.name}
+                for column, spec in column_specs.items()
+            }
 
     def save(self, weights: ExportWeights, path: str) -> None:
         layers, table, state = weights
@@ -96,7 +112,10 @@ class Exporter:
                 pooled(tf.gather(module.table, ids), bags, tf.shape(numbers)[0], len(cells))
             ]
         # Rounding depends on a row's place in the batch, so equal documents are scored as one.
-        inputs = tf.concat([tf.where(self._scaling.factor != 0, numbers, 0.0), *embedded], 1)
+        seen = self._scaling.as_seen(numbers)
+        used = tf.where(self._scaling.factor != 0, seen, tf.zeros_like(seen))
+        parts = [used, self._scaling.indicators(numbers), *embedded]
+        inputs = tf.concat([tf.cast(part, tf.float64) for part in parts], 1)
         distinct, twins = tf.unique(tf.bitcast(tf.fingerprint(inputs), tf.int64))
         firsts = tf.math.unsorted_segment_min(tf.range(tf.size(twins)), twins, tf.size(distinct))
         rows = tf.concat([self._scaling(numbers), *embedded], 1)
@@ -109,48 +128,58 @@ class Exporter:
 
     def _example_lists(self, inputs: tf.Tensor) -> tf.Tensor:
         examples, places, valid = requests.split_lists(inputs)
-        documents = requests.parse_documents(examples, self._schema, self.columns, places[:, 0])
-        scores = tf.scatter_nd(places, self._module.score(*documents), tf.shape(valid, tf.int64))
+        scores = tf.scatter_nd(places, self._score_examples(examples), tf.shape(valid, tf.int64))
         return tf.where(valid, scores, tf.float32.min)
 
     def _dense(self, inputs: tf.Tensor) -> tf.Tensor:
         rows = tf.reshape(inputs, [-1, self._schema.width])
         if len(self.columns) < self._schema.width:
             rows = tf.gather(rows, self.columns, axis=1)
-        scores = self._module.score(tf.where(tf.math.is_nan(rows), 0.0, rows), [])
+        scores = self._module.score(requests.finite(rows), [])
         return tf.reshape(scores, tf.shape(inputs)[:-1])
 
     def _columns(self, *inputs: tf.Tensor) -> tf.Tensor:
         cells = [part for part in inputs if part.dtype == tf.string]
-        numbers = [p if p.shape.rank == 2 else p[:, None] for p in inputs if p.dtype != tf.string]
+        numbers = [tf.cast(part, tf.float64) for part in inputs if part.dtype != tf.string]
+        numbers = [part if part.shape.rank == 2 else part[:, None] for part in numbers]
         sizes = tf.stack([tf.shape(part)[0] for part in inputs])
         message = "The columns must have one value for each document"
         with tf.control_dependencies([tf.debugging.assert_equal(sizes, sizes[0], message)]):
-            rows = tf.concat([tf.zeros([tf.identity(sizes[0]), 0]), *numbers], 1)
+            rows = tf.concat([tf.zeros([tf.identity(sizes[0]), 0], tf.float64), *numbers], 1)
         return self._module.score(requests.finite(rows), cells)
 
-    def _column_specs(self) -> list[tf.TensorSpec]:
-        widths = requests.features_in(self._schema, self.columns)
-        kinds = [([None] if width == 1 else [None, width], tf.float32) for width in widths.values()]
-        kinds += [([None], tf.string)] * len(self._schema.strings)
-        names = input_names([*widths, *self._schema.strings])
-        return [tf.TensorSpec(*kind, name) for kind, name in zip(kinds, names, strict=True)]
+    def _column_specs(self) -> dict[str, tf.TensorSpec]:
+        wide, spans = set(self.columns[list(self._scaling.wide)].tolist()), self._schema.spans
+        kinds = {}
+        for name, width in requests.features_in(self._schema, self.columns).items():
+            dtype = tf.float32 if wide.isdisjoint(spans[name]) else tf.float64
+            kinds[name] = [None] if width == 1 else [None, width], dtype
+        kinds |= dict.fromkeys(self._schema.strings, ([None], tf.string))
+        names = zip(kinds, input_names(list(kinds)), strict=True)
+        return {column: tf.TensorSpec(*kinds[column], name) for column, name in names}
 
 
 def input_names(columns: list[str]) -> list[str]:
-    """The columns' own names, as far as a signature allows: its inputs are Python identifiers."""
-    names: list[str] = []
-    for column in columns:
-        name = re.sub(r"\W", "_", column, flags=re.ASCII)
+    """The columns' own names, as far as a signature allows: its inputs are ASCII identifiers.
+
+    Where underscores would leave nothing of a name, or the same of two, code points stand in.
+    """
+    plain = [re.sub(r"\W", "_", column, flags=re.ASCII) for column in columns]
+    uses, originals = collections.Counter(plain), set(columns)
+    names: dict[str, None] = {}
+    for column, name in zip(columns, plain, strict=True):
+        if uses[name] > 1 or not re.search("[A-Za-z]", name):
+            spelled = "".join(c if c.isascii() else f"u{ord(c):04x}" for c in column)
+            name = re.sub(r"\W", "_", spelled)
         if not name[0].isalpha() or keyword.iskeyword(name) or name == "self":
             name = f"arg_{name}"
-        while name != column and (name in columns or name in names):
+        while name != column and (name in originals or name in names):
             name += "_"
-        names.append(name)
-    return names
+        names[name] = None
+    return list(names)
 
 
-def _inputs(shape: list[int | None], dtype: tf.DType = tf.float32) -> tf.TensorSpec:
+def _inputs(shape: list[int | None], dtype: tf.DType) -> tf.TensorSpec:
     return tf.TensorSpec(shape, dtype, name="inputs")
 
 

@@ -9,8 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils.errors import InputError
+from strategy_utils.ranking.data import Lists
+from strategy_utils.ranking.features import matching, profile
+from strategy_utils.ranking.features.encoder import tokenizers_of
 from strategy_utils.ranking.schema import Json, Schema
-from strategy_utils.ranking.settings import check_version
+from strategy_utils.ranking.settings import Settings, check_version
 
 LATEST = os.path.join("export", "latest_model")
 BEST = os.path.join("export", "best_model_by_metric")
@@ -26,7 +29,7 @@ class StoredExport:
       schema: What to read data into.
       columns: The numeric columns that the model takes.
       has_binary_labels: Whether it was trained with `--convert_labels_to_binary`.
-      score: From [documents, len(columns)], and [documents] for each of the schema's `strings`.
+      score: From float64 [documents, len(columns)], and [documents] for each of its `strings`.
     """
 
     score: Callable[[np.ndarray, list[tf.Tensor]], tf.Tensor]
@@ -42,16 +45,25 @@ class StoredExport:
             self._model = tf.saved_model.load(self.folder)
         except (tf.errors.OpError, OSError) as error:
             raise _unopened(model_dir, error) from None
+        self.description["schema"].pop("integers", None)  # Formats 1 and 2 have it.
         self.schema = Schema.from_json(self.description["schema"])
-        if self.description["format_version"] == 1:
+        version = self.description["format_version"]
+        if version == 1:
             self._translate_format_1(model_dir)
         else:
             self.score = self._model.score
+        if version <= 2:
+            self._translate_format_2()
         self.columns = np.array(self.description["columns"], np.int64)
-        self.has_binary_labels = self.description["settings"].get("convert_labels_to_binary", False)
+        self.has_binary_labels = self.description["settings"]["convert_labels_to_binary"]
+
+    def check(self, lists: Lists, what: str) -> None:
+        """Warns of columns far dirtier than in training, and refuses one of the wrong type."""
+        training = self.description["profile"]
+        profile.check_against(training, lists, lambda cells: self._model.unseen(cells), what)
 
     def state(self) -> dict[str, np.ndarray] | None:
-        """The `state` given to `Exporter.save`, which format 1 lacks."""
+        """That of its `ExportWeights`, which format 1 lacks."""
         if not tf.io.gfile.exists(path := os.path.join(self.folder, STATE)):
             return None
         with tf.io.gfile.GFile(path, "rb") as file:
@@ -72,7 +84,24 @@ class StoredExport:
         record = os.path.join(model_dir, "settings.json")
         settings = _read_json(record)["settings"] if tf.io.gfile.exists(record) else {}
         self.description |= {"columns": list(range(self.schema.width)), "settings": settings}
+        self.description["matches"] = []
         self.score = score
+
+    def _translate_format_2(self) -> None:
+        """It takes float32 with 0 for a missing value, and knows no accents and no profile."""
+        description, narrow_score = self.description, self.score
+        settings = Settings().to_json() | description["settings"]
+        width = len(description["columns"]) + len(matching.FEATURES) * len(description["matches"])
+        logged = list(range(width)) if settings["use_log1p"] else []
+        description |= {
+            "settings": settings,
+            "tokenizers": tokenizers_of(self.schema, words="lower_case_words"),
+            "scaling": {"logged": logged, "wide": [], "gaps": [], "blank": 0.0},
+            "profile": {},
+        }
+        self.score = lambda numbers, cells: narrow_score(
+            np.nan_to_num(numbers.astype(np.float32)), cells
+        )
 
 
 def _find(model_dir: str) -> str:

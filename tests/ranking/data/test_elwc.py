@@ -28,7 +28,12 @@ RICH = [
     ([{"click": 2, "f2": 0.5, "age": 3, "title": b"a"}, {"click": 0.0, "f1": math.nan}], {}),
     ([{"click": 1, "f1": -1.5}], {"f3": 9.0, "user": [7.0, 8.0]}),
 ]
-RICH_FEATURES = [[0, 0.5, 0, 3, 0, 0], [0, 0, 0, 0, 0, 0], [-1.5, 0, 9, 0, 7, 8]]
+# None is missing. An absent feature is 0 if it is numbered.
+RICH_FEATURES = [
+    [0, 0.5, 0, 3, None, None],
+    [None, 0, 0, None, None, None],
+    [-1.5, 0, 9, None, 7, 8],
+]
 RICH_NAMES = {"label_feature": "click", "feature_prefix": "f"}
 
 
@@ -49,7 +54,11 @@ def rich(path):
 
 
 def features(lists):
-    return np.concatenate(list(lists.chunks())).tolist()
+    return with_none(np.concatenate(list(lists.chunks())))
+
+
+def with_none(rows):
+    return np.where(np.isnan(rows), None, rows).tolist()
 
 
 @pytest.mark.parametrize("compression", [None, "GZIP"])
@@ -70,7 +79,7 @@ def test_context_and_named_features_become_columns(rich, caplog):
     read = read_lists(rich, **RICH_NAMES)
     assert features(read) == RICH_FEATURES
     assert read.labels.tolist() == [2, 0, 1]
-    assert read.schema == Schema(3, 1, (("age", 1), ("user", 2)), ("age",), "f", "click")
+    assert read.schema == Schema(3, 1, (("age", 1), ("user", 2)), "f", "click")
     assert "'title' is left out" in caplog.text
     assert read_lists(rich, schema=read.schema).digest == read.digest
 
@@ -91,7 +100,9 @@ def test_text_reaches_named_columns_by_index(rich, tmp_path, caplog):
 
 def test_what_is_absent_is_reported(path, caplog):
     schema = Schema(1, named=(("age", 1), ("vector", 2)))
-    assert features(read_lists(write_records(path, [b"", GOOD]), schema=schema)) == [[0.5, 0, 1, 2]]
+    assert features(read_lists(write_records(path, [b"", GOOD]), schema=schema)) == [
+        [0.5, None, 1, 2]
+    ]
     assert "lacks the model's age" in caplog.text
     assert "no examples" in caplog.text
 
@@ -200,13 +211,27 @@ def test_serving_parsers_give_the_columns_of_read_lists(rich, tmp_path):
     loaded = tf.saved_model.load(os.fspath(tmp_path / "model"))
 
     examples, _, mask = loaded.split([example_list(*parts) for parts in RICH] + [b""])
-    assert loaded.examples(examples).numpy().tolist() == RICH_FEATURES
+    assert with_none(loaded.examples(examples)) == RICH_FEATURES
     assert mask.numpy().tolist() == [[True, True], [True, False], [False, False]]
     assert loaded.examples(loaded.split([b""])[0]).shape == (0, 6)
     flat = [example(one | context) for examples, context in RICH for one in examples]
-    assert loaded.examples(flat).numpy().tolist() == RICH_FEATURES
+    assert with_none(loaded.examples(flat)) == RICH_FEATURES
     with pytest.raises(tf.errors.InvalidArgumentError, match="infinite"):
         loaded.examples([example({"f1": math.inf})])
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        ({"age": b"3"}, r"each hold 1 float or int64.*\[age\]"),
+        ({"user": [1.0, 2.0, 3.0]}, r"each hold 2 float or int64.*\[user\]"),
+        ({"Age": 3, "user": []}, r"lacks these features.*\[.*age\] \[Age\]"),
+    ],
+)
+def test_a_request_that_does_not_fit_is_an_error(rich, sent, cause):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
+        parse = tf.function(parse_examples, autograph=False)
+        parse(tf.constant([example({}), example(sent)]), read_lists(rich, **RICH_NAMES).schema)
 
 
 def test_a_schema_from_text_serves_numbered_features(path):

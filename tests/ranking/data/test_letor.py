@@ -11,7 +11,7 @@ from strategy_utils.ranking.data import Schema, collector, loading, read_lists
 from strategy_utils.ranking.formats import lines
 
 CLEAN = b"2 qid:7 1:0.5 2:0 3:-1.25\n0 qid:7 1:3 2:4 3:0\n1 qid:8 1:0 2:1e-3 3:6\n"
-FEATURES = np.float32([[0.5, 0, -1.25], [3, 4, 0], [0, 1e-3, 6]])
+FEATURES = np.array([[0.5, 0, -1.25], [3, 4, 0], [0, 1e-3, 6]])
 NO_QIDS = re.sub(rb" qid:\d", b"", CLEAN)
 FROM_ZERO = re.sub(rb" (\d):", lambda match: b" %d:" % (int(match[1]) - 1), CLEAN)
 
@@ -55,7 +55,6 @@ SPELLINGS = {
     "from zero": FROM_ZERO,
     "text qids": CLEAN.replace(b"qid:", "qid:é-".encode()),
     "sparse": re.sub(rb" \d:0(?=\s)", b"", CLEAN),
-    "missing": CLEAN.replace(b"2:0", b"2:NULL").replace(b"3:0", b"3:NaN"),
     "numbers": CLEAN.replace(b"2 q", b"+2.0 q").replace(b":0.5", b":+.5").replace(b":0 ", b":-0 "),
     "gzip": compress(CLEAN),
     "gzip members": compress(CLEAN[:30]) + gzip.compress(CLEAN[30:]),
@@ -104,6 +103,32 @@ def test_a_broken_line_is_refused_with_its_place_and_cause(write, line, cause):
     path = write(b"# header\n" + CLEAN + line + b"\n" + CLEAN)
     with pytest.raises(InputError, match=f"^{re.escape(path)}, line 5: .*{cause}"):
         read_lists(path)
+
+
+def test_a_word_for_missing_is_missing_and_an_absent_index_is_0(write):
+    lists = read_lists(write(b"1 qid:1 1:NULL 3:2\n0 qid:1 2:NaN\n"))
+    np.testing.assert_array_equal(features(lists), [[np.nan, 0, 2], [0, np.nan, 0]])
+    assert lists.batch([0])[0].tolist() == [[[0, 0, 2], [0, 0, 0]]]
+
+
+def test_a_position_file_gives_each_documents_position(write, tmp_path):
+    first, second, third = CLEAN.splitlines()
+    write(b"\n".join([first, third, second]))
+    write(b"0\n5\n1\n", "data.txt.position")
+    assert read_lists(f"{tmp_path}/*").shown.tolist() == [0, 1, 5]
+    write(b"0\n1\n", "data.txt.position")
+    with pytest.raises(InputError, match="2 positions, for 3 documents"):
+        read_lists(tmp_path)
+
+
+def test_files_that_each_number_their_queries_afresh_need_a_scope(write, tmp_path):
+    for day in "ab":
+        write(b"".join(b"%d qid:%d 1:2\n" % (n % 2, n // 2) for n in range(8)), day)
+    with pytest.raises(InputError, match=r"b numbers its queries .* --query_scope=file"):
+        read_lists(tmp_path)
+    assert read_lists(tmp_path, query_scope="all").sizes.tolist() == [4] * 4
+    apart = read_lists(tmp_path, query_scope="file")
+    assert (apart.sizes.tolist(), apart.query_ids[3:5]) == ([2] * 8, ["3", "0@2"])
 
 
 def test_a_dense_file_cut_between_pairs_is_refused(write):
@@ -190,7 +215,7 @@ def test_a_weight_file_has_one_for_each_document_or_list(write, tmp_path, weight
     path = write(b"\n".join([first, third, second]))
     write(weights, "data.txt.weight")
     assert read_lists(f"{tmp_path}/*").weights.tolist() == expected
-    assert read_lists(path, weight_files=False).weights is None
+    assert read_lists(path, side_files=()).weights is None
     with pytest.raises(InputError, match=r"Only some of the documents .* have weights"):
         read_lists(f"{path},{write(CLEAN, 'more')}")
 
@@ -213,10 +238,10 @@ def test_a_wrong_weight_file_is_refused(write, weights, cause):
 def test_one_high_index_takes_the_room_of_one_column(write, monkeypatch, block_bytes):
     monkeypatch.setattr(lines, "BLOCK_BYTES", block_bytes)
     lists = read_lists(write(CLEAN.replace(b"3:6", b"3:6 500:0 20000:1")))
-    assert (lists.stored.tolist(), lists.spool.size) == ([0, 1, 2, 19999], 3 * 4 * 4)
+    assert (lists.stored.tolist(), lists.spool.size) == ([0, 1, 2, 19999], 3 * 4 * 8)
     expected = np.pad(FEATURES, [(0, 0), (0, 19997)])
     expected[2, -1] = 1
-    np.testing.assert_array_equal(lists.batch([0])[0][0], expected[:2])
+    np.testing.assert_array_equal(lists.batch([0])[0][0], np.float32(expected[:2]))
     assert lists.digest == lists.from_arrays(expected, [2, 0, 1], [2, 1]).digest
 
 
@@ -241,8 +266,7 @@ def test_paths(write, tmp_path):
     assert_clean(read_lists(f"{tmp_path}/a*,{tmp_path}/*.txt"))
     with pytest.raises(InputError, match=r"No file matches .*typo"):
         read_lists(f"{tmp_path}/a*,{tmp_path}/typo*")
-    with pytest.raises(InputError, match="is a folder"):
-        read_lists(str(tmp_path))
+    assert_clean(read_lists(tmp_path))
 
 
 def test_a_schema_sets_the_columns(write):

@@ -42,6 +42,27 @@ def test_a_list_is_never_just_cut(lists, arguments):
         lists.batch([1], **arguments)
 
 
+def test_some_lists_can_be_copied(lists):
+    some = lists.selected(np.array([True, False, True]))
+    assert some.digest == Lists.from_arrays(FEATURES[[0, 1, 9]], [0, 1, 9], [2, 1]).digest
+
+
+@pytest.mark.parametrize(
+    ("column", "is_needed"),
+    [
+        (1_760_000_001 + np.arange(10) * 3_000_000, True),  # Seconds, over a year.
+        (48.8566 + np.arange(10) * 1e-5, True),
+        (np.arange(10) / 10, False),
+        (2000 + np.arange(10), False),
+        (7.0 ** np.arange(1, 11), False),  # Counts with a long tail.
+        (np.full(10, 0.1), False),
+    ],
+)
+def test_which_columns_need_float64(column, is_needed):
+    statistics = Lists.from_arrays(column[:, None], LABELS, SIZES).statistics
+    assert statistics.needs_float64.tolist() == [is_needed]
+
+
 def test_threads_can_share_lists(lists):
     expected = np.split(FEATURES, [2, 9])
     with ThreadPoolExecutor(4) as pool:
@@ -80,7 +101,7 @@ def test_bad_arrays_are_refused(arrays, cause):
 
 
 def test_a_schema_survives_json():
-    schema = Schema(3, 0, named=(("age", 1), ("vector", 4)), integers=("age",), label="click")
+    schema = Schema(3, 0, named=(("age", 1), ("vector", 4)), tag_columns=("tags",), label="click")
     stored = json.loads(json.dumps(schema.to_json()))
     assert stored == schema.to_json()
     assert Schema.from_json(stored) == schema

@@ -92,7 +92,7 @@ def test_errors_name_the_right_line_at_any_block_size(before, end, block_bytes):
 def test_a_value_is_read_as_python_reads_it_or_refused(value):
     line = f"1 qid:1 1:{value}\n".encode()
     if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)? *", value) and abs(float(value)) < 3e38:
-        assert next(read_bytes(line).chunks()).item() == np.float32(float(value))
+        assert next(read_bytes(line).chunks()).item() == float(value)
     elif not re.search(r" \+?\d+:", value):
         with pytest.raises(InputError, match="line 1: "):
             read_bytes(line)
@@ -105,7 +105,7 @@ def assert_sound_or_refused(read, data):
         assert "data" in str(error)  # The file's name.
     else:
         assert lists.sizes.sum() == len(lists.labels) == sum(map(len, lists.chunks()))
-        assert all(np.isfinite(chunk).all() for chunk in lists.chunks())
+        assert not any(np.isinf(chunk).any() for chunk in lists.chunks())
 
 
 @settings(quick, max_examples=200)

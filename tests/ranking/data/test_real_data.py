@@ -21,7 +21,7 @@ def test_values_match_scikit_learn(name):
     lists = read_lists(str(DATA / name))
     features, labels, qids = load_svmlight_file(str(DATA / name), query_id=True)
     ours = np.concatenate(list(lists.chunks()))
-    np.testing.assert_array_equal(ours, features.toarray().astype(np.float32))
+    np.testing.assert_array_equal(ours, features.toarray())
     np.testing.assert_array_equal(lists.labels, labels)
     if qids.size:
         np.testing.assert_array_equal(np.repeat(list(map(int, lists.query_ids)), lists.sizes), qids)

@@ -58,9 +58,7 @@ def cells(lists, name):
 
 def assert_clean(lists):
     assert [name.lower() for name, _ in lists.schema.named] == ["f2", "f10", "price"]
-    np.testing.assert_array_equal(
-        features(lists), np.float32([[0, 1, 0.5], [4, 1, -3], [6, 0, 1e-3]])
-    )
+    np.testing.assert_array_equal(features(lists), ([[np.nan, 1, 0.5], [4, 1, -3], [6, 0, 1e-3]]))
     assert (lists.query_ids, lists.sizes.tolist()) == (["a", "b"], [2, 1])
     assert (lists.labels.tolist(), lists.positions.tolist()) == ([2, 0, 1], [0, 2, 1])
     assert cells(lists, "shop") == ["7", "", "north"]
@@ -158,7 +156,7 @@ def test_a_list_of_numbers_is_a_vector_and_one_of_words_is_text():
         pd.DataFrame(columns | {"v": [v and np.array(v) for v in vectors]}),
     ):
         lists = read_lists(frame, text_columns=("tags",))
-        assert features(lists).tolist() == [[1, 2], [0, 0], [3, 4]]
+        np.testing.assert_array_equal(features(lists), [[1, 2], [np.nan, np.nan], [3, 4]])
         assert (lists.schema.named, cells(lists, "tags")) == ((("v", 2),), ["a b", "", ""])
 
 
@@ -174,6 +172,26 @@ def test_a_list_of_numbers_is_a_vector_and_one_of_words_is_text():
 def test_a_column_that_is_no_feature_is_refused(column, cause):
     with pytest.raises(InputError, match=cause):
         read_lists(pl.DataFrame({"qid": [1, 1], "label": [0, 1], "x": column}))
+
+
+def test_a_folder_of_partitions_is_read_without_its_markers(tmp_path, caplog):
+    for (query,), part in typed().partition_by("qid", as_dict=True, include_key=False).items():
+        (folder := tmp_path / f"day=3/qid={query}").mkdir(parents=True)
+        part.write_parquet(folder / "part-0.snappy.parquet")
+        for name in ("_SUCCESS", "_committed_17", "_started_17", ".part-0.snappy.parquet.crc"):
+            (folder / name).write_text('{"added": ["part-0"]}')
+    clean = read_lists(typed(), **ROLES)
+    for source in (tmp_path, f"{tmp_path}/*", f"{tmp_path}/**", f"{tmp_path}/*/*/*"):
+        assert read_lists(source, **ROLES).digest == clean.digest
+    assert "partition column 'day' is left out" in caplog.text
+    by_day = read_lists(tmp_path, text_columns=("title", "shop"), categorical_columns=("day",))
+    assert cells(by_day, "day") == ["3"] * 3
+
+
+def test_the_items_of_a_list_of_tags_stay_whole():
+    frame = pl.DataFrame({"qid": 1, "label": 0, "tags": [["Washington, D.C.", "c++"], [], None]})
+    lists = read_lists(frame, tag_columns=("tags",))
+    assert cells(lists, "tags") == ["Washington  D.C.|c++", "", ""]
 
 
 def test_a_cut_parquet_file_is_refused(tmp_path):

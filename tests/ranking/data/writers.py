@@ -10,8 +10,11 @@ def example(features):
     message = tf.train.Example()
     for name, value in features.items():
         values = value if isinstance(value, list) else [value]
-        kind = {float: "float_list", int: "int64_list", bytes: "bytes_list"}[type(values[0])]
-        getattr(message.features.feature[name], kind).value.extend(values)
+        first = values[0] if values else 0.0
+        kind = {float: "float_list", int: "int64_list", bytes: "bytes_list"}[type(first)]
+        own = getattr(message.features.feature[name], kind)
+        own.SetInParent()
+        own.value.extend(values)
     return message.SerializeToString()
 
 

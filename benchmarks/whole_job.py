@@ -1,6 +1,6 @@
 """The time of a whole `train` job on a generated table with text, beside LightGBM's.
 
-Run as `python -m benchmarks.ranking_job [FLAG ...]`, where flags go to `train`. Each job is a new
+Run as `python -m benchmarks.whole_job [FLAG ...]`, where flags go to `train`. Each job is a new
 process that reads the CSV files, trains until validation stops it, and saves its model.
 """
 
@@ -71,17 +71,17 @@ def timed(*arguments):
     return time.perf_counter() - start, output
 
 
-def main(flags):
+def compare(flags=()):
     with tempfile.TemporaryDirectory() as name:
         write_tables(folder := Path(name))
-        flags += [f"--{part}_input_pattern={folder}/{part}.csv" for part in QUERIES]
+        flags = [*flags, *(f"--{part}_input_pattern={folder}/{part}.csv" for part in QUERIES)]
         flags += ["--categorical_columns=item", "--text_columns=query,title"]
         seconds, output = timed("strategy_utils", "train", f"--model_dir={folder}/run", *flags)
         print(output, file=sys.stderr)
         quality = json.loads((folder / "run/metrics.json").read_text())["test"]["ndcg_10"]
         print("| | Whole job | Test NDCG@10 |\n|---|--:|--:|")
         print(f"| `train` | {seconds:.0f} s | {quality:.4f} |")
-        seconds, output = timed("benchmarks.ranking_job", "lightgbm", name)
+        seconds, output = timed("benchmarks.whole_job", "lightgbm", name)
         print(f"| LightGBM | {seconds:.0f} s | {float(output):.4f} |")
 
 
@@ -89,4 +89,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["lightgbm"]:
         lambdarank(Path(sys.argv[2]))
     else:
-        main(sys.argv[1:])
+        compare(sys.argv[1:])
