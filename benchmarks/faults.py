@@ -1,9 +1,10 @@
-"""Random kills, preemptions and mishaps, and the time that a fault takes to be reported.
+"""Random kills, preemptions and mishaps, the steps that they cost, and how soon they are reported.
 
-Run as `python -m benchmarks.faults [trials|reports]`.
+Run as `python -m benchmarks.faults [trials|reports|SEED...]`, as root for the partitions.
 """
 
 import contextlib
+import os
 import pickle
 import random
 import signal
@@ -29,10 +30,13 @@ for number in range(10**9):
     number < 9 and print(f"step {number} done")
 """
 PATIENCE = 150
+STEPS = 48
+IMPATIENT = {"STRATEGY_UTILS_PEER_TIMEOUT": "10"}
+OUTAGE_SECONDS = 15
 
 
-def two_workers(command, restarts=0):
-    return under("workers2", command, f"--max_restarts={restarts}")
+def two_workers(command, restarts=0, *flags):
+    return under("workers2", command, f"--max_restarts={restarts}", *flags)
 
 
 # Each mishap befalls a job that was stopped before `step`, and the job is then run to its end.
@@ -40,7 +44,7 @@ def two_workers(command, restarts=0):
 
 def kill_in_mid_write(command, step, model_dir):
     run(two_workers([*command, f"--kill_in_save={step}"]), 1)
-    assert (model_dir / "checkpoints/partial.tmp").exists()
+    assert not (max(model_dir.glob("checkpoints/*")) / "state.json").exists()
     run(two_workers(command))
 
 
@@ -73,9 +77,53 @@ def second_job(command, step, model_dir):
         assert job.wait(PATIENCE) == 0, job.output[-4000:]
 
 
+@contextlib.contextmanager
+def held_at(command, step, model_dir, *flags):
+    """Yields worker 1 of a job that is at `step`, and must then end without a restart."""
+    with Process(two_workers([*command, f"--fault=WAIT,1,{step}"], 0, *flags)) as job:
+        job.wait_for(f"step {step} done")
+        Path(f"{model_dir}.go").touch()
+        yield job.task("worker", 1)
+        assert job.wait(PATIENCE) == 0, job.output[-4000:]
+
+
+def pause(command, step, model_dir):
+    with held_at(command, step, model_dir) as worker:
+        worker.suspend()
+        time.sleep(OUTAGE_SECONDS)
+        worker.resume()
+
+
+def partition(command, step, model_dir):
+    """The job has a network of its own, whose one link goes down."""
+    with held_at(command, step, model_dir, "--private_network") as worker:
+        theirs, ours = (os.readlink(f"/proc/{pid}/ns/net") for pid in (worker.pid, "self"))
+        assert theirs != ours
+        link = ["nsenter", f"--net=/proc/{worker.pid}/ns/net", "ip", "link", "set", "lo"]
+        subprocess.run([*link, "down"], check=True)
+        time.sleep(OUTAGE_SECONDS)
+        subprocess.run([*link, "up"], check=True)
+
+
+def slowdown(command, step, model_dir):
+    """A worker gets a twentieth of its time, and the job is preempted meanwhile."""
+    with Process(two_workers([*command, "--stall_timeout=30"], 1)) as job:
+        job.wait_for(" done\n")
+        worker = job.task("worker", 1)
+        for turn in range(4):
+            worker.suspend()
+            time.sleep(0.95)
+            worker.resume()
+            if turn == 3:
+                worker.terminate()
+            time.sleep(0.05)
+        assert job.wait(PATIENCE) == 0, job.output[-4000:]
+        assert "is saved" in job.output
+
+
 MISHAPS = (
-    *(None, kill_in_mid_write, flags_that_differ, nan_in_the_data),
-    *(None, kill_in_mid_write, full_disk, stalled_callback, second_job),
+    *(None, kill_in_mid_write, flags_that_differ, nan_in_the_data, full_disk),
+    *(stalled_callback, second_job, pause, partition, slowdown),
 )
 
 
@@ -89,6 +137,7 @@ def trial(seed, folder):
     step, delay = chance.randrange(-4, 28 if mishap else 44), chance.uniform(0, 0.2)
     model_dir, result = folder / f"model{seed}", folder / f"result{seed}"
     command = [*JOB, f"--model_dir={model_dir}", f"--result={result}"]
+    command.append(f"--step_log={folder}/steps{seed}")
     with Process(two_workers(command, int(not mishap))) as job:
         job.wait_for(f"step {step} done" if step > 0 else "Cluster from")
         time.sleep(delay)
@@ -98,17 +147,21 @@ def trial(seed, folder):
     if mishap:
         mishap(command, chance.choice([40, 44]), model_dir)
     then = mishap.__name__.replace("_", " ") if mishap else "a restart by launch"
-    print(f"Trial {seed}: {number.name} to worker {victim} after step {max(step, 0)}, then {then}")
+    lost = len((folder / f"steps{seed}").read_text().split()) - STEPS
+    print(
+        f"Trial {seed}: {number.name} to worker {victim} after step {max(step, 0)}, then {then}. "
+        f"Steps lost: {lost}"
+    )
     return pickle.loads(result.read_bytes())
 
 
-def trials():
+def trials(seeds=range(20)):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run(under("workers2", [*JOB, f"--result={folder}/whole"]))
         whole = pickle.loads((folder / "whole").read_bytes())
         with ThreadPoolExecutor(3) as pool:
-            results = list(pool.map(lambda seed: trial(seed, folder), range(20)))
+            results = list(pool.map(lambda seed: trial(seed, folder), seeds))
     for key, values in whole.items():
         worst = max(np.abs(np.subtract(result[key], values)).max() for result in results)
         print(f"{key}: largest difference over {len(results)} trials {worst:.1e}")
@@ -120,7 +173,7 @@ def report(command, number):
     cluster = addresses(worker=2)
     with contextlib.ExitStack() as stack:
         tasks = [
-            stack.enter_context(Process(command, tf_config(cluster, "worker", i)))
+            stack.enter_context(Process(command, tf_config(cluster, "worker", i) | IMPATIENT))
             for i in range(1 + bool(number))
         ]
         if number:
@@ -153,5 +206,8 @@ def reports():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["trials", "reports"]:
-        {"trials": trials, "reports": reports}[part]()
+    if sys.argv[1:] and sys.argv[1].isdigit():
+        trials(list(map(int, sys.argv[1:])))
+    else:
+        for part in sys.argv[1:] or ["trials", "reports"]:
+            {"trials": trials, "reports": reports}[part]()

@@ -1,16 +1,40 @@
-"""Moving and removing files, on a disk or in an object store."""
+"""Files on a disk, in a mounted bucket or in an object store.
+
+A bucket may be unable to rename anything, and may take a file only once, from its start.
+"""
 
 import contextlib
+import functools
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import tensorflow as tf
 
 from strategy_utils.errors import UsageError
 
+ERRORS = (OSError, tf.errors.OpError)
+
+_Result = TypeVar("_Result")
+# NFS's stale handle is an `AbortedError`, and a disk's EIO an `UnknownError`.
+_PASSING = (
+    tf.errors.AbortedError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.UnavailableError,
+    tf.errors.UnknownError,
+)
+_RETRY_SECONDS = (0.2, 0.5, 1, 2)
+_CHUNK_BYTES = 4 << 20
 # A reader takes a SavedModel or a checkpoint for complete once these are there.
 _MARKERS = ("saved_model.pb", "saved_model.pbtxt", ".index", "checkpoint", "state.json")
+
+
+def cause_of(error: BaseException) -> str:
+    """One line."""
+    return str(getattr(error, "message", error)).split("\n")[0] or type(error).__name__
 
 
 def require_file_system(path: str) -> None:
@@ -24,38 +48,65 @@ def require_file_system(path: str) -> None:
         )
 
 
-def move_contents(source: str, target: str, backup: str) -> None:
-    """Moves what the folder `source` holds into `target`, replacing whatever has the same name.
+def retried(read: Callable[[], _Result]) -> _Result:
+    """Calls `read` again after an error of the kind that passes."""
+    for seconds in _RETRY_SECONDS:
+        with contextlib.suppress(*_PASSING):
+            return read()
+        time.sleep(seconds)
+    return read()
 
-    What is replaced waits in `backup`. After an error it is moved back, or else stays there.
-    """
-    names = sorted(_names(source), key=_arrival)
-    taken = [name for name in names if _is_in_the_way(f"{source}/{name}", f"{target}/{name}")]
-    moves = [move for name in taken for move in _moves(target, backup, name)][::-1]
-    moves += [move for name in names for move in _moves(source, target, name)]
-    if taken:
-        remove(backup)
-    done = []
+
+def size_of(path: str) -> int | None:
+    """None only if nothing is there. `gfile.exists` and `isdir` say so of any error."""
     try:
-        for old, new in moves:
-            _move(old, new)
-            done.append((old, new))
-    except BaseException:
-        with contextlib.suppress(tf.errors.OpError):
-            for old, new in reversed(done):
-                _move(new, old)
-            if taken:
-                remove(backup)
-        raise
-    remove(backup)
+        return retried(lambda: tf.io.gfile.stat(path)).length
+    except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):  # Or below a file.
+        return None
 
 
-def move(source: str, target: str) -> None:
-    """Gives a folder a name that is free."""
-    if "://" not in source:
-        tf.io.gfile.rename(source, target)
+def names_in(folder: str) -> list[str]:
+    """What a folder holds: nothing if it is absent, and an error if that cannot be told."""
+
+    def listed() -> list[str]:
+        try:
+            return tf.io.gfile.listdir(folder)
+        except tf.errors.NotFoundError:  # Which it raises whenever `isdir` is false.
+            if size_of(folder) is None or not tf.io.gfile.stat(folder).is_directory:
+                return []
+            raise tf.errors.UnavailableError(None, None, f"{folder} cannot be listed") from None
+
+    names = sorted({name.rstrip("/") for name in retried(listed)} - {""})
+    if folder.startswith("ram://"):  # It also lists "2" for a "folder2" beside the folder.
+        return [name for name in names if tf.io.gfile.exists(f"{folder}/{name}")]
+    return names
+
+
+def read(path: str) -> bytes:
+    def whole() -> bytes:
+        with tf.io.gfile.GFile(path, "rb") as file:
+            return file.read()
+
+    return retried(whole)
+
+
+def write(path: str, chunks: Iterable[bytes]) -> None:
+    """Writes a new file from its start, and waits until the disk or the store has it."""
+    if "://" in path:
+        with tf.io.gfile.GFile(path, "wb") as remote:
+            for chunk in chunks:
+                remote.write(chunk)
         return
-    move_contents(source, target, f"{source}.replaced")
+    with open(path, "xb") as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def copy(source: str, target: str) -> None:
+    """From a file that has a local path, to a new one anywhere."""
+    with open(source, "rb") as file:
+        write(target, iter(functools.partial(file.read, _CHUNK_BYTES), b""))
 
 
 def remove(path: str) -> None:
@@ -69,15 +120,76 @@ def remove(path: str) -> None:
             (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
 
 
-def _is_in_the_way(new: str, old: str) -> bool:
-    """A file replaces a file in one step. Anything else must make room first."""
+def remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(*ERRORS):
+        if "://" not in folder:
+            os.rmdir(folder)
+        elif not names_in(folder):
+            tf.io.gfile.rmtree(folder)
+
+
+def is_mounted_bucket(folder: str) -> bool:
+    """Whether a folder with a local path refuses to rename a folder in it."""
+    if "://" in folder:
+        return False
+    trial = tempfile.mkdtemp(prefix=".trial-", dir=folder)
+    try:
+        write(os.path.join(trial, "file"), [b"\n"])
+        try:
+            os.rename(trial, f"{trial}.moved")
+        except OSError:
+            return True
+        trial = f"{trial}.moved"
+        return False
+    finally:
+        remove(trial)
+
+
+def move_contents(source: str, target: str, backup: str, by_copying: bool = False) -> None:
+    """Moves what the folder `source` holds into `target`, replacing whatever has the same name.
+
+    What is replaced waits in `backup`. After an error everything is moved back, as far as it can.
+    """
+    names = sorted(names_in(source), key=_arrival)
+    taken = [name for name in names if _is_in_the_way(source, target, name, by_copying)]
+    by_file = by_copying or "://" in source  # A bucket has no folders.
+    leaving = [move for name in taken for move in _moves(target, backup, name, by_file)][::-1]
+    arriving = [move for name in names for move in _moves(source, target, name, by_file)]
+    move = _move_by_copying if by_copying else _rename
+    if taken:
+        remove(backup)
+    undo: list[Callable[[], None]] = []
+    try:
+        for old, new in leaving:
+            move(old, new)
+            undo.append(functools.partial(move, new, old))
+        for old, new in arriving:
+            if by_copying:  # The source stays whole, whatever happens to the bucket.
+                _copy_into_place(old, new)
+                undo.append(functools.partial(os.remove, new))
+            else:
+                move(old, new)
+                undo.append(functools.partial(move, new, old))
+    except BaseException:
+        with contextlib.suppress(*ERRORS):
+            for step in reversed(undo):
+                step()
+            if taken:
+                remove(backup)
+        raise
+    with contextlib.suppress(*ERRORS):
+        remove(backup)
+
+
+def _is_in_the_way(source: str, target: str, name: str, by_copying: bool) -> bool:
+    """A rename replaces a file by a file in one step. Anything else must make room first."""
+    new, old = f"{source}/{name}", f"{target}/{name}"
     is_taken = tf.io.gfile.exists(old) or os.path.islink(old)
-    return is_taken and (tf.io.gfile.isdir(new) or tf.io.gfile.isdir(old))
+    return is_taken and (by_copying or tf.io.gfile.isdir(new) or tf.io.gfile.isdir(old))
 
 
-def _moves(source: str, target: str, name: str) -> list[tuple[str, str]]:
-    """One rename on a disk. An object store has no folders, so there each file moves alone."""
-    paths = sorted(_files(source, name), key=_arrival) if "://" in source else [name]
+def _moves(source: str, target: str, name: str, by_file: bool) -> list[tuple[str, str]]:
+    paths = sorted(_files(source, name), key=_arrival) if by_file else [name]
     return [(f"{source}/{path}", f"{target}/{path}") for path in paths]
 
 
@@ -87,21 +199,32 @@ def _arrival(path: str) -> tuple[bool, int, str]:
 
 
 def _files(folder: str, name: str) -> Iterator[str]:
-    if not tf.io.gfile.isdir(f"{folder}/{name}"):
+    if os.path.islink(f"{folder}/{name}") or not tf.io.gfile.isdir(f"{folder}/{name}"):
         yield name
         return
-    for child in _names(f"{folder}/{name}"):
+    for child in names_in(f"{folder}/{name}"):
         yield from _files(folder, f"{name}/{child}")
 
 
-def _names(folder: str) -> set[str]:
-    names = {name.rstrip("/") for name in tf.io.gfile.listdir(folder)}
-    if "://" not in folder:
-        return names
-    # ram:// also lists the ends of longer names beside the folder, such as "2" for "folder2".
-    return {name for name in names if name and tf.io.gfile.exists(f"{folder}/{name}")}
-
-
-def _move(old: str, new: str) -> None:
+def _rename(old: str, new: str) -> None:
     tf.io.gfile.makedirs(os.path.dirname(new))
     tf.io.gfile.rename(old, new, overwrite=True)
+
+
+def _move_by_copying(old: str, new: str) -> None:
+    _copy_into_place(old, new)
+    os.remove(old)
+
+
+def _copy_into_place(old: str, new: str) -> None:
+    os.makedirs(os.path.dirname(new), exist_ok=True)
+    if os.path.isdir(new):  # Its files have left.
+        remove(new)
+    try:
+        copy(old, new)
+    except FileExistsError:
+        raise
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.remove(new)
+        raise

@@ -58,9 +58,10 @@ def test_the_old_folder_comes_back_whichever_move_fails(bucket, monkeypatch, fai
     calls = []
     export(f"{bucket}/model", OLD)
     monkeypatch.setattr(tf.io.gfile, "rename", rename)
-    with pytest.raises(tf.errors.UnavailableError):
+    with pytest.raises(su.StrategyUtilsError, match=rf"try later.*kept in {bucket}/.model.partial"):
         export(f"{bucket}/model", NEW)
-    assert contents(bucket) == {f"model/{name}": "1" for name in OLD}
+    kept = {f".model.partial/model/{name}": "2" for name in NEW}
+    assert contents(bucket) == {f"model/{name}": "1" for name in OLD} | kept
 
 
 def test_the_old_folder_is_kept_if_it_cannot_come_back(tmp_path, monkeypatch):
@@ -71,13 +72,34 @@ def test_the_old_folder_is_kept_if_it_cannot_come_back(tmp_path, monkeypatch):
 
     export(tmp_path / "model", OLD)
     monkeypatch.setattr(tf.io.gfile, "rename", rename)
-    with pytest.raises(tf.errors.UnavailableError):
+    with pytest.raises(su.StrategyUtilsError, match="try later"):
         export(tmp_path / "model", NEW)
     assert contents(f"{tmp_path}/.model.replaced/model") == OLD
+    assert contents(f"{tmp_path}/.model.partial/model") == NEW
 
 
-def test_a_file_and_a_folder_replace_each_other(bucket):
-    export(f"{bucket}/model", OLD)
+@pytest.mark.parametrize("on_disk", [True, False])
+@pytest.mark.parametrize(
+    ("held", "named"), [("notes.txt", "notes.txt"), ("checkpoints/ckpt-1-1/a", "checkpoints")]
+)
+def test_only_an_earlier_result_is_replaced(bucket, tmp_path, on_disk, held, named):
+    folder = str(tmp_path) if on_disk else bucket
+    export(f"{folder}/run", OLD | {held: "mine"})
+    for kept in (".run.partial", ".run.partial-1"):
+        with pytest.raises(su.UsageError, match=rf"it holds {named}.*kept in {folder}/{kept}\."):
+            export(f"{folder}/run", NEW | {"checkpoints/new": "2"})
+    assert contents(f"{folder}/run") == OLD | {held: "mine"}
+    assert contents(f"{folder}/.run.partial/run") == NEW | {"checkpoints/new": "2"}
+
+
+def test_what_a_killed_job_left_is_removed(tmp_path):
+    for name in (".unfinished", "model/half"):
+        tf.io.write_file(f"{tmp_path}/.model.partial/{name}", "1")
+    export(tmp_path / "model", NEW)
+    assert contents(str(tmp_path)) == {f"model/{name}": "2" for name in NEW}
+
+
+def test_a_folder_replaces_a_file(bucket):
     with su.output_path(f"{bucket}/model", None) as path:
         tf.io.write_file(path, "3")
     assert contents(bucket) == {"model": "3"}

@@ -240,12 +240,13 @@ def test_output_filepath(tmp_path):
 def test_output_path_replaces_a_folder_whole(tmp_path):
     for name in ("old", "new"):
         with su.output_path(tmp_path / "export", None) as path:
-            os.mkdir(path)
-            with open(f"{path}/{name}", "w") as file:
+            os.makedirs(f"{path}/assets")
+            with open(f"{path}/assets/{name}", "w") as file:
                 json.dump({}, file)
     assert [str(path.relative_to(tmp_path)) for path in sorted(tmp_path.rglob("*"))] == [
         "export",
-        "export/new",
+        "export/assets",
+        "export/assets/new",
     ]
 
 
@@ -257,8 +258,8 @@ def test_output_path_deletes_nothing_through_a_link(tmp_path):
     (tmp_path / "folder/assets").symlink_to(tmp_path / "served")
     for name in ("linked", "folder"):
         with su.output_path(tmp_path / name, None) as path:
-            os.mkdir(path)
-        assert not list((tmp_path / name).iterdir())
+            os.makedirs(f"{path}/assets")
+        assert [path.name for path in (tmp_path / name).rglob("*")] == ["assets"]
         assert (tmp_path / "served/model").read_text() == "in use"
 
 
@@ -272,7 +273,8 @@ def test_output_path_puts_the_old_folder_back_if_the_new_cannot_be_moved(tmp_pat
     monkeypatch.setattr(tf.io.gfile, "rename", rename)
     with pytest.raises(KeyboardInterrupt), su.output_path(tmp_path / "export", None) as path:
         os.mkdir(path)
-    assert [path.name for path in sorted(tmp_path.rglob("*"))] == ["export", "old"]
+    names = [path.name for path in sorted(tmp_path.rglob("*"))]
+    assert names == [".export.partial", "export", "export", "old"]
 
 
 @needs_tf_ranking

@@ -47,4 +47,5 @@ CALLBACK_MEMORY = (
     "_batches_seen_since_last_saving",
     "_last_batch_seen",
     "_global_train_batch",
+    "_ema_weights_in_model",
 )

@@ -51,7 +51,7 @@ def fit(
         batches.
       model_dir: Checkpoints go to its `checkpoints/`, and training resumes from the newest.
       checkpoint_steps: Steps between checkpoints, besides the one after each epoch. Left out,
-        one is written every ten minutes.
+        one is written every minute, or less often if saving is slow.
       validation_device: Where validation runs, such as "CPU".
 
     Raises:

@@ -1,6 +1,7 @@
 """The life of a parameter-server job: its servers, and the chief that ends them.
 
 Each server waits on a queue in its own TensorFlow server, where the chief puts its exit code.
+In another, a ps task gives notice that it has got SIGTERM.
 """
 
 import atexit
@@ -28,18 +29,19 @@ from strategy_utils.runtime.jobs import Job
 
 # After SIGTERM. A scheduler signals all tasks at once, and the chief needs them for its save.
 _LINGER_SECONDS = {"worker": 10, "ps": 25}
+_notice = threading.Event()
 _exit_code = 0  # What the chief tells its servers, unless it ends with an exception.
 
 
 def _mailbox(
-    task: Task, target: str, seconds: float
+    task: Task, target: str, seconds: float, name: str = "exit"
 ) -> tuple[tf.compat.v1.Session, tf.queue.FIFOQueue]:
     device = f"/job:{task.role}/task:{task.index}"
     config = tf.compat.v1.ConfigProto(
         device_filters=[device], operation_timeout_in_ms=int(seconds * 1000)
     )
     with tf.device(device):
-        queue = tf.queue.FIFOQueue(8, tf.int32, shapes=[()], shared_name="strategy_utils_exit")
+        queue = tf.queue.FIFOQueue(8, tf.int32, shapes=[()], shared_name=f"strategy_utils_{name}")
     return tf.compat.v1.Session(target, config=config), queue
 
 
@@ -69,7 +71,16 @@ def serve(cluster: Cluster, startup_timeout: float) -> NoReturn:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda *_: terminated.append(time.monotonic()))
     heartbeat = Heartbeat([cluster.chief], lambda lost: None)
+    has_given_notice = False
     while not codes:
+        if terminated and me.role == "ps" and not has_given_notice:
+            log.warning(
+                "%s got SIGTERM. It serves for up to %d s more, so that the chief can save.",
+                me.name,
+                _LINGER_SECONDS["ps"],
+            )
+            has_given_notice = True
+            _deliver(me, 1, "notice", server.target)
         if heartbeat.lost:
             log.error("%s", lost_message(heartbeat.lost, "the job"))
             exit_now(1)
@@ -113,6 +124,39 @@ def coordinate(job: Job) -> None:
     atexit.register(_dismiss, job, os.getpid())
 
 
+def watch_for_notice(job: Job) -> None:
+    """On the chief: asks the ps tasks each second whether one has got SIGTERM."""
+    assert job.context.cluster
+    servers, done = job.context.cluster.with_role("ps"), threading.Event()
+
+    def watch() -> None:
+        asks = {}
+        for task in servers:
+            with tf.Graph().as_default():
+                session, queue = _mailbox(task, f"grpc://{task.address}", 2, "notice")
+                asks[task] = session, queue.size()
+        while not done.wait(1):
+            for task, (session, size) in asks.items():
+                with contextlib.suppress(tf.errors.OpError):  # The heartbeat reports a lost one.
+                    if not done.is_set() and task not in job.health.lost and session.run(size):
+                        log.warning("%s got SIGTERM, so training stops and saves.", task)
+                        _notice.set()
+                        done.set()
+
+    def stop() -> None:
+        done.set()
+        thread.join(5)
+
+    thread = threading.Thread(target=watch, name="strategy_utils notices", daemon=True)
+    thread.start()
+    atexit.register(stop)
+
+
+def has_notice() -> bool:
+    """On the chief: whether a ps task, and the variables in it, will soon be gone."""
+    return _notice.is_set()
+
+
 def dismiss_with(code: int) -> None:
     """On the chief: sets the code with which its servers will exit."""
     global _exit_code
@@ -146,9 +190,9 @@ def _dismiss(job: Job, pid: int) -> None:
                 break
 
 
-def _deliver(task: Task, code: int) -> bool:
+def _deliver(task: Task, code: int, name: str = "exit", target: str | None = None) -> bool:
     with tf.Graph().as_default(), contextlib.suppress(tf.errors.OpError):
-        session, queue = _mailbox(task, f"grpc://{task.address}", 10)
+        session, queue = _mailbox(task, target or f"grpc://{task.address}", 10, name)
         with session:
             session.run(queue.enqueue(code))
         return True

@@ -6,8 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -39,7 +38,8 @@ class StallWatchdog:
         self.timeout: float | None = None
         self.is_terminated: Callable[[], bool] = lambda: False
         self._points = 0
-        self._batches: Any = None
+        self._batches: tf.Variable | None = None
+        self._steps_begun: Callable[[], int] | None = None
         self._moved_at, self._reports = time.monotonic(), 0
         self._watched = threading.main_thread()
         self._thread = threading.Thread(target=self._run, name="strategy_utils stalls", daemon=True)
@@ -58,6 +58,15 @@ class StallWatchdog:
         self._points += 1
         self.progress()
 
+    @contextlib.contextmanager
+    def counting(self, steps_begun: Callable[[], int]) -> Iterator[None]:
+        """Around a call of many steps, each of which is progress."""
+        self._steps_begun = steps_begun
+        try:
+            yield
+        finally:
+            self._steps_begun = None
+
     def count_batch(self) -> None:
         """The same within a graph, once a batch has been read."""
         if self._batches is None:
@@ -66,9 +75,14 @@ class StallWatchdog:
         self._batches.assign_add(1, read_value=False)
 
     def _run(self) -> None:
-        terminated_at = None
+        terminated_at, last_step = None, 0
         while True:
             time.sleep(0.25)
+            steps_begun = self._steps_begun
+            if steps_begun and time.monotonic() - self._moved_at > 0.5:
+                if (step := steps_begun()) != last_step:
+                    self.progress()
+                last_step = step
             now, activity = time.monotonic(), self.activity
             idle = now - self._moved_at
             terminated_at = (terminated_at or now) if self.is_terminated() else None

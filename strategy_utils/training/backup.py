@@ -1,17 +1,14 @@
 """Keras's `BackupAndRestore` callback, carried out with our checkpoints."""
 
-import contextlib
 import dataclasses
 import os
 
-import tensorflow as tf
-
+from strategy_utils import storage
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_callbacks
 from strategy_utils._compat.types import Model
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.storage import remove
 from strategy_utils.training.callbacks import listed
 from strategy_utils.training.checkpoint.files import Checkpoints
 from strategy_utils.training.options import FitOptions
@@ -20,7 +17,12 @@ _KERAS_FILES = ("latest.weights.h5", "training_metadata.json")
 
 
 class Backup:
-    """`options` are those given, with such a callback's folder and frequency as their own."""
+    """Where a call keeps its checkpoints.
+
+    Attributes:
+        options: Those given, with such a callback's folder and frequency as their own.
+        store: The checkpoints of the call, if it has either that callback or a `model_dir`.
+    """
 
     def __init__(self, model: Model, options: FitOptions) -> None:
         kind = keras_compat.keras_of(model).callbacks.BackupAndRestore
@@ -35,28 +37,31 @@ class Backup:
             steps = self._callback.save_freq if type(self._callback.save_freq) is int else None
             folder = os.fspath(self._callback.backup_dir)
             self.options = dataclasses.replace(options, model_dir=folder, checkpoint_steps=steps)
+        model_dir = self.options.model_dir
+        self.store = Checkpoints(model_dir, is_shared=bool(found)) if model_dir else None
 
     def resumed(self, job: Job) -> FitOptions:
-        """The options, after loading a backup that stock Keras 3 left, unless we have a newer."""
+        """The options, after loading a backup that stock Keras 3 left. Ours then go on from it."""
         folder, callback = self.options.model_dir, self._callback
         if not callback or not folder or not keras_compat.is_keras_3(self._model):
             return self.options
 
-        def is_only_keras() -> bool:
-            found = (tf.io.gfile.exists(os.path.join(folder, name)) for name in _KERAS_FILES)
-            return all(found) and not Checkpoints(folder).paths()
+        def is_there() -> bool:
+            return all(storage.size_of(os.path.join(folder, name)) for name in _KERAS_FILES)
 
-        if not job.communicator.on_chief("looking for a backup", is_only_keras):
+        if not job.communicator.on_chief("looking for a backup", is_there):
             return self.options
         epoch = keras_callbacks.load_backup(self._model, callback)
         job.communicator.require_same("loading a backup", {"the epoch in backup_dir": str(epoch)})
         return dataclasses.replace(self.options, initial_epoch=epoch or self.options.initial_epoch)
 
     def finish(self) -> None:
-        """On the chief, when training has ended. Other files in the folder stay."""
+        """On the chief, when training has ended. Other calls' backups and other files stay."""
         folder = self.options.model_dir
-        if folder and self._callback and self._callback.delete_checkpoint:
-            for name in ("checkpoints", *_KERAS_FILES, *(f"{name}.bkp" for name in _KERAS_FILES)):
-                remove(os.path.join(folder, name))
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+        if folder and self.store and self._callback and self._callback.delete_checkpoint:
+            self.store.remove_own()
+            for name in _KERAS_FILES:
+                storage.remove(os.path.join(folder, name))
+                storage.remove(os.path.join(folder, f"{name}.bkp"))
+            storage.remove_if_empty(self.store.folder)
+            storage.remove_if_empty(folder)

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import csv
-import io
 import os
 import tempfile
 from collections import Counter
@@ -20,10 +18,12 @@ from strategy_utils._patches.remote_monitor import without_posting
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.runtime.jobs import Job
+from strategy_utils.training import csv_log
 from strategy_utils.training.loop import BatchCallbacks
 
 _WRITERS = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
 _PATHS = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}
+_REMEMBERING = ("EarlyStopping", "ReduceLROnPlateau", "SwapEMAWeights")
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
@@ -142,11 +142,13 @@ class Callbacks:
 
     def get_state(self) -> dict[str, Any]:
         """What Keras's callbacks remember, and `get_state()` of any callback that has it."""
-        remembered = {}
+        remembered: dict[str, Any] = {}
         for name, callback in self._named():
+            if self._is(callback, "CSVLogger"):
+                remembered[f"{name} bytes"] = csv_log.size_of(callback.filename)
             if hasattr(callback, "get_state"):
                 remembered[name] = {"state": callback.get_state()}
-            elif self._is(callback, "EarlyStopping", "ReduceLROnPlateau", *_WRITERS):
+            elif self._is(callback, *_REMEMBERING, *_WRITERS):
                 own = vars(callback)
                 remembered[name] = {
                     key: own[key] for key in keras_callbacks.CALLBACK_MEMORY if key in own
@@ -165,23 +167,13 @@ class Callbacks:
                     setattr(callback, key, value)
 
     @contextlib.contextmanager
-    def continuing(self, epoch: int) -> Iterator[None]:
-        """Around `on_train_begin`: a CSV log keeps its rows before `epoch`, and goes on."""
+    def continuing(self, epoch: int | None, remembered: dict[str, Any]) -> Iterator[None]:
+        """Around `on_train_begin`: a CSV log goes on, with `epoch` unless nothing is trained."""
         with contextlib.ExitStack() as stack:
-            for logger in self.list.callbacks:
+            for name, logger in self._named():
                 if self._is(logger, "CSVLogger") and tf.io.gfile.exists(logger.filename):
-                    _drop_rows_from(epoch, logger.filename, logger.sep)
+                    if epoch is not None:
+                        size = remembered.get(f"{name} bytes")
+                        csv_log.drop_repeated_rows(logger.filename, logger.sep, epoch, size)
                     stack.enter_context(patched(logger, append=True))
             yield
-
-
-def _drop_rows_from(epoch: int, path: str, separator: str) -> None:
-    with tf.io.gfile.GFile(path, "rb") as file:
-        lines = io.StringIO(file.read().decode(), newline="").readlines()
-    while lines:
-        first = next(csv.reader(lines[-1:], delimiter=separator), [""])[0]
-        if lines[-1].endswith("\n") and not (first.isdigit() and int(first) >= epoch):
-            break
-        lines.pop()
-    with tf.io.gfile.GFile(path, "wb") as file:
-        file.write("".join(lines).encode())

@@ -2,16 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-from strategy_utils._compat.types import Model
+from strategy_utils._compat.types import History, Logs, Model
 from strategy_utils._patches import model_calls
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training import checks, consistency, sidecar_evaluator
 from strategy_utils.training.backup import Backup
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.checkpoint.lock import owning
+from strategy_utils.training.checkpoint.saved import setting_damage_aside
 from strategy_utils.training.data.arguments import DataArguments, source_of
 from strategy_utils.training.data.cursor import require_end
 from strategy_utils.training.data.sources import Source
@@ -23,7 +22,7 @@ from strategy_utils.training.signals import signals_deferred
 from strategy_utils.training.trainer import Trainer
 
 
-def run_fit(model: Model, options: FitOptions) -> Any:
+def run_fit(model: Model, options: FitOptions) -> History:
     checks.check_model(model, "fit")
     backup = Backup(model, options)
     options, runner = backup.options, runner_for(model, "train_step")
@@ -40,12 +39,13 @@ def run_fit(model: Model, options: FitOptions) -> Any:
             sidecar_evaluator.follow(model, job, evaluation, options.model_dir, options.epochs)
         source = open_data(runner, data, options)
 
-        if folder := options.model_dir:
+        if store := backup.store:
             job.communicator.on_chief(
-                "locking model_dir", lambda: stack.enter_context(owning(folder))
+                "locking model_dir", lambda: stack.enter_context(store.locked())
             )
+            stack.enter_context(setting_damage_aside(store))
         stack.enter_context(signals_deferred(job.health.stalls))
-        trainer = Trainer(runner, source, backup.resumed(job))
+        trainer = Trainer(runner, source, backup.resumed(job), store)
         length = options.steps_per_epoch or source.length
         callbacks = Callbacks(
             model,
@@ -61,7 +61,7 @@ def run_fit(model: Model, options: FitOptions) -> Any:
         if evaluation:
             evaluation.prepare()  # Bad validation data is refused now, not after an epoch.
 
-        def validate(epoch: int) -> dict[str, Any]:
+        def validate(epoch: int) -> Logs:
             validation = evaluation or own_validation
             if not validation or not options.validates_after(epoch):
                 return {}

@@ -5,7 +5,6 @@ import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,9 @@ from strategy_utils.errors import BAD_INPUT, InputError
 from strategy_utils.training.data.agreement import compare_digests
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.runners.base import LoopResult, Runner
+from strategy_utils.training.runners.pace import MAX_STEPS, pace_of
 from strategy_utils.training.signals import Interrupted, pending_signal
 
-MAX_STEPS = 100_000
 _INPUT_SECONDS = 2.0  # Over which the wait for input is judged.
 
 
@@ -26,7 +25,7 @@ class BatchCallbacks:
     """What the loop asks of its callbacks."""
 
     begin: Callable[[int], None] = lambda step: None
-    end: Callable[[int, dict[str, Any]], None] = lambda step, logs: None
+    end: Callable[[int, Logs], None] = lambda step, logs: None
     wants_stop: Callable[[], bool] = lambda: False
     steps_per_loop: int | None = None  # None: as many as fit in the runner's time.
 
@@ -45,7 +44,8 @@ class Loop:
 
     def __init__(self, runner: Runner, cursor: Cursor) -> None:
         self.runner, self.cursor, self.job = runner, cursor, runner.job
-        runner.steps_per_loop = min(runner.steps_per_loop, 64)  # This data may come more slowly.
+        self._pace = pace_of(runner.step)
+        self._pace.expect_other_data()
         self.logs: Logs = {}
         self.ran_out = False
         self._digest = 0
@@ -68,7 +68,7 @@ class Loop:
         group = on_batch.steps_per_loop
         while True:
             stop = on_batch.wants_stop()
-            size = group - step % group if group else self.runner.steps_per_loop
+            size = group - step % group if group else self._pace.steps
             # As in Keras, a stop is noticed after a step.
             agreed = self.agree(
                 min(size, room(), 1 if stop else size), stop and step > first, wants_save()
@@ -85,12 +85,14 @@ class Loop:
             self.job.health.stalls.pass_point()
             start = time.monotonic()
             result = self._run(count)
-            self._adapt(result.steps, seconds := time.monotonic() - start)
+            seconds = time.monotonic() - start
+            self._pace.adapt(result.steps, seconds, self.runner.seconds_per_loop)
             if result.input_seconds and self.cursor.position:
                 self._notice_slow_input(result.input_seconds + self.cursor.seconds_reading, seconds)
             self.job.health.progress()
             self.cursor.advance(result.steps)
-            self.ran_out, self._digest = result.steps < count, result.digest
+            self.ran_out = result.steps < count and not (result.steps and self._pace.is_overdue)
+            self._digest = result.digest
             step += result.steps
             if result.steps:
                 self.logs = {"outputs": result.outputs[-1]} if result.outputs else result.logs
@@ -101,7 +103,8 @@ class Loop:
 
     def _run(self, count: int) -> LoopResult:
         try:
-            return self.runner.run(self.cursor, count)
+            with self._pace.call(count, self.runner.seconds_per_loop):
+                return self.runner.run(self.cursor, count)
         except Exception as error:
             if found := re.search(rf"\[{BAD_INPUT}(.*?)\] \[(.*?)\]", str(error)):
                 raise InputError(f"{found[1]} {found[2]}.") from None
@@ -131,11 +134,3 @@ class Loop:
         if any(numbers):
             raise Interrupted(max(numbers))
         return Agreement(min(sizes), any(stops), any(saves))
-
-    def _adapt(self, steps: int, seconds: float) -> None:
-        runner = self.runner
-        fitting = int(runner.seconds_per_loop * steps / max(seconds, 1e-6))
-        # A call that was cut short says little: its fixed cost weighs more.
-        is_telling = max(steps, fitting - 1) >= runner.steps_per_loop
-        if steps and (is_telling or seconds > runner.seconds_per_loop):
-            runner.steps_per_loop = max(1, min(fitting, 16 * runner.steps_per_loop, MAX_STEPS))

@@ -1,5 +1,6 @@
 """The evaluator task: it follows a job through its checkpoints, and nobody waits for it."""
 
+import contextlib
 import json
 import os
 import time
@@ -17,9 +18,11 @@ from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.checkpoint import files
 from strategy_utils.training.checkpoint.model_state import ModelState
-from strategy_utils.training.checkpoint.saved import Saved
+from strategy_utils.training.checkpoint.saved import DamagedCheckpoint, Saved
 from strategy_utils.training.evaluate import Evaluation
 from strategy_utils.training.step import Step
+
+_POLL_SECONDS = 1.5  # A store charges for each listing.
 
 
 def follow(
@@ -48,7 +51,7 @@ def follow(
         lost = heartbeat.lost if heartbeat else {}
         for path in [path for path in store.paths() if path not in seen]:
             seen.add(path)
-            progress = _evaluate(step, job, evaluation, path, writer)
+            progress = _evaluate(step, job, evaluation, model_dir, path, writer)
             if progress and (
                 progress["epoch"] >= epochs or (progress["stopped_at"] or 0) >= epochs
             ):
@@ -64,27 +67,33 @@ def follow(
             raise ClusterError(
                 f"{chief} did not start within {job.context.startup_timeout:g} s: {cause}."
             )
-        time.sleep(0.2)
+        time.sleep(_POLL_SECONDS)
 
 
 def _evaluate(
     step: Step,
     job: Job,
     evaluation: Evaluation,
+    model_dir: str,
     path: str,
     writer: tf.summary.SummaryWriter,
 ) -> dict[str, int] | None:
     """Returns the checkpoint's progress, or None if it could not be read."""
+    store, state = files.Checkpoints(model_dir), ModelState(step)
     try:
-        if damage := files.damage_in(path):
-            tf.io.gfile.stat(path)  # Or it is not damaged, but gone.
-            log.warning("Skipping the damaged checkpoint %s: %s.", path, damage)
-            return None
-        saved, state = Saved(path, job), ModelState(step)
-        state.check(saved, "layers", "weights")
-        state.set_state(saved, ["weights"])
-    except (tf.errors.NotFoundError, tf.errors.AbortedError):
-        log.warning("%s was pruned before its turn: evaluation is slower than training.", path)
+        damage = files.damage_in(
+            lambda: store.open(path).damage_in_state() or store.open(path).damage_in_arrays()
+        )
+        if damage:
+            raise DamagedCheckpoint(path, damage)
+        with contextlib.closing(Saved(store, path, job)) as saved:
+            state.check(saved, "layers", "weights")
+            state.set_state(saved, ["weights"])
+    except DamagedCheckpoint as error:
+        if path in store.paths():
+            log.warning("Skipping the damaged checkpoint %s: %s.", path, error.damage)
+        else:
+            log.warning("%s was pruned before its turn: evaluation is slower than training.", path)
         return None
     progress = saved.state["progress"]
     logs = evaluation.run(Callbacks(step.model, [], job, 0, False, epochs=1, steps=None))

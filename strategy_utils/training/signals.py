@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable, Iterator
 
 from strategy_utils._patches.attributes import patched
+from strategy_utils.runtime import servers
 from strategy_utils.runtime.stalls import StallWatchdog
 
 _signals: list[int] = []
+_fits: list[object] = []  # Those under way.
 
 
 class Interrupted(Exception):
@@ -22,13 +24,25 @@ class Interrupted(Exception):
 
 def pending_signal() -> int:
     """The number of the signal that waits, or 0."""
-    return _signals[0] if _signals else 0
+    if _signals:
+        return _signals[0]
+    return signal.SIGTERM if _fits and servers.has_notice() else 0
 
 
 @contextlib.contextmanager
 def signals_deferred(stalls: StallWatchdog) -> Iterator[None]:
-    """SIGTERM and Ctrl-C wait for the next agreement. A second Ctrl-C does not, nor does
-    SIGTERM in a task that has stalled."""
+    """SIGTERM, here or to a ps task, and Ctrl-C wait for the next agreement. A second Ctrl-C does
+    not, nor does SIGTERM in a task that has stalled."""
+    _fits.append(stalls)
+    try:
+        with _handlers(stalls):
+            yield
+    finally:
+        _fits.pop()
+
+
+@contextlib.contextmanager
+def _handlers(stalls: StallWatchdog) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return

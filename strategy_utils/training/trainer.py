@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,37 +13,41 @@ from strategy_utils.logs import log
 from strategy_utils.runtime import servers
 from strategy_utils.training import consistency
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.checkpoint import random_state, resuming
+from strategy_utils.training.checkpoint import calls, history, random_state, resuming
 from strategy_utils.training.checkpoint.files import Checkpoints
 from strategy_utils.training.checkpoint.model_state import ModelState, variable_groups
 from strategy_utils.training.checkpoint.saved import Saved, stored_progress
 from strategy_utils.training.checkpoint.saver import Saver
+from strategy_utils.training.checkpoint.schedule import SaveSchedule
 from strategy_utils.training.data.sources import Source
-from strategy_utils.training.loop import MAX_STEPS, BatchCallbacks, Loop
+from strategy_utils.training.loop import BatchCallbacks, Loop
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.runners.base import LoopResult, Runner
+from strategy_utils.training.runners.pace import MAX_STEPS
 from strategy_utils.training.runners.selection import built
 from strategy_utils.training.signals import Interrupted
-
-SAVE_SECONDS = 600.0  # Without `checkpoint_steps`, within an epoch.
 
 
 class Trainer:
     """Opens the data and builds the model where the newest checkpoint left them."""
 
-    def __init__(self, runner: Runner, source: Source, options: FitOptions) -> None:
+    def __init__(
+        self, runner: Runner, source: Source, options: FitOptions, store: Checkpoints | None
+    ) -> None:
         self.model, self.job, self.options = runner.step.model, runner.job, options
-        self.store = Checkpoints(options.model_dir) if options.model_dir else None
+        self.store = store
         self._start = start = resuming.Start(runner, source, options, self.store)
+        if store and not start.progress.why_finished(options.epochs):
+            self.job.communicator.on_chief("checking model_dir", store.require_writable)
         cursor = runner.cursor(source)
         cursor.set_state(self.job, start.place, is_saved=bool(self.store))
         self.loop = Loop(built(runner, cursor), cursor)
         self._model_state = ModelState(self.loop.runner.step)
-        start.settle(self._model_state, cursor.batch_size())
+        start.settle(self.loop.runner.step, cursor.batch_size())
         self.progress = start.progress
         good_step = self.progress.total if start.saved else None
         self._saver = self.store and Saver(self.store, self.job, good_step)
-        self._saved_at, self._saved_total = time.monotonic(), self.progress.total
+        self._schedule = SaveSchedule(options.checkpoint_steps, self.progress.total)
 
     def run(self, callbacks: Callbacks, validate: Callable[[int], Logs]) -> History:
         self.callbacks, on_batch = callbacks, callbacks.for_batches("train")
@@ -69,9 +72,10 @@ class Trainer:
 
     def get_state(self) -> dict[str, Any]:
         """A checkpoint's contents: the state of each part. Every task calls it."""
-        history = self.model.history
+        call = self._start.call
         return {
-            "history": {"history": history.history, "epoch": history.epoch},
+            "history": history.get_state(self.model.history),
+            "call": call and calls.with_present_rate(call, self.model.optimizer).get_state(),
             "callbacks": self.callbacks.get_state(),
             **stored_progress(self.progress, self.loop.cursor.get_state(self.job)),
             "random": random_state.get_state(self.job),
@@ -84,12 +88,14 @@ class Trainer:
         self.model.reset_metrics()
         self._model_state.set_state(saved, self._start.groups_to_restore())
         rate = optimizer_compat.learning_rate(self.model.optimizer)
-        if rate != compiled and not self.progress.why_finished(self.options.epochs):
+        is_finished = self.progress.why_finished(self.options.epochs)
+        if rate != compiled and not is_finished:
             log.info("The learning rate is the checkpoint's %g, not %g.", rate, compiled)
-        with self._repeating_hooks(), self.callbacks.continuing(self.progress.epoch):
+        epoch, remembered = None if is_finished else self.progress.epoch, saved.get("callbacks")
+        with self._repeating_hooks(), self.callbacks.continuing(epoch, remembered):
             self.callbacks.list.on_train_begin()
-        self.callbacks.set_state(saved.get("callbacks"))
-        vars(self.model.history).update(saved.get("history"))
+        self.callbacks.set_state(remembered)
+        history.set_state(self.model.history, saved.get("history"))
         random_state.set_state(self.job, saved.state["random"])
 
     @contextlib.contextmanager
@@ -106,6 +112,8 @@ class Trainer:
             if start.saved:
                 self._model_state.set_state(start.saved, start.groups_to_restore())
             self.callbacks.list.on_train_begin()
+        if start.saved:
+            start.saved.close()
         if self._saver and self.job.context.is_chief:
             groups = variable_groups(self.loop.runner.step)
             self._saver.watch(groups["weights"], groups["optimizer"])
@@ -143,7 +151,7 @@ class Trainer:
             ):
                 if isinstance(event, LoopResult):
                     progress.advance(event.steps, event.logs)
-                elif event.save or self._is_save_step():
+                elif event.save or self._schedule.is_step(progress.total):
                     self._save()
             if loop.ran_out or not limit:
                 loop.cursor.end_pass()
@@ -161,26 +169,24 @@ class Trainer:
                 self.model.stop_training = True
 
     def _room(self) -> int:
-        every = self.options.checkpoint_steps
-        return every - self.progress.total % every if every else MAX_STEPS
-
-    def _is_save_step(self) -> bool:
-        every, total = self.options.checkpoint_steps, self.progress.total
-        return every is not None and total % every == 0 and total != self._saved_total
+        return self._schedule.steps_left(self.progress.total) or MAX_STEPS
 
     def _is_save_overdue(self) -> bool:
-        is_late = time.monotonic() - self._saved_at > SAVE_SECONDS
-        return is_late and not self.options.checkpoint_steps
+        """The chief decides, since it is the one that writes."""
+        if not self._saver or self._saver.is_writing or not self.job.context.is_chief:
+            return False
+        return self._schedule.is_time()
 
     def _save(self) -> None:
-        """Training goes on if it fails."""
-        if not self._saver:
+        """Training goes on if it fails, but not if another job has taken the folder."""
+        if not self._saver or not self.store:
             return
         progress = self.progress
-        with self.job.health.guard("saving a checkpoint"):
+        with self.job.health.guard("saving a checkpoint"), self._schedule.saving(progress.total):
+            self._saver.wait()
+            self.job.communicator.on_chief("checking model_dir", self.store.keep_locked)
             contents = self.get_state()
             self._saver.save(progress.total, progress.epoch, contents, progress.earlier_phases)
-        self._saved_at, self._saved_total = time.monotonic(), progress.total
 
     def _unsaved(self) -> str | None:
         """Waits for the last write. If it failed, says so, and what is on disk."""

@@ -17,6 +17,7 @@ EPOCHS = flags.DEFINE_integer("epochs", 4, "Of 6 steps each.")
 PAUSE = flags.DEFINE_float("pause", 0, "Seconds after each step.")
 PAUSE_WHILE = flags.DEFINE_string("pause_while", None, "Pause only while this file exists.")
 SGD = flags.DEFINE_bool("sgd", False, "In place of Adam, which magnifies rounding.")
+STEP_LOG = flags.DEFINE_string("step_log", None, "The chief adds a line for each step.")
 FAULT = flags.DEFINE_list(
     "fault", None, "A signal or WAIT (until MODEL_DIR.go exists), rank and step. It happens once."
 )
@@ -45,6 +46,9 @@ def main(_):
         def on_train_batch_end(self, batch, logs=None):
             step = self.epoch * 6 + batch + 1
             print(f"step {step} done")
+            if STEP_LOG.value and rank == 0:
+                with open(STEP_LOG.value, "a") as file:
+                    print(step, file=file)
             if STALL.value and (rank, step) == (1, 2):
                 time.sleep(STALL.value)
             elif not PAUSE_WHILE.value or os.path.exists(PAUSE_WHILE.value):

@@ -87,7 +87,7 @@ def one_bad_batch(c):
 def reused_folder(c):
     order = np.random.default_rng(0).permutation(12)
     logged(c, compiled(c), X[:12], Y[:12], epochs=2)
-    again = logged(c, compiled(c), X[order] + 0.1, Y[order], epochs=2)[1]
+    again = logged(c, compiled(c), X[order], Y[order], epochs=2)[1]
     fold = error_of(lambda: logged(c, compiled(c), X[5:], Y[5:], epochs=2))
     return again, fold, logged(c, compiled(c), X[5:], Y[5:], epochs=3)[0].epoch
 

@@ -150,7 +150,7 @@ def damaged(c):
         contents = bytearray(tensors.read_bytes())
         contents[len(contents) // 2] ^= 1
         tensors.write_bytes(contents)
-        newest.with_name("partial.tmp").mkdir()  # As a kill in a save leaves.
+        newest.with_name("ckpt-000000018-00002").mkdir()  # As a kill in a save leaves.
     return whole, attempt(c, "parts")
 
 

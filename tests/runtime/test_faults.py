@@ -174,9 +174,13 @@ def test_sigterm_to_one_task_saves_and_a_restart_after_a_kill_resumes(uninterrup
 def test_a_kill_in_the_middle_of_a_save_costs_one_interval(tmp_path):
     command = [*JOB, "--strategy=off", f"--model_dir={tmp_path}/model", "--epochs=2"]
     run([*command, "--kill_in_save=8"], -signal.SIGKILL)
-    assert (tmp_path / "model/checkpoints/partial.tmp").exists()
+    assert not list((tmp_path / "model/checkpoints/ckpt-000000008-00001").iterdir())
     assert "epoch 2, step 6." in run(command)
-    assert not (tmp_path / "model/checkpoints/partial.tmp").exists()
+    assert [path.name for path in sorted(tmp_path.glob("model/checkpoints/*"))] == [
+        "ckpt-000000006-00001",
+        "ckpt-000000008-00001",
+        "ckpt-000000012-00002",
+    ]
 
 
 def test_ctrl_c_leaves_a_checkpoint(tmp_path):
@@ -213,6 +217,49 @@ def test_parameter_server_outlives_workers_and_its_servers_end_with_the_chief(tm
         (tmp_path / "stop").touch()
         for task in (chief, second, ps):
             assert task.wait(90) == 0, task.output
+
+
+LOSES_A_WORKER = """
+import os, signal, time, numpy as np, strategy_utils as su
+strategy = su.get_strategy("auto", stall_timeout=40)
+import tensorflow as tf
+keras = tf.keras
+with su.strategy_scope(strategy):
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.001), "mse", steps_per_execution=10)
+def end(step, logs):
+    if step == 329 and not model.history.epoch:
+        os.kill(int(os.environ["VICTIM"]), signal.SIGKILL)
+def share(context):
+    rows = tf.data.Dataset.from_tensor_slices((np.ones((4000, 6), "f"), np.ones((4000, 1), "f")))
+    return rows.shard(context.num_input_pipelines, context.input_pipeline_id).batch(10)
+callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=end)]
+su.fit(model, share, epochs=2, callbacks=callbacks, verbose=0)
+print("steps:", int(np.asarray(model.optimizer.iterations)))
+begun = [keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: print("begun"))]
+endless = tf.data.Dataset.from_tensors((tf.ones([8, 6]), tf.ones([8, 1]))).repeat()
+su.fit(model, endless, steps_per_epoch=10**7, callbacks=begun, verbose=0, model_dir="run")
+"""
+
+
+@pytest.mark.slow
+def test_a_lost_workers_share_goes_on_and_sigterm_to_a_ps_task_saves(tmp_path):
+    cluster, command = addresses(chief=1, worker=2, ps=1), [sys.executable, "-c", LOSES_A_WORKER]
+    with contextlib.ExitStack() as stack:
+
+        def start(role, index, **more):
+            environment = tf_config(cluster, role, index) | more
+            return stack.enter_context(Process(command, environment, tmp_path))
+
+        _, victim, ps = start("worker", 0), start("worker", 1), start("ps", 0)
+        chief = start("chief", 0, VICTIM=str(victim.popen.pid))
+        chief.wait_for("begun")
+        assert "steps: 800\n" in chief.output
+        ps.popen.terminate()
+        assert (chief.wait(20), ps.wait(20)) == (143, 143), chief.output
+    assert "got SIGTERM, so training stops and saves" in chief.output
+    assert "is saved" in chief.output
+    assert "Executor.__del__" not in chief.output, chief.output
 
 
 @pytest.mark.slow

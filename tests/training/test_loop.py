@@ -14,10 +14,10 @@ from strategy_utils.training.signals import Interrupted, signals_deferred
 
 
 class CountingRunner:
-    seconds_per_loop, steps_per_loop, job = 3600, 1, job_of(None)
+    seconds_per_loop, job, strategy, method = 3600, job_of(None), None, "train_step"
 
     def __init__(self):
-        self.calls = []
+        self.calls, self.step = [], self
 
     def run(self, cursor, count):
         self.calls.append(count)

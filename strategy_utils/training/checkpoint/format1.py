@@ -29,7 +29,11 @@ class ZipCheckpoint:
         with self._entry("state.json") as entry:
             self.state: dict[str, Any] = json.load(entry)
 
-    def verify(self) -> str | None:
+    def damage_in_state(self) -> str | None:
+        """None: reading it has checked it."""
+        return None
+
+    def damage_in_arrays(self) -> str | None:
         """Reads every byte. Format 1 was written whatever its weights held."""
         with tf.io.gfile.GFile(self.path, "rb") as file, zipfile.ZipFile(file) as archive:
             if archive.testzip():
@@ -56,6 +60,9 @@ class ZipCheckpoint:
     def array(self, number: int) -> np.ndarray:
         with self._entry(f"{number}.npy") as entry:
             return np.lib.format.read_array(entry, allow_pickle=False)
+
+    def close(self) -> None:
+        """Nothing is held."""
 
     @contextlib.contextmanager
     def _entry(self, name: str) -> Iterator[IO[bytes]]:

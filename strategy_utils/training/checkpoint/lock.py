@@ -1,61 +1,118 @@
-"""One live job for each `model_dir`."""
+"""One live job for each `model_dir`.
+
+A lock keeps a second job out, where the file system has locks. Everywhere, the job that came last
+names itself in a note, and a job that finds another's note there stops before it saves.
+"""
 
 import contextlib
 import os
 import socket
 import sys
 import time
-from collections.abc import Iterator
+import uuid
 
 import filelock
 import tensorflow as tf
 
+from strategy_utils import storage
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
-from strategy_utils.storage import require_file_system
 
 _PATIENCE = 3.0  # For a killed chief, whose lock ends with its process, to be gone.
 
 
-@contextlib.contextmanager
-def owning(model_dir: str) -> Iterator[None]:
-    """Makes the folder, and holds a lock that the system releases if this process dies."""
-    require_file_system(model_dir)
-    try:
-        tf.io.gfile.makedirs(os.path.join(model_dir, "checkpoints"))
-    except tf.errors.OpError as error:
-        raise UsageError(f"model_dir cannot be written: {error.message}") from None
-    with contextlib.ExitStack() as stack:
-        if os.path.isdir(model_dir):  # An object store has no locks.
-            _lock(model_dir, stack)
-        yield
+class FolderLock:
+    """The chief holds it. The system releases it if the process dies."""
 
+    def __init__(self, model_dir: str) -> None:
+        self._folder = model_dir.removeprefix("file://")
+        self._lock_path = os.path.join(self._folder, "job.lock")
+        self._note_path = os.path.join(self._folder, "job.txt")
+        self._lock: filelock.BaseFileLock | None = None
+        self._note: str | None = None
 
-def _lock(model_dir: str, stack: contextlib.ExitStack) -> None:
-    path, note = (os.path.join(model_dir, name) for name in ("job.lock", "job.txt"))
-    try:
-        stack.enter_context(filelock.FileLock(path, _PATIENCE, fallback_to_soft=False))
-    except filelock.Timeout:
-        with contextlib.suppress(OSError), open(note, encoding="utf-8") as file:
-            note = file.read()
-        raise UsageError(
-            f"Another job is training in {model_dir}: {note}. Wait for it or stop it, or use "
-            "another model_dir."
-        ) from None
-    except (OSError, NotImplementedError) as error:
+    def acquire(self) -> None:
+        """Makes the folder too."""
+        storage.require_file_system(self._folder)
+        try:
+            tf.io.gfile.makedirs(os.path.join(self._folder, "checkpoints"))
+        except tf.errors.OpError as error:
+            raise UsageError(f"model_dir cannot be written: {error.message}") from None
+        if "://" not in self._folder:
+            self._take_lock()
+        started = time.strftime("%Y-%m-%d %H:%M:%S")
+        note = f"process {os.getpid()} on {socket.gethostname()} ({sys.argv[0]}), since {started}"
+        note += f"\n{uuid.uuid4()}\n"
+        with contextlib.suppress(*storage.ERRORS):  # A finished run may be read-only.
+            storage.remove(self._note_path)
+            storage.write(self._note_path, [note.encode(errors="replace")])
+            self._note = self._holder()
+
+    def is_held(self) -> bool:
+        """False if its files have been removed. Raises if another job has the folder."""
+        try:
+            holder = self._holder()
+        except storage.ERRORS:  # The save will then fail, and say why.
+            return True
+        if self._note is None:
+            return True
+        if holder not in (None, self._note):
+            raise self.taken_by(_first_line(holder))
+        return holder is not None and (not self._lock or os.path.exists(self._lock_path))
+
+    def renew(self) -> None:
+        """After its files have been removed."""
+        self._drop_lock()
+        self.acquire()
         log.warning(
-            "%s cannot be locked (%s), so a second job there would go unnoticed.", path, error
-        )
-        return
-    for name in (path, note):
-        stack.callback(_remove, name)
-    started = time.strftime("%Y-%m-%d %H:%M:%S")
-    with contextlib.suppress(OSError), open(note, "w", encoding="utf-8") as file:
-        file.write(
-            f"process {os.getpid()} on {socket.gethostname()} ({sys.argv[0]}), since {started}"
+            "%s, or the lock in it, was removed during training. This job has taken the folder "
+            "again, and goes on saving there.",
+            self._folder,
         )
 
+    def taken_by(self, other: str) -> UsageError:
+        return UsageError(
+            f"This job has lost {self._folder} to another ({other}), so it stops without saving. "
+            "Give each job a model_dir of its own."
+        )
 
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.remove(path)
+    def release(self) -> None:
+        with contextlib.suppress(*storage.ERRORS):
+            if self._note and self._holder() == self._note:
+                storage.remove(self._note_path)
+                storage.remove(self._lock_path)
+        self._drop_lock()
+        self._note = None
+
+    def _take_lock(self) -> None:
+        lock = filelock.FileLock(self._lock_path, _PATIENCE, fallback_to_soft=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another job is training in {self._folder}: {_first_line(self._holder())}. Wait "
+                "for it or stop it, or use another model_dir."
+            ) from None
+        except (OSError, NotImplementedError) as error:
+            log.info(
+                "%s cannot be locked (%s), so a second job there would end this one.",
+                self._lock_path,
+                error,
+            )
+        else:
+            self._lock = lock
+
+    def _drop_lock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.release()
+
+    def _holder(self) -> str | None:
+        try:
+            return storage.read(self._note_path).decode(errors="replace")
+        except tf.errors.NotFoundError:
+            return None
+
+
+def _first_line(note: str | None) -> str:
+    return (note or "it has left no note").partition("\n")[0]

@@ -22,7 +22,7 @@ class Progress:
         earlier_phases: The names of their last checkpoints, which are kept.
         compiled_rate: The learning rate with which the phase began.
         sizes: The batch size and `steps_per_epoch`.
-        labels: For arrays, `labels_digest`.
+        labels: In format 2, the `labels_digest` of arrays.
     """
 
     epoch: int = 0
@@ -39,6 +39,11 @@ class Progress:
     compiled_rate: float | None = None
     sizes: dict[str, int | None] | None = None
     labels: list[int] | None = None
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Progress":
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in state.items() if name in names})
 
     def why_finished(self, epochs: int) -> str | None:
         """Why a `fit` to `epochs` has nothing left to do, if so."""

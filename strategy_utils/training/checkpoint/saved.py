@@ -1,7 +1,7 @@
 """One checkpoint, as every task sees it. Only the chief touches the files."""
 
+import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils import storage
+from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.checkpoint import files
 from strategy_utils.training.checkpoint.progress import Progress
@@ -23,21 +25,43 @@ def stored_progress(progress: Progress, place: Place) -> dict[str, Any]:
     return {"progress": {**vars(progress), **numbers}, "data": place.iterators}
 
 
-class Saved:
-    """The checkpoint at `path`. Every task makes each call."""
+class DamagedCheckpoint(StrategyUtilsError):
+    """Damage that shows only while a large checkpoint is restored."""
 
-    def __init__(self, path: str, job: Job) -> None:
+    def __init__(self, path: str, damage: str) -> None:
+        super().__init__(
+            f"{path} is damaged: {damage}. Part of it is in the model by now. Run the same command "
+            "again to resume from the checkpoint before it."
+        )
+        self.path, self.damage = path, damage
+
+
+@contextlib.contextmanager
+def setting_damage_aside(store: files.Checkpoints) -> Iterator[None]:
+    """So that the next run does not try that checkpoint again."""
+    try:
+        yield
+    except DamagedCheckpoint as error:
+        store.set_aside(error.path, error.damage)
+        raise
+
+
+class Saved:
+    """The checkpoint at `path` in the chief's `store`. Every task makes each call."""
+
+    def __init__(self, store: files.Checkpoints, path: str, job: Job) -> None:
         self.path, self._job, self._communicator = path, job, job.communicator
-        self.state = job.communicator.on_chief("resuming", lambda: self._stored.state)
+        self._stored = None if job.context.rank else store.open(path)
+        self.state = job.communicator.on_chief("resuming", lambda: store.open(path).state)
         self.version = self.state["format_version"]
 
-    @functools.cached_property
-    def _stored(self) -> files.Stored:
-        return files.open_checkpoint(self.path)
+    def close(self) -> None:
+        """Frees the arrays that have been read."""
+        if self._stored:
+            self._stored.close()
 
     def progress(self) -> Progress:
-        fields = self.get("progress")
-        return Progress(**{name: value for name, value in fields.items() if name not in _PLACE})
+        return Progress.from_state(self.get("progress"))
 
     def place(self) -> Place:
         """Where the data was. Its iterators serve only as many tasks as saved them."""
@@ -61,13 +85,24 @@ class Saved:
 
     def pieces(self, stored: dict[str, int]) -> Iterator[tf.Tensor]:
         """The runs of rows of a variable in the state."""
-        own = iter(()) if self._job.context.rank else self._stored.pieces(stored["__array__"])
-        while piece := self._communicator.all_gather_tensors(
-            "resuming", [*itertools.islice(own, 1)]
-        )[0]:
+        own = self._stored.pieces(stored["__array__"]) if self._stored else iter(())
+        while True:
+            with self._reading():
+                sent = [*itertools.islice(own, 1)]
+            piece = self._communicator.all_gather_tensors("resuming", sent)[0]
+            if not piece:
+                return
             self._job.health.progress()
             yield piece[0]
 
     def _array(self, number: int) -> np.ndarray:
-        array = None if self._job.context.rank else self._stored.array(number)
+        with self._reading():
+            array = self._stored.array(number) if self._stored else None
         return self._communicator.broadcast("resuming", array)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except files.DAMAGE as error:
+            raise DamagedCheckpoint(self.path, storage.cause_of(error)) from None

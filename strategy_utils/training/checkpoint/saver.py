@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils import storage
 from strategy_utils._compat.types import Variable
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.logs import log
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import Job
+from strategy_utils.training.checkpoint.bundles import HELD_BYTES, Bundles
 from strategy_utils.training.checkpoint.files import Checkpoints
-from strategy_utils.training.checkpoint.format2 import Bundles
 
-BACKGROUND_BYTES = 400_000_000  # A larger state is written from the variables, while they wait.
+BACKGROUND_BYTES = HELD_BYTES  # A larger state is written from the variables, while they wait.
 _SMALL_BYTES, _SMALL_SECONDS = 1 << 20, 0.25
 
 
@@ -96,8 +97,13 @@ class Saver:
         if not self._job.context.rank:
             self._write(step, epoch, state, arrays, pinned)
         for each in variables:  # Rows that other tasks hold are sent even if nothing is written.
-            for _ in each.pieces if isinstance(each.variable, VirtualVariable) else ():
-                pass
+            if isinstance(each.variable, VirtualVariable):
+                for _ in each.pieces:
+                    pass
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._pending and not self._pending.done())
 
     def wait(self) -> None:
         """Until the last save is on disk, or has failed."""
@@ -119,7 +125,7 @@ class Saver:
                         bundles.add(self._checked(array))
                     else:
                         bundles.add_numpy(np.asarray(array() if callable(array) else array))
-                bundles.finish(state)
+                bundles.finish({**state, "writer": self._store.writer})
         except _Unreadable as error:
             raise error.args[0] from None
         except _NotFinite as error:
@@ -134,8 +140,8 @@ class Saver:
                     step,
                 )
             self._has_diverged = True
-        except (OSError, tf.errors.OpError) as error:
-            self.failure = str(getattr(error, "message", error))
+        except storage.ERRORS as error:
+            self.failure = storage.cause_of(error)
             log.warning(
                 "The checkpoint of step %d could not be written: %s. Earlier ones are intact.",
                 step,

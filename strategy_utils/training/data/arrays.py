@@ -9,8 +9,8 @@ import tensorflow as tf
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils.errors import UsageError
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.sources import Source, untuned
+from strategy_utils.training.data import batches, hashes
+from strategy_utils.training.data.sources import Examples, Source, untuned
 
 
 class ArraySource(Source):
@@ -51,6 +51,10 @@ class ArraySource(Source):
 
     def runs_python(self) -> bool:
         return False
+
+    def examples(self) -> Examples:
+        data = batches.from_components(self._spec, self._parts)
+        return Examples("arrays", hashes.of_rows(batches.leaves(data)))
 
     def order(self) -> Any:
         return ["arrays", self._rows, self.batch_size, self._shuffle]

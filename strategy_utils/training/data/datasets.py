@@ -12,7 +12,7 @@ from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.datasets import inputs_of, kind_of
 from strategy_utils._compat.types import DataIterator
 from strategy_utils.training.data.pipelines import Pipeline
-from strategy_utils.training.data.sources import Randomness, Source
+from strategy_utils.training.data.sources import Examples, Randomness, Source
 
 
 class DatasetSource(Source):
@@ -85,6 +85,9 @@ class DatasetSource(Source):
 
     def runs_python(self) -> bool:
         return self._pipeline.runs_python
+
+    def examples(self) -> Examples | None:
+        return Pipeline(self.shares[0] if self.shares else self._dataset).examples()
 
     def order(self) -> Any:
         return ["dataset", self.length, self._pipeline.shuffle_seeds]

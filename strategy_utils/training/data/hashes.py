@@ -33,13 +33,22 @@ def of_rows(parts: Iterable[AnyTensor]) -> np.ndarray:
     total = np.zeros(1, np.uint64)
     with tf.device(_HOST):
         for part in parts:
-            if isinstance(part, tf.SparseTensor):
-                part = tf.sparse.to_dense(tf.sparse.reorder(part))
-            elif isinstance(part, tf.RaggedTensor):
-                part = part.to_tensor()
-            if part.shape.num_elements():
+            if isinstance(part, (tf.SparseTensor, tf.RaggedTensor)):
+                total = total * np.uint64(31) + _of_sparse_rows(part)
+            elif part.shape.num_elements():
                 total = total * np.uint64(31) + tf.fingerprint(part).numpy().view(np.uint64)[:, 0]
     return total
+
+
+def _of_sparse_rows(part: tf.SparseTensor | tf.RaggedTensor) -> np.ndarray:
+    """From the entries: the dense tensor may be far too large."""
+    sparse = part.to_sparse() if isinstance(part, tf.RaggedTensor) else part
+    found = np.zeros(int(sparse.dense_shape[0]), np.uint64)
+    if len(sparse.indices):
+        entries = of_rows([sparse.indices[:, 1:], sparse.values])
+        mixed = entries * (entries >> np.uint64(32) | np.uint64(1))
+        np.add.at(found, sparse.indices[:, 0].numpy(), mixed)
+    return found
 
 
 def in_any_order(rows: np.ndarray) -> int:

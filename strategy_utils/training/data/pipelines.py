@@ -14,11 +14,13 @@ from strategy_utils._compat import graph_contents
 from strategy_utils._compat.datasets import functions_of, kind_of
 from strategy_utils._compat.graph_contents import Node
 from strategy_utils.training.data import batches, hashes
+from strategy_utils.training.data.sources import Examples
 
 _DRAWS = re.compile(
     r"(?!Stateless).*(Random|Rng|Multinomial|TruncatedNormal|Sample|Shuffle)|Assign.*Variable"
 )
 _READS_FILES = re.compile(r"ReadFile|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset|.*PyFunc")
+_KEEPS_EXAMPLES = re.compile(r"[Bb]atch|Shuffle|Repeat|Prefetch|Cache|Options|AssertCardinality")
 _READABLE_SOURCES = ("TensorSlice", "Tensor", "SparseTensorSlice", "Range", "Random", "List", "Csv")
 
 
@@ -62,13 +64,32 @@ class Pipeline:
     def describe(self) -> dict[str, str]:
         """A hash for each stage. They are equal for the same program on the same examples,
         whatever its seeds, the order of its arrays' rows, and the folder that holds its files."""
-        kinds = [*self.op_types, *(f"{kind_of(stage).upper()}Dataset" for stage in self.stages)]
-        has_files = any(map(_READS_FILES.match, kinds))
-        found = {}
+        found, has_files = {}, self._has_files
         for number, (stage, nodes) in enumerate(zip(self.stages, self._nodes, strict=True), 1):
             values = [*_arguments(stage, has_files), *_code(stage, nodes, has_files)]
             found[f"stage {number} ({kind_of(stage)})"] = f"{zlib.crc32(repr(values).encode()):08x}"
         return found
+
+    def examples(self) -> Examples | None:
+        """Like `describe`, without the stages that only order, group or buffer examples."""
+        rows, files, stages = [np.zeros(0, np.uint64)], list[int](), list[Any]()
+        for stage, nodes in zip(self.stages, self._nodes, strict=True):
+            if kind_of(stage) == "Variant" and stage.element_spec == tf.TensorSpec([], tf.int64):
+                continue  # The count that `enumerate` adds.
+            if _is_opaque(stage, nodes):
+                return None
+            parts = dataset_compat.arguments_of(stage).get("tensors", [])
+            is_plain = parts and all(part.dtype != tf.variant for part in parts)
+            if kind_of(stage) == "TensorSlice" and is_plain:
+                columns, samples = zip(*(_named(x, self._has_files) for x in parts), strict=True)
+                rows.append(hashes.of_rows(columns))
+                files += samples
+            elif nodes:
+                stages += _code(stage, nodes, self._has_files)
+            elif not _KEEPS_EXAMPLES.search(kind_of(stage)):
+                stages += [kind_of(stage), *_arguments(stage, self._has_files)]
+        hashed = (f"{zlib.crc32(repr(values).encode()):08x}" for values in (files, stages))
+        return Examples("dataset", np.concatenate(rows), *hashed)
 
     def opaque_examples_hash(self) -> int | None:
         """Of all that its last opaque stage gives, in any order. That stage is read once more.
@@ -106,6 +127,11 @@ class Pipeline:
         graphs = (graph for stage in self.stages for graph in functions_of(stage))
         found = {id(v): v for g in graphs for v in g.variables if "seed_generator_state" in v.name}
         return list(found.values())
+
+    @functools.cached_property
+    def _has_files(self) -> bool:
+        kinds = [*self.op_types, *(f"{kind_of(stage).upper()}Dataset" for stage in self.stages)]
+        return any(map(_READS_FILES.match, kinds))
 
     @functools.cached_property
     def _nodes(self) -> list[list[Node]]:

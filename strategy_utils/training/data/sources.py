@@ -25,6 +25,22 @@ class Randomness(NamedTuple):
     reads_ahead: bool = True
 
 
+class Examples(NamedTuple):
+    """What tells a source's data from other data, whatever its order, batches and folder.
+
+    Attributes:
+        kind: "arrays" or "dataset".
+        rows: A hash of each row that is held in memory, or of each file's name.
+        files: A hash of what a sample of those files holds.
+        stages: A hash of what a pipeline does with the rows.
+    """
+
+    kind: str
+    rows: np.ndarray
+    files: str = ""
+    stages: str = ""
+
+
 class Source:
     """Data that can be read again from any place.
 
@@ -99,6 +115,10 @@ class Source:
     def describe(self) -> dict[str, str]:
         """Named values that are equal on tasks which have the same data, whatever their seeds."""
         return {}
+
+    def examples(self) -> Examples | None:
+        """None if that cannot be known without reading it."""
+        return None
 
     def examples_hash(self) -> int | None:
         """Of a pass's examples in any order, if it ends and can be read once more."""

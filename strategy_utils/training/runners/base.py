@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from strategy_utils._compat.types import Logs
+from strategy_utils._compat.types import Logs, Nest
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.data.sources import Source
@@ -18,7 +18,7 @@ class LoopResult:
     """What one call of several steps gave.
 
     Attributes:
-        steps: Fewer than were asked for at the end of the data.
+        steps: Fewer than were asked for at the end of the data, or when the call is overdue.
         logs: As after the last step.
         digest: A hash of the global batches, if several tasks read them.
         outputs: For `predict_step`, each step's.
@@ -29,7 +29,7 @@ class LoopResult:
     examples: int
     logs: Logs
     digest: int = 0
-    outputs: list[Any] = dataclasses.field(default_factory=list)
+    outputs: list[Nest] = dataclasses.field(default_factory=list)
     input_seconds: float = 0.0
 
 
@@ -39,13 +39,11 @@ class Runner(Protocol):
     Attributes:
         seconds_per_loop: How long a call should take: long enough to hide its cost, short enough
             to notice a signal.
-        steps_per_loop: The steps that have lately fitted in that time.
     """
 
     step: Step
     job: Job
     seconds_per_loop: float
-    steps_per_loop: int
 
     def input_contexts(self) -> list[tf.distribute.InputContext]:
         """The input pipelines that this task reads, if the data is a function."""

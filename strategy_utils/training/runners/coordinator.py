@@ -1,6 +1,7 @@
 """Asynchronous steps on the workers of a parameter-server job."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from strategy_utils.training.data.datasets import DatasetSource
 from strategy_utils.training.data.sources import Source
 from strategy_utils.training.runners import graph_loop, packing
 from strategy_utils.training.runners.base import LoopResult, as_python
+from strategy_utils.training.runners.pace import pace_of
 from strategy_utils.training.runners.worker_input import WorkerCursor, WorkerInput
 from strategy_utils.training.signals import Interrupted, pending_signal
 from strategy_utils.training.step import Step, outputs_weighted_by_rows
@@ -40,7 +42,6 @@ class CoordinatorRunner:
     """
 
     seconds_per_loop = 1.0
-    steps_per_loop = 1
 
     def __init__(self, step: Step) -> None:
         self.step, self.job, self._model = step, job_of(step.strategy), step.model
@@ -59,7 +60,9 @@ class CoordinatorRunner:
         self.step.build(cursor.spec)
         checks.check_step(self.step)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self.step.strategy)
-        self._pack = graph_loop.Traced(packing.pack)
+        self._pace = pace_of(self.step)
+        pack = functools.partial(packing.pack, may_begin=self._pace.may_begin)
+        self._pack = graph_loop.Traced(pack)
         signature = [packing.spec_for(cursor.spec)]
         self._work = tf.function(self._steps_on_worker, signature, autograph=False)
         self._read_and_work = graph_loop.Traced(self._steps_from)
@@ -74,26 +77,29 @@ class CoordinatorRunner:
         if isinstance(cursor, WorkerCursor):
             result = self._run_shares(cursor.shares, count)
         else:
-            result = self._send(cursor.next_iterator(), count, size)
+            result, _ = self._send(cursor.next_iterator(), count, size)
             self._wait(self._coordinator.done)
         own = self.step.zero_logs()
         if own and result.steps:
             own = batches.map_parts(tf.constant, self._coordinator.fetch(result.logs))
         return LoopResult(result.steps, result.examples, as_python(self._read_logs(own)))
 
-    def _send(self, iterator: DataIterator, count: int, size: int) -> LoopResult:
-        """Schedules `count` steps, `size` at a time. The logs are those that the last will give."""
+    def _send(self, iterator: DataIterator, count: int, size: int) -> tuple[LoopResult, bool]:
+        """Schedules `count` steps, `size` at a time, and says whether the data has ended.
+
+        The logs are those that the last step will give.
+        """
         result = LoopResult(0, 0, {})
-        while result.steps < count:
+        while result.steps < count and not (result.steps and self._pace.is_overdue):
             with self._tracing:
                 packed, rows = self._pack(iterator, tf.constant(min(size, count - result.steps)))
                 if not len(packed.layout):
-                    break
+                    return result, True
                 logs = self._coordinator.schedule(self._work, [packed])
             result = LoopResult(
                 result.steps + len(packed.layout), result.examples + int(rows), logs
             )
-        return result
+        return result, False
 
     def _run_shares(self, shares: list[WorkerInput], count: int) -> LoopResult:
         """Each share takes runs of steps, at its own pace, until `count` have been taken."""
@@ -102,6 +108,8 @@ class CoordinatorRunner:
 
         def claim() -> int:
             nonlocal unclaimed
+            if total.steps and self._pace.is_overdue:
+                unclaimed = 0
             size = min(unclaimed, -(-count // (len(shares) * _PACKS_PER_WORKER)))
             unclaimed -= size
             return size
@@ -109,9 +117,10 @@ class CoordinatorRunner:
         def work(share: WorkerInput, size: int) -> None:
             nonlocal unclaimed
             while size:
-                result = self._steps_of(share, size)
+                result, has_ended = self._steps_of(share, size)
+                self.job.health.progress()
                 with lock:
-                    share.advance(result.steps, has_ended=result.steps < size)
+                    share.advance(result.steps, has_ended)
                     unclaimed += size - result.steps
                     total.steps += result.steps
                     total.examples += result.examples
@@ -126,7 +135,8 @@ class CoordinatorRunner:
                 future.result()
         return total
 
-    def _steps_of(self, share: WorkerInput, count: int) -> LoopResult:
+    def _steps_of(self, share: WorkerInput, count: int) -> tuple[LoopResult, bool]:
+        """Up to `count` steps, and whether the share has ended."""
         try:
             with tf_compat.own_executor(share.number):
                 iterator = share.iterator()
@@ -135,24 +145,23 @@ class CoordinatorRunner:
                     with self._tracing:
                         function = self._read_and_work.prepared(*arguments)
                     with tf.device(share.device):
-                        steps, examples, logs = function(*arguments)
-                    return LoopResult(
-                        int(steps), int(examples), batches.map_parts(np.asarray, logs)
-                    )
+                        steps, examples, logs, more = function(*arguments)
+                    logs = batches.map_parts(np.asarray, logs)
+                    return LoopResult(int(steps), int(examples), logs), not more
         except tf.errors.OpError as error:
             if not share.device or BAD_INPUT in error.message:
                 raise
             log.warning(
                 "worker %d has failed in its share of the data (%s). The chief reads that share "
-                "again from its start, and sends it to the workers.",
+                "again, and sends the workers what is left of it.",
                 share.number,
                 type(error).__name__,
             )
             share.move_to_chief()
-        result = self._send(share.iterator(), count, count)
+        result, has_ended = self._send(share.iterator(), count, count)
         result.logs = self._coordinator.fetch(result.logs)
         self._coordinator.done()  # Raises the error of a step that failed.
-        return result
+        return result, has_ended
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
         """Until the workers are done; but a chief with none left still saves when signalled."""
@@ -172,10 +181,15 @@ class CoordinatorRunner:
                 optional.has_value(), lambda: consume(optional.get_value()), carried.ended
             )
 
-        carried = graph_loop.repeat(
-            advance, graph_loop.LoopVariables.start(self.step), count, self.step
-        )
-        return carried.steps, carried.examples, carried.logs
+        def is_in_time(index: tf.Tensor) -> tf.Tensor:
+            """By the worker's own clock: asking the chief would slow every step."""
+            with tf.control_dependencies([index]):
+                return (index == 0) | (tf.timestamp() < deadline)
+
+        deadline = tf.timestamp() + self.seconds_per_loop
+        start = graph_loop.LoopVariables.start(self.step)
+        carried = graph_loop.repeat(advance, start, count, self.step, is_in_time)
+        return carried.steps, carried.examples, carried.logs, carried.more
 
     def _steps_on_worker(self, packed: packing.PackedBatches) -> dict[str, tf.Tensor]:
         def step(index: tf.Tensor, _: Any) -> Any:

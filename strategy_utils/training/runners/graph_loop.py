@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from strategy_utils._compat.types import Logs, Spec
+from strategy_utils._compat.types import Count, Logs, Spec
 from strategy_utils.training.data import batches
 from strategy_utils.training.runners.base import LoopResult, as_python
 from strategy_utils.training.step import Step
@@ -14,13 +14,13 @@ from strategy_utils.training.step import Step
 class LoopVariables(NamedTuple):
     """The loop's variables. `pending` is input that has been read ahead."""
 
-    steps: Any
-    examples: Any
-    more: Any
-    digest: Any
-    input_seconds: Any
+    steps: tf.Tensor
+    examples: tf.Tensor
+    more: tf.Tensor
+    digest: tf.Tensor
+    input_seconds: tf.Tensor
     logs: Logs
-    pending: tuple[Any, ...] = ()
+    pending: tuple[tf.Tensor, ...] = ()
 
     @classmethod
     def start(cls, step: Step) -> "LoopVariables":
@@ -29,7 +29,7 @@ class LoopVariables(NamedTuple):
             tf.constant(0), examples, tf.constant(True), digest, tf.constant(0.0), step.zero_logs()
         )
 
-    def after_step(self, rows: Any, logs: Logs) -> "LoopVariables":
+    def after_step(self, rows: Count, logs: Logs) -> "LoopVariables":
         examples = self.examples + tf.cast(rows, tf.int64)
         return self._replace(steps=self.steps + 1, examples=examples, logs=logs)
 
@@ -43,17 +43,18 @@ class LoopVariables(NamedTuple):
 def repeat(
     advance: Callable[[LoopVariables], LoopVariables],
     carried: LoopVariables,
-    count: Any,
+    count: Count,
     step: Step,
-) -> Any:
-    """`advance`, until `count` steps are done or the data ends."""
+    may_begin: Callable[[tf.Tensor], bool | tf.Tensor] = lambda index: True,
+) -> LoopVariables:
+    """`advance`, until `count` steps are done, the data ends, or the next may not begin."""
     if tf.executing_eagerly():
-        while carried.more and carried.steps < count:
+        while carried.more and carried.steps < count and may_begin(carried.steps):
             carried = advance(carried)
         return carried
     shapes = tf.nest.map_structure(lambda x: x.shape, carried)._replace(logs=step.own_logs)
     return tf.while_loop(
-        lambda carried: carried.more & (carried.steps < count),
+        lambda carried: carried.more & (carried.steps < count) & may_begin(carried.steps),
         lambda carried: [advance(carried)],
         [carried],
         [shapes],

@@ -1,10 +1,11 @@
 """Batches of any shapes, packed into a few tensors for one call on a remote worker."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from strategy_utils._compat.types import DataIterator
+from strategy_utils._compat.types import DataIterator, Spec
 from strategy_utils.training.data import batches
 
 _MAX_BYTES = 32 << 20
@@ -19,17 +20,21 @@ class PackedBatches(NamedTuple):
         layout: [batches, components, 3 + _MAX_RANK]: start, stop, rank, and the padded shape.
     """
 
-    values: tuple[Any, ...]
-    layout: Any
+    values: tuple[tf.Tensor, ...]
+    layout: tf.Tensor
 
 
-def spec_for(batch_spec: Any) -> PackedBatches:
+def spec_for(batch_spec: Spec) -> PackedBatches:
     values = tuple(tf.TensorSpec([None], part.dtype) for part in batches.components(batch_spec))
     return PackedBatches(values, tf.TensorSpec([None, len(values), 3 + _MAX_RANK], tf.int64))
 
 
-def pack(iterator: DataIterator, count: tf.Tensor) -> tuple[PackedBatches, tf.Tensor]:
-    """Up to `count` batches, fewer if they are large, and the number of examples in them."""
+def pack(
+    iterator: DataIterator,
+    count: tf.Tensor,
+    may_begin: Callable[[tf.Tensor], bool | tf.Tensor] = lambda index: True,
+) -> tuple[PackedBatches, tf.Tensor]:
+    """Up to `count` batches, fewer if they are large or late, and their number of examples."""
     spec = spec_for(iterator.element_spec)
 
     def append(held: dict[str, Any], batch: batches.Batch) -> dict[str, Any]:
@@ -60,8 +65,13 @@ def pack(iterator: DataIterator, count: tf.Tensor) -> tuple[PackedBatches, tf.Te
         "rows": 0,
         "bytes": tf.constant(0, tf.int64),
     }
+
+    def has_room(held: dict[str, Any], more: tf.Tensor) -> tf.Tensor:
+        fits = (held["batches"] < count) & (held["bytes"] < _MAX_BYTES)
+        return more & fits & may_begin(held["batches"])
+
     held, _ = tf.while_loop(
-        lambda held, more: more & (held["batches"] < count) & (held["bytes"] < _MAX_BYTES),
+        has_room,
         advance,
         (start, True),
     )
@@ -69,7 +79,7 @@ def pack(iterator: DataIterator, count: tf.Tensor) -> tuple[PackedBatches, tf.Te
     return PackedBatches(tuple(values), layout), held["rows"]
 
 
-def unpack(packed: PackedBatches, index: tf.Tensor, batch_spec: Any) -> batches.Batch:
+def unpack(packed: PackedBatches, index: tf.Tensor, batch_spec: Spec) -> batches.Batch:
     """Batch number `index`."""
     parts = [
         tf.ensure_shape(tf.reshape(values[row[0] : row[1]], row[3 : 3 + row[2]]), part.shape)

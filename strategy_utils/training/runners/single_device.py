@@ -21,6 +21,7 @@ from strategy_utils.training.replicas import running_state
 from strategy_utils.training.replicas.nests import global_batch
 from strategy_utils.training.runners import graph_loop
 from strategy_utils.training.runners.base import LoopResult
+from strategy_utils.training.runners.pace import pace_of
 from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 
@@ -28,7 +29,6 @@ class SingleDeviceRunner:
     """Where there are several tasks, each of them takes every step."""
 
     seconds_per_loop = 0.25
-    steps_per_loop = 1
 
     def __init__(self, step: Step, device: str | None) -> None:
         self.step, self.device, self.job = step, device, job_of(step.strategy)
@@ -73,7 +73,7 @@ class SingleDeviceRunner:
         if self.step.method != "predict_step":
             return graph_loop.result(*self._call(iterator, tf.constant(count)))
         result = LoopResult(0, 0, {})
-        while result.steps < count:
+        while result.steps < count and pace_of(self.step).may_begin(result.steps):
             more, batch, digest = self._next(iterator)
             result.digest = graph_loop.folded(result.digest, digest)
             if not more:
@@ -122,9 +122,8 @@ class SingleDeviceRunner:
                 optional.has_value(), lambda: consume(optional.get_value(), carried), carried.ended
             )
 
-        carried = graph_loop.repeat(
-            advance, graph_loop.LoopVariables.start(self.step), count, self.step
-        )
+        start, may_begin = graph_loop.LoopVariables.start(self.step), pace_of(self.step).may_begin
+        carried = graph_loop.repeat(advance, start, count, self.step, may_begin)
         with self._placed(), self._alone():
             return carried, self.step.logs(carried.logs)
 

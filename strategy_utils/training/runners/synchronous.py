@@ -33,6 +33,7 @@ from strategy_utils.training.replicas.undivided_step import UndividedStep
 from strategy_utils.training.runners import graph_loop
 from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.runners.graph_loop import LoopVariables
+from strategy_utils.training.runners.pace import pace_of
 from strategy_utils.training.step import Step
 
 _STEPS: dict[Way, type[ParallelStep]] = {
@@ -49,7 +50,6 @@ class SynchronousRunner:
     """
 
     seconds_per_loop = 0.25
-    steps_per_loop = 1
 
     def __init__(self, step: Step) -> None:
         self.step, self.job = step, job_of(step.strategy)
@@ -125,7 +125,7 @@ class SynchronousRunner:
             return graph_loop.result(*self._call(iterator, tf.constant(count)))
         carried, outputs = LoopVariables.start(self.step), []
         self._begin()
-        while carried.more and carried.steps < count:
+        while carried.steps < count and pace_of(self.step).may_begin(carried.steps):
             with tf.device(HOST):
                 read = self._read(iterator)
                 carried = carried.with_digest(read.digest)
@@ -189,7 +189,7 @@ class SynchronousRunner:
             now = batches.from_components(like, list(carried.pending))
             with tf.device(HOST):
                 fetched = tf.cond(
-                    carried.steps + 1 < count,
+                    (carried.steps + 1 < count) & pace_of(self.step).may_begin(carried.steps + 1),
                     lambda: batches.components(fetch()),
                     lambda: batches.zero_components(like),
                 )

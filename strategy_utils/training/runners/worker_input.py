@@ -10,6 +10,7 @@ from strategy_utils._compat.types import DataIterator
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data import datasets
+from strategy_utils.training.data.batches import Batch
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.data.pipelines import Pipeline
 
@@ -27,13 +28,14 @@ class WorkerInput:
         self.position, self.has_ended = 0, False
         self.device: str | None = None
         self.obstacle: str | None = None
-        self._graph: Any = None
+        self._graph: tf.Tensor | None = None
         self._remote: tf.data.Dataset | None = None
         self._iterator: DataIterator = None
-        self._passes = 0
+        self._passes = 0  # Those that have ended.
+        self._starts = {"chief": 0, "worker": 0}  # How often each copy of the dataset was opened.
         self._worker = f"/job:worker/task:{number}/device:CPU:0"
 
-    def show(self) -> list[Any]:
+    def show(self) -> list[Batch]:
         """Its first batch, if any. Reading it shows whether the worker can."""
         kinds = Pipeline(self._dataset).op_types
         if any("PyFunc" in kind for kind in kinds):
@@ -45,27 +47,31 @@ class WorkerInput:
                 self._graph = tf_compat.graph_of(self._dataset)
                 with tf_compat.own_executor(self.number), tf.device(self._worker):
                     graph = tf.identity(self._graph)  # It may hold data, so it is sent once.
-                    first = list(self._on_worker(graph).take(1))
+                    # Not `next`, whose error at the end TensorFlow prints as a traceback.
+                    optional = iter(self._on_worker(graph).take(1)).get_next_as_optional()
+                    first = [optional.get_value()] if optional.has_value() else []
                     self._remote = self._on_worker(graph)  # One that no look has shuffled.
                     return first
             except tf.errors.OpError as error:
                 self.obstacle = error.message.split("\n")[0].rpartition("}} ")[2][:200]
         return list(self._dataset.take(1))
 
-    def iterator(self) -> Any:
+    def iterator(self) -> DataIterator:
         if self._iterator is None:
             self.device = None if self.obstacle else self._worker
             with tf.device(self.device):
-                dataset = self._dataset
-                if self.device:
-                    if self._remote is None:
-                        self._remote = self._on_worker(self._graph)
-                    dataset = self._remote
-                for _ in range(self._passes):  # A shuffle's order follows from its starts.
-                    iter(dataset)
-                self._passes = 0
-                self._iterator = iter(dataset.skip(self.position) if self.position else dataset)
+                if self.device and self._remote is None:
+                    self._remote, self._starts["worker"] = self._on_worker(self._graph), 0
+                self._open()
         return self._iterator
+
+    def _open(self) -> None:
+        copy, dataset = ("worker", self._remote) if self.device else ("chief", self._dataset)
+        assert dataset is not None
+        for _ in range(self._passes - self._starts[copy]):  # A shuffle's order follows from these.
+            iter(dataset)
+        self._starts[copy] = self._passes + 1
+        self._iterator = iter(dataset.skip(self.position) if self.position else dataset)
 
     def seek(self, passes: int, position: int) -> None:
         """Endless data begins again: going on would read every earlier epoch."""
@@ -75,12 +81,14 @@ class WorkerInput:
         self.position, self.has_ended = self.position + steps, has_ended
 
     def move_to_chief(self) -> None:
-        """For the rest of the pass. Nothing says which examples were used, so it begins again."""
+        """For the rest of the pass, from the last step that the worker has reported."""
         self.device = self._remote = None
-        self.position, self._iterator = 0, iter(self._dataset)
+        self.seek(self._passes, self.position)
+        self._open()
 
     def end_pass(self) -> None:
         self.position, self.has_ended, self._iterator = 0, False, None
+        self._passes += 1
 
     def _on_worker(self, graph: tf.Tensor) -> tf.data.Dataset:
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)

@@ -72,7 +72,8 @@ def test_a_damaged_checkpoint_costs_one_interval(cases, setting, case):
     assert_same(resumed, whole)
     assert resumed["steps"] == 12
     assert "Skipping the damaged checkpoint" in resumed["messages"]
-    assert resumed["files"] == whole["files"]
+    aside = ["ckpt-000000016-00002", "ckpt-000000016-00002.damaged.txt"]
+    assert resumed["files"] == aside + whole["files"]
 
 
 @on(["off"], "full_disk")

@@ -1,0 +1,149 @@
+"""Formats 2 and 3: a folder of `state.json` and TensorFlow's tensor bundles.
+
+`{"__array__": N}` in the JSON stands for an array, and `arrays[N]` lists the bundles that hold its
+runs of rows, as the tensors `N/0`, `N/1` and so on. Format 3 also lists each file's size.
+"""
+
+import collections
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils import storage
+from strategy_utils.runtime import variable_io
+
+FORMAT_VERSION = 3
+STATE = "state.json"  # It is written last, so a folder without it is not a checkpoint yet.
+HELD_BYTES = 400_000_000  # Up to this size, the chief may hold a copy of a whole state.
+
+
+class Bundles:
+    """Writes the folder, holding no more than about two pieces at a time."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._count = folder, 0
+        self._arrays: list[dict[str, Any]] = []
+        self._sizes: dict[str, int] = {}
+        self._held: dict[str, tf.Tensor] = {}
+        self._bytes = 0
+
+    def add(self, pieces: Iterable[tf.Tensor], **notes: Any) -> None:
+        """The next array."""
+        entry: dict[str, Any] = {"bundles": [], **notes}
+        for piece in pieces:
+            self._held[f"{len(self._arrays)}/{len(entry['bundles'])}"] = piece
+            entry["bundles"].append(self._count)
+            entry["dtype"] = piece.dtype.name
+            self._bytes += piece.shape.num_elements() * piece.dtype.size
+            if self._bytes >= variable_io.PIECE_BYTES:
+                self._flush()
+        self._arrays.append(entry)
+
+    def add_numpy(self, array: np.ndarray) -> None:
+        """As bytes, since not all of NumPy's types are TensorFlow's."""
+        array = array.astype(bytes) if array.dtype == object else array
+        array = array.astype(np.float32) if array.dtype.kind == "V" else array  # Such as bfloat16.
+        data, step = array.reshape(-1).view(np.uint8), variable_io.PIECE_BYTES
+        pieces = (tf.constant(data[at : at + step]) for at in range(0, len(data) or 1, step))
+        self.add(pieces, numpy=[array.dtype.str, array.shape])
+
+    def finish(self, state: dict[str, Any]) -> None:
+        """Writes the JSON, which makes the folder a checkpoint."""
+        self._flush()
+        state = {"format_version": FORMAT_VERSION, **state}
+        state |= {"arrays": self._arrays, "files": self._sizes}
+        text = json.dumps({**state, "checksum": _checksum(state)})
+        storage.write(os.path.join(self._folder, STATE), [text.encode()])
+
+    def _flush(self) -> None:
+        """By way of a local folder, because TensorFlow renames the files that it writes."""
+        if not self._held:
+            return
+        with tempfile.TemporaryDirectory(prefix="strategy_utils-") as local:
+            with tf.device(next(iter(self._held.values())).device):
+                tf.raw_ops.SaveV2(
+                    prefix=os.path.join(local, f"tensors-{self._count}"),
+                    tensor_names=list(self._held),
+                    shape_and_slices=[""] * len(self._held),
+                    tensors=list(self._held.values()),
+                )
+            for file in list(os.scandir(local)):
+                self._sizes[file.name] = file.stat().st_size
+                storage.copy(file.path, os.path.join(self._folder, file.name))
+        self._held, self._bytes, self._count = {}, 0, self._count + 1
+
+
+class FolderCheckpoint:
+    """Reads a bundle at a time: a store fetches far ahead whenever a file is opened."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.state: dict[str, Any] = json.loads(storage.read(os.path.join(path, STATE)))
+        self._held: dict[int, dict[str, tf.Tensor]] = {}
+
+    def damage_in_state(self) -> str | None:
+        rest = {key: value for key, value in self.state.items() if key != "checksum"}
+        return None if self.state["checksum"] == _checksum(rest) else "a checksum does not match"
+
+    def damage_in_arrays(self) -> str | None:
+        """A small state is read, which checks every byte, and held for `pieces`. Of a large one
+        only the files' sizes are checked now, and the bytes when `pieces` reads them."""
+        bundles, total = self._contents(), 0
+        for bundle in bundles:
+            for name in (f"tensors-{bundle}.index", f"tensors-{bundle}.data-00000-of-00001"):
+                size = storage.size_of(os.path.join(self.path, name))
+                if size is None or size != self.state.get("files", {}).get(name, size):
+                    return f"{name} is missing or cut short"
+                total += size
+        if total < HELD_BYTES:
+            self._held = {bundle: self._read(bundle, types) for bundle, types in bundles.items()}
+        return None
+
+    def pieces(self, number: int) -> Iterator[tf.Tensor]:
+        for place, bundle in enumerate(self.state["arrays"][number]["bundles"]):
+            if bundle not in self._held:
+                self._held.clear()
+                self._held[bundle] = self._read(bundle, self._contents()[bundle])
+            yield self._held[bundle][f"{number}/{place}"]
+
+    def array(self, number: int) -> np.ndarray:
+        dtype, shape = self.state["arrays"][number]["numpy"]
+        array = np.empty(shape, dtype)
+        data, at = array.reshape(-1).view(np.uint8), 0
+        for piece in self.pieces(number):
+            data[at : at + len(piece)], at = piece, at + len(piece)
+        return array
+
+    def close(self) -> None:
+        """Frees what has been read."""
+        self._held = {}
+
+    def _contents(self) -> dict[int, dict[str, str]]:
+        """For each bundle, the type of each tensor in it."""
+        found: dict[int, dict[str, str]] = collections.defaultdict(dict)
+        for number, entry in enumerate(self.state["arrays"]):
+            for place, bundle in enumerate(entry["bundles"]):
+                found[bundle][f"{number}/{place}"] = entry["dtype"]
+        return found
+
+    def _read(self, bundle: int, types: dict[str, str]) -> dict[str, tf.Tensor]:
+        def restore() -> list[tf.Tensor]:
+            return tf.raw_ops.RestoreV2(
+                prefix=os.path.join(self.path, f"tensors-{bundle}"),
+                tensor_names=list(types),
+                shape_and_slices=[""] * len(types),
+                dtypes=list(map(tf.as_dtype, types.values())),
+            )
+
+        with tf.device(variable_io.own_host()):
+            return dict(zip(types, storage.retried(restore), strict=True))
+
+
+def _checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state).encode())

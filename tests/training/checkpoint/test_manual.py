@@ -1,0 +1,22 @@
+"""The snippets of docs/faults.md."""
+
+import re
+import sys
+
+import pytest
+
+from tests.harness import KERAS_3, ROOT, run
+
+
+@pytest.mark.skipif(not KERAS_3, reason="model.fit is ours on Keras 3")
+@pytest.mark.slow
+def test_the_snippets_run_as_written_and_again(tmp_path):
+    page = (ROOT / "docs/faults.md").read_text()
+    script = "".join(re.findall("^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    first, second = run(
+        [sys.executable, "-c", f"{script}print('AGAIN')\n{script}"], cwd=tmp_path
+    ).split("AGAIN")
+    assert "A new phase begins with epoch 3" in first
+    assert (first.count("Nothing is trained"), second.count("Nothing is trained")) == (0, 5)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bucket", "phases", "run", "spot"]
+    assert (tmp_path / "bucket/run/model.keras").exists()
