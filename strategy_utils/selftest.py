@@ -63,7 +63,9 @@ def run(strategy: tf.distribute.Strategy | None, timeout: float) -> bool:
 
 
 def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str, float]]:
-    size = max(4, 2 * distribute.replica_count(strategy)) + (not is_tpu(strategy))
+    size = max(4, 2 * distribute.replica_count(strategy))
+    if not is_tpu(strategy):
+        size += 1  # So that the replicas get unequal shares.
     random = np.random.default_rng(0)
     x = random.integers(0, 9, (2 * size + 3, 3)).astype("float32")  # The last batch is short.
     y = random.normal(size=(len(x), 1)).astype("float32")

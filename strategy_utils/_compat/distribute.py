@@ -1,7 +1,5 @@
 """The private names of `tf.distribute`: strategies, replica contexts and distributed variables."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from strategy_utils._compat.types import Variable
@@ -42,7 +40,7 @@ def has_own_reduction(strategy: tf.distribute.Strategy) -> bool:
     return not isinstance(reduction_of(strategy), collective)
 
 
-def collective_group(strategy: tf.distribute.Strategy, place: int) -> tuple[int, Any, str]:
+def collective_group(strategy: tf.distribute.Strategy, place: int) -> tuple[int, tf.Tensor, str]:
     """For this task's replica at `place`: the group's key, its ordering token, and the hint."""
     extended, own = strategy.extended, has_own_reduction(strategy)
     reduction = private(extended, "_collective_ops" if own else "_cross_device_ops")
@@ -57,7 +55,7 @@ def collective_group(strategy: tf.distribute.Strategy, place: int) -> tuple[int,
 # Replica contexts.
 
 
-def place_of(context: Any) -> int:
+def place_of(context: tf.distribute.ReplicaContext) -> int:
     """The replica's place among this task's. Not on a TPU, where all share one trace."""
     return private(context, "_replica_id")
 
@@ -73,7 +71,7 @@ def is_distributed(variable: Variable) -> bool:
     return isinstance(variable, tf.distribute.DistributedValues)
 
 
-def partitions_of(variable: Variable) -> list[Any]:
+def partitions_of(variable: Variable) -> list[Variable]:
     """The parts of a variable that Keras 2's partitioner has divided, or else the variable.
 
     Asking a distributed variable for an attribute that it lacks would be a collective.
@@ -82,12 +80,12 @@ def partitions_of(variable: Variable) -> list[Any]:
     return variable.variables if isinstance(variable, kind) else [variable]
 
 
-def copies_of(variable: Variable) -> tuple[Any, ...]:
+def copies_of(variable: Variable) -> tuple[Variable, ...]:
     """This task's copies."""
     return private(variable, "_values") if is_distributed(variable) else (variable,)
 
 
-def local_copy(variable: Variable) -> Any:
+def local_copy(variable: Variable) -> Variable:
     """The current replica's copy. In a TPU's computation, the variable itself stands for it."""
     on_tpu = private_import("tensorflow.python.distribute.tpu_util", "enclosing_tpu_context")()
     if on_tpu is not None or not is_distributed(variable):
@@ -95,12 +93,12 @@ def local_copy(variable: Variable) -> Any:
     return copies_of(variable)[place_of(tf.distribute.get_replica_context())]
 
 
-def container_of(copy: Variable) -> Any:
+def container_of(copy: Variable) -> Variable:
     """The distributed variable of which this is a copy, or else the variable itself."""
     return private_import("tensorflow.python.distribute.distribute_utils", "value_container")(copy)
 
 
-def handles_of(variable: Variable) -> list[Any]:
+def handles_of(variable: Variable) -> list[tf.Tensor]:
     """Every resource through which a graph may reach the variable."""
     packed = private(variable, "_packed_var") if is_distributed(variable) else None
     return [copy.handle for copy in copies_of(variable)] + (

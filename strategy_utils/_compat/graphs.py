@@ -35,7 +35,7 @@ def undecorated(owner: Any, name: str) -> Callable[..., Any]:
     return function if name in vars(owner) else types.MethodType(function, owner)
 
 
-def variables_in(graph: tf.Graph) -> list[Any]:
+def variables_in(graph: tf.Graph) -> list[Variable]:
     """Those that the graph reads or writes, in the order of their first use."""
     found = {id(v): v for v in map(distribute.container_of, private(graph, "_watched_variables"))}
     owners = {id(h): v for v in found.values() for h in distribute.handles_of(v)}
@@ -43,7 +43,7 @@ def variables_in(graph: tf.Graph) -> list[Any]:
     return list({id(v): v for v in ordered}.values())
 
 
-def written_by(operations: Iterable[tf.Operation], variables: Iterable[Variable]) -> list[Any]:
+def written_by(operations: Iterable[tf.Operation], variables: Iterable[Variable]) -> list[Variable]:
     """Those of `variables` that the operations may write."""
     accesses = private_import(
         "tensorflow.python.framework.auto_control_deps_utils", "get_read_write_resource_inputs"

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.types import Layer, Model, Variable
+from strategy_utils._compat.types import AnyTensor, Layer, Metric, Model, Variable
 from strategy_utils._compat.versions import private, supported
 from strategy_utils.errors import UsageError
 
@@ -78,7 +78,7 @@ def overridden_methods(model: Model, *names: str) -> list[str]:
 # Layers and variables.
 
 
-def layers(model: Model) -> list[Any]:
+def layers(model: Model) -> list[Layer]:
     """The model and every layer in it."""
     return list(private(model, "_flatten_layers")())
 
@@ -116,15 +116,6 @@ def trainable_variables(model: Model) -> list[Variable]:
     return distinct(model.trainable_weights) if model.built or is_keras_3(model) else []
 
 
-def operations(model: Model) -> list[Any]:
-    """`layers`, and the bare ops in Keras 3's functional models."""
-    graphs = [
-        layer for layer in layers(model) if is_keras_3(model) and hasattr(layer, "operations")
-    ]
-    found = [*layers(model), *(op for graph in graphs for op in graph.operations)]
-    return list({id(each): each for each in found}.values())
-
-
 def own_attributes(layer: Layer) -> list[Any]:
     """The values of a layer's attributes, with containers opened, but not its added losses."""
     values = [value for name, value in vars(layer).items() if name != "_losses"]
@@ -152,12 +143,12 @@ def seed_generators(model: Model) -> list[Any]:
     return list({id(generator): generator for generator in found}.values())
 
 
-def added_losses(model: Model) -> list[list[Any]]:
+def added_losses(model: Model) -> list[list[tf.Tensor]]:
     """The lists that `add_loss` fills, where the replicas' threads share them."""
     return [private(layer, "_losses") for layer in layers(model)] if is_keras_3(model) else []
 
 
-def metrics(model: Model) -> list[Any]:
+def metrics(model: Model) -> list[Metric]:
     """The model's metrics, with Keras 3's group of compiled metrics opened."""
     found: list[Any] = []
     for metric in model.metrics:
@@ -169,17 +160,17 @@ def metric_variables(model: Model) -> list[Variable]:
     return distinct(v for metric in model.metrics for v in metric.variables)
 
 
-def mask_of(tensor: Any) -> Any:
+def mask_of(tensor: AnyTensor) -> AnyTensor:
     return getattr(tensor, "_keras_mask", None)
 
 
-def mapped_with_mask(function: Callable[[Any], Any], tensor: Any) -> Any:
+def mapped_with_mask(function: Callable[[AnyTensor], AnyTensor], tensor: AnyTensor) -> AnyTensor:
     """`function` of a tensor, and of its mask."""
     mask = mask_of(tensor)
     return with_mask(function(tensor), None if mask is None else function(mask))
 
 
-def with_mask(tensor: Any, mask: Any) -> Any:
+def with_mask(tensor: AnyTensor, mask: AnyTensor) -> AnyTensor:
     if mask is not None:
         tensor._keras_mask = mask
     return tensor
@@ -190,6 +181,6 @@ def configured_limit(model: Model, name: str) -> int | None:
     return getattr(keras_of(model).config, name, lambda: None)()
 
 
-def all_variables(model: Model) -> list[Any]:
+def all_variables(model: Model) -> list[Variable]:
     """Its weights and its metrics' state."""
     return model_variables(model) + metric_variables(model)

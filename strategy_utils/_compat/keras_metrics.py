@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from strategy_utils._compat.keras import is_keras_3, keras_of
 from strategy_utils._compat.tensorflow import autograph
-from strategy_utils._compat.types import Logs, Metric, Model
+from strategy_utils._compat.types import AnyTensor, Logs, Loss, Metric, Model
 from strategy_utils._compat.versions import private
 
 
-def metric_results(model: Model) -> dict[str, Any]:
+def metric_results(model: Model) -> Logs:
     ready = [m for m in model.metrics if type(m).__name__ != "CompileMetrics" or m.built]
     results: dict[str, Any] = {}
     for metric in ready:
@@ -20,7 +20,7 @@ def metric_results(model: Model) -> dict[str, Any]:
     return results
 
 
-def flat_logs(logs: Logs) -> dict[str, Any]:
+def flat_logs(logs: Logs) -> Logs:
     """A metric may give a dictionary of values."""
     flat = {}
     for name, value in logs.items():
@@ -28,24 +28,26 @@ def flat_logs(logs: Logs) -> dict[str, Any]:
     return flat
 
 
-def output_loss_trackers(model: Model) -> list[Any]:
+def output_loss_trackers(model: Model) -> list[Metric]:
     """Keras 3's means of each output's loss, which weight a batch only if its size is static."""
     compiled = private(model, "_compile_loss") if is_keras_3(model) else None
     return list(compiled.metrics) if compiled else []
 
 
-def per_example_loss_trackers(model: Model) -> list[Any]:
+def per_example_loss_trackers(model: Model) -> list[Metric]:
     """Keras 2's loss means, which weight each value of an unreduced loss by its batch's size."""
     return [] if is_keras_3(model) or not model.compiled_loss else model.compiled_loss.metrics
 
 
-def metric_function(model: Model, metric: Metric) -> Callable[[Any, Any], Any] | None:
+def metric_function(
+    model: Model, metric: Metric
+) -> Callable[[AnyTensor, AnyTensor], AnyTensor] | None:
     """The function whose mean the metric is, if it is no more than that."""
     wrapper = keras_of(model).metrics.MeanMetricWrapper
     if type(metric).update_state is not wrapper.update_state:
         return None
 
-    def function(y_true: Any, y_pred: Any) -> Any:
+    def function(y_true: AnyTensor, y_pred: AnyTensor) -> AnyTensor:
         if not is_keras_3(model):  # Its `update_state` prepares the arguments like this.
             y_true, y_pred = (
                 tf.cast(getattr(y, "flat_values", y), metric.dtype) for y in (y_true, y_pred)
@@ -63,15 +65,10 @@ def is_plain_tracker(model: Model, metric: Metric) -> bool:
     return type(metric).update_state in (kinds.Mean.update_state, kinds.Sum.update_state)
 
 
-def wrapped_function(loss_or_metric: Any) -> Any:
+def wrapped_function(loss_or_metric: Loss | Metric) -> Any:
     """The function that Keras has made into this loss or metric, if any."""
     own = getattr(loss_or_metric, "__dict__", {})
     return own.get("fn", own.get("_fn"))
-
-
-def function_options(loss_or_metric: Any) -> dict[str, Any]:
-    """The keyword arguments that such a function gets."""
-    return private(loss_or_metric, "_fn_kwargs") if wrapped_function(loss_or_metric) else {}
 
 
 def metrics_in_order(model: Model, logs: Logs) -> Any:

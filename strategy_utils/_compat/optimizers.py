@@ -10,7 +10,7 @@ from strategy_utils._compat.versions import private
 from strategy_utils.errors import UsageError
 
 
-def held_by(model: Model, nested: bool = True) -> list[Any]:
+def held_by(model: Model, nested: bool = True) -> list[Optimizer]:
     """The compiled optimizer and any others that the model holds, as a GAN does.
 
     `nested`: also those of its layers and of the models in it.
@@ -22,7 +22,7 @@ def held_by(model: Model, nested: bool = True) -> list[Any]:
     return [item for key, item in found.items() if key not in wrapped]
 
 
-def in_use(model: Model) -> list[Any]:
+def in_use(model: Model) -> list[Optimizer]:
     """The model's own optimizers, then those within it that have been built."""
     own = held_by(model, nested=False)
     others = [each for each in held_by(model) if all(each is not other for other in own)]
@@ -36,7 +36,7 @@ def is_built(optimizer: Optimizer) -> bool:
     return bool(core.weights) if hasattr(core, "_hyper") else getattr(core, "_built", False)
 
 
-def inner(optimizer: Optimizer) -> Any:
+def inner(optimizer: Optimizer) -> Optimizer:
     """The optimizer inside a loss-scaling one."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 

@@ -78,12 +78,6 @@ def do_not_convert(function: Any) -> Any:
     return function
 
 
-def autograph_if_enabled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Converted if the calling code is."""
-    module = private(tf, "__internal__", "autograph")
-    return module.tf_convert(function, module.control_status_ctx())
-
-
 def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """A user's function, in which `if` and `for` may act on tensors."""
     module = private(tf, "__internal__", "autograph")

@@ -38,7 +38,9 @@ class Candidate:
 
     @property
     def tasks(self) -> int:
-        return self.workers + 2 * (self.strategy == "parameter_server") if self.is_cluster else 1
+        if self.strategy == "parameter_server":
+            return self.workers + 2  # The chief and a ps task.
+        return self.workers if self.is_cluster else 1
 
     def flags(self, has_gpus: bool) -> dict[str, Any]:
         """What replaces the script's own. A worker gets one GPU, so that counts mean the same."""

@@ -53,7 +53,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _candidates(args: argparse.Namespace, gpus: int) -> list[Candidate]:
-    names = _DEFAULT + ["tpu"] * bool(glob.glob("/dev/accel[0-9]*"))
+    names = [*_DEFAULT, "tpu"] if glob.glob("/dev/accel[0-9]*") else _DEFAULT
     if args.strategies is not None:
         names = [short_name(name.strip()) for name in args.strategies.split(",") if name]
     if "auto" in names:

@@ -119,4 +119,6 @@ def _first_error(call: PickledCall, folder: Path, failure: Process) -> BaseExcep
         error.__cause__ = TaskTraceback(f"In {errors[0].stem}:\n{text}")
         return error
     output = "".join(f"\n  | {line}" for line in failure.tail)
-    return ClusterError(f"{failure.ending}." + " Its last output:" * bool(output) + output)
+    if not output:
+        return ClusterError(f"{failure.ending}.")
+    return ClusterError(f"{failure.ending}. Its last output:{output}")

@@ -192,7 +192,8 @@ class Launcher:
 
     def _report(self, process: Process, lead: str) -> None:
         tail = process.tail if self.quote_failure else []
-        self._say(f"{lead}{process.ending}." + " Its last output:" * bool(tail))
+        ending = f"{lead}{process.ending}."
+        self._say(f"{ending} Its last output:" if tail else ending)
         for line in tail:
             self._say(f"  | {line}")
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils._compat.types import Count
+
 # An instance key allows one shape. So a vector whose size varies is padded to one of these sizes,
 # four for each doubling, and has a key for each.
 _SIZES = np.unique([n << shift for n in range(4, 8) for shift in range(2, 29)]).astype(np.int32)
@@ -44,10 +46,10 @@ class Group:
         are_hosts: Whether each member is the CPU of another task.
     """
 
-    index: Any
+    index: Count
     size: int
     key: int = 0
-    token: Any = None
+    token: tf.Tensor | None = None
     hint: str = "ring"
     keys: InstanceKeys = dataclasses.field(default_factory=InstanceKeys)
     device: str | None = None
@@ -87,7 +89,7 @@ class Group:
         )
         return total[: tf.size(vector)] if size is None else total
 
-    def _keyed(self, vector: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    def _keyed(self, vector: tf.Tensor) -> tuple[tf.Tensor, Count]:
         """The vector, padded if its size varies, and the instance key for that size."""
         if vector.shape[0] is not None:
             return vector, self.keys.take(1)
@@ -96,7 +98,7 @@ class Group:
         padding = tf.zeros([tf.constant(_SIZES)[place] - size], vector.dtype)
         return tf.concat([vector, padding], 0), self.keys.take(len(_SIZES)) + place
 
-    def _wiring(self, key: Any) -> dict[str, Any]:
+    def _wiring(self, key: Count) -> dict[str, Any]:
         return {
             "group_size": self.size,
             "group_key": self.key,

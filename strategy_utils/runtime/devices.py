@@ -35,7 +35,7 @@ def require_gpus(wanted: int) -> None:
     """Refuses to go on with fewer GPUs than were asked for."""
     if wanted > (seen := count_gpus()):
         raise UsageError(
-            f"--num_gpus={wanted}, but TensorFlow sees {seen} GPU{'s' * (seen != 1)}. "
+            f"--num_gpus={wanted}, but TensorFlow sees {seen} {'GPU' if seen == 1 else 'GPUs'}. "
             f"{doctor.explain_gpus(seen)} For details: strategy-utils doctor"
         )
 

@@ -11,7 +11,17 @@ from strategy_utils._compat import distribute, graphs, keras_metrics
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.tensorflow import autograph, do_not_convert
-from strategy_utils._compat.types import Metric, Model, Optimizer, Spec, Variable
+from strategy_utils._compat.types import (
+    Count,
+    Gradient,
+    Logs,
+    Metric,
+    Model,
+    Nest,
+    Optimizer,
+    Spec,
+    Variable,
+)
 from strategy_utils._patches import (
     model_calls,
     optimizer_updates,
@@ -64,7 +74,9 @@ class Step:
         """Creates every variable that the step would, by tracing it without running it."""
         updated: dict[int, dict[int, Any]] = {}
 
-        def note(optimizer: Optimizer, gradients: Any, weights: Any, apply: Any) -> None:
+        def note(
+            optimizer: Optimizer, gradients: list[Gradient], weights: list[Variable], apply: Any
+        ) -> None:
             updated.setdefault(id(optimizer), {}).update({id(v): v for v in weights})
             self.results += batches.components(gradients)
 
@@ -113,7 +125,7 @@ class Step:
         """
         with contextlib.ExitStack() as stack:
 
-            def create_eagerly(create: Any, **arguments: Any) -> Any:
+            def create_eagerly(create: Callable[..., Any], **arguments: Any) -> Variable:
                 with tf.init_scope():
                     made = create(**arguments)
                 unwinding.enter_context(variable_access.written_locally([made]))
@@ -131,20 +143,20 @@ class Step:
                 stack.enter_context(model_calls.own_global_seeds(self.model, self))
             yield graph
 
-    def call(self, batch: batches.Batch) -> Any:
+    def call(self, batch: batches.Batch) -> Nest:
         """The model's method, and all that it returns."""
         # The loop's name would otherwise begin the tag of every summary that a layer writes.
         with tracing.private_traces(), graphs.current_graph().name_scope(None):
             return autograph(graphs.undecorated(self.model, self.method))(batch)
 
-    def __call__(self, batch: batches.Batch) -> Any:
+    def __call__(self, batch: batches.Batch) -> Nest:
         result = self.call(batch)
         if self.method == "predict_step":
             return result
         logs = keras_metrics.flat_logs(result or {}) if self.has_own_logs else {}
         return {name: tf.cast(logs[name], tf.float32) for name in self.own_logs}
 
-    def noting_logs(self, batch: batches.Batch) -> Any:
+    def noting_logs(self, batch: batches.Batch) -> Nest:
         """Calls the step, and notes which of its logs are metrics' results."""
         if not self.has_own_logs:
             return self(batch)
@@ -171,7 +183,7 @@ class Step:
         """What stands for the step's own logs before it has run."""
         return {name: tf.constant(0.0) for name in self.own_logs}
 
-    def logs(self, own: dict[str, Any]) -> dict[str, Any]:
+    def logs(self, own: dict[str, Any]) -> Logs:
         """What Keras would log after a step that returned `own`. Call it as one replica."""
         results = keras_metrics.metric_results(self.model)
         if not self.has_own_logs:
@@ -179,8 +191,8 @@ class Step:
         if {*own, *self._metric_logs} == set(results):
             is_scalar = "loss" in own and self.own_logs["loss"].rank == 0
             # Keras 3 logs its loss tracker even if the step never updates it, which gives 0.
-            for metric in self.model.metrics if is_scalar else ():
-                if metric.name == "loss" and hasattr(metric, "count"):
+            for metric in self.model.metrics:
+                if is_scalar and metric.name == "loss" and hasattr(metric, "count"):
                     is_unused = tf.equal(tf.convert_to_tensor(metric.count), 0)
                     loss = tf.cast(own["loss"], results["loss"].dtype)
                     results = {**results, "loss": tf.where(is_unused, loss, results["loss"])}
@@ -193,13 +205,15 @@ class Step:
 
 
 @contextlib.contextmanager
-def outputs_weighted_by_rows(model: Model, count: Any) -> Iterator[None]:
+def outputs_weighted_by_rows(model: Model, count: Callable[[], Count]) -> Iterator[None]:
     """Each output's loss is a mean over `count()` examples, whatever the static shape."""
     with contextlib.ExitStack() as stack:
         for metric in keras_metrics.output_loss_trackers(model):
 
             def update(
-                value: Any, sample_weight: Any = None, then: Any = metric.update_state
+                value: tf.Tensor,
+                sample_weight: Count = None,
+                then: Callable[..., Any] = metric.update_state,
             ) -> Any:
                 return then(value, sample_weight=count())
 

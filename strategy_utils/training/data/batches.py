@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat.types import AnyTensor, Model, Nest, Spec
+from strategy_utils._compat.types import AnyTensor, Count, Model, Nest, Spec
 from strategy_utils.errors import UsageError
 
 Batch = Any
@@ -23,22 +23,22 @@ def _absent(part: AnyTensor) -> bool:
     return part is None or type(part).__name__ == "NoneTensorSpec"
 
 
-def leaves(nest: Nest) -> list[Any]:
+def leaves(nest: Nest) -> list[AnyTensor]:
     return [part for part in tf.nest.flatten(nest) if not _absent(part)]
 
 
-def tensors_in(nest: Nest) -> list[Any]:
+def tensors_in(nest: Nest) -> list[AnyTensor]:
     """The dense, ragged and sparse tensors among any arguments."""
     return [part for part in tf.nest.flatten(nest) if isinstance(part, _TENSORS)]
 
 
-def with_tensors(nest: Nest, tensors: list[Any]) -> Any:
+def with_tensors(nest: Nest, tensors: list[AnyTensor]) -> Nest:
     """`nest` with these in place of `tensors_in(nest)`."""
     given = iter(tensors)
     return tf.nest.map_structure(lambda x: next(given) if isinstance(x, _TENSORS) else x, nest)
 
 
-def as_tensor(part: AnyTensor) -> Any:
+def as_tensor(part: AnyTensor) -> AnyTensor:
     return part if isinstance(part, _TENSORS) else tf.convert_to_tensor(part)
 
 
@@ -49,7 +49,7 @@ def values_of(part: AnyTensor) -> tf.Tensor:
     return part.values if isinstance(part, tf.SparseTensor) else part
 
 
-def with_values(part: AnyTensor, values: tf.Tensor) -> Any:
+def with_values(part: AnyTensor, values: tf.Tensor) -> AnyTensor:
     if isinstance(part, tf.RaggedTensor):
         return part.with_flat_values(values)
     return (
@@ -59,12 +59,12 @@ def with_values(part: AnyTensor, values: tf.Tensor) -> Any:
     )
 
 
-def components(nest: Nest) -> list[Any]:
+def components(nest: Nest) -> list[tf.Tensor]:
     """The dense tensors, or their specs, of which a batch is made."""
     return tf.nest.flatten(leaves(nest), expand_composites=True)
 
 
-def from_components(spec: Spec, parts: list[Any]) -> Batch:
+def from_components(spec: Spec, parts: list[tf.Tensor]) -> Batch:
     rebuilt = iter(tf.nest.pack_sequence_as(leaves(spec), parts, expand_composites=True))
     return map_parts(lambda _: next(rebuilt), spec)
 
@@ -74,7 +74,7 @@ def placeholders(spec: Spec) -> Batch:
     return from_components(spec, made)
 
 
-def unpack(batch: Batch) -> tuple[Any, Any, Any]:
+def unpack(batch: Batch) -> tuple[Nest, Nest, Nest]:
     """Inputs, labels and sample weights; None where absent."""
     parts = tuple(batch) if type(batch) in (tuple, list) else (batch,)
     if not 1 <= len(parts) <= 3:
@@ -96,16 +96,16 @@ def rows(batch: Batch) -> tf.Tensor:
     return tf.shape(first)[0] if first.shape.rank != 0 else tf.constant(1)
 
 
-def static_rows(batch_or_spec: Any) -> int | None:
+def static_rows(batch_or_spec: Batch | Spec) -> int | None:
     """The number of examples, if every part has it in its static shape."""
     sizes = {part.shape[0] if part.shape.rank else None for part in leaves(batch_or_spec)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def slice_rows(batch: Batch, start: Any, stop: Any) -> Batch:
+def slice_rows(batch: Batch, start: Count, stop: Count) -> Batch:
     """Examples `start` to `stop`."""
 
-    def slice_one(part: AnyTensor) -> Any:
+    def slice_one(part: AnyTensor) -> AnyTensor:
         if not isinstance(part, tf.SparseTensor):
             return part[start:stop]
         begin = tf.one_hot(0, part.shape.rank, dtype=tf.int64) * tf.cast(start, tf.int64)
@@ -123,7 +123,7 @@ def _sparse_like(made: tf.SparseTensor, model: Model) -> tf.SparseTensor:
 def concatenate(batches: list[Batch]) -> Batch:
     """Concatenates. Dense parts that differ beyond the first axis become ragged."""
 
-    def concatenate_one(*parts: Any) -> Any:
+    def concatenate_one(*parts: AnyTensor) -> AnyTensor:
         if isinstance(parts[0], tf.SparseTensor):
             return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
         if parts[0].shape.rank == 0:
@@ -143,7 +143,7 @@ def concatenate(batches: list[Batch]) -> Batch:
 def concatenate_padded(batches: list[Batch]) -> Batch:
     """Concatenates. Dense parts are padded with zeros to one size beyond the first axis."""
 
-    def concatenate_one(*parts: Any) -> Any:
+    def concatenate_one(*parts: AnyTensor) -> AnyTensor:
         if isinstance(parts[0], tf.SparseTensor):
             return _sparse_like(
                 tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True), parts[0]
@@ -170,7 +170,7 @@ def empty(spec: Spec, shapes: list[list[int | None]]) -> Batch:
     """A batch with no example. `shapes`, one for each part, fill in what `spec` leaves open."""
     known = iter(shapes)
 
-    def empty_one(part: AnyTensor) -> Any:
+    def empty_one(part: AnyTensor) -> AnyTensor:
         shape = [0, *(1 if size is None else size for size in next(known)[1:])]
         if isinstance(part, tf.SparseTensorSpec):
             indices = tf.zeros([0, len(shape)], tf.int64)
@@ -208,10 +208,10 @@ def zero_components(spec: Spec) -> list[tf.Tensor]:
     return [tf.zeros([size or 0 for size in part.shape], part.dtype) for part in components(spec)]
 
 
-def any_size(spec: Spec, keep: Callable[[int], bool] = lambda axis: axis > 0) -> Any:
+def any_size(spec: Spec, keep: Callable[[int], bool] = lambda axis: axis > 0) -> Spec:
     """`spec` with an unknown size on every axis but those to `keep`."""
 
-    def relax(part: AnyTensor) -> Any:
+    def relax(part: AnyTensor) -> Spec:
         if part.shape.rank is None:
             return part
         return _reshaped(part, [n if keep(axis) else None for axis, n in enumerate(part.shape)])
@@ -219,16 +219,10 @@ def any_size(spec: Spec, keep: Callable[[int], bool] = lambda axis: axis > 0) ->
     return map_parts(relax, spec)
 
 
-def with_shapes(spec: Spec, shapes: list[list[int | None]], count: int | None) -> Any:
-    """`spec` with `count` rows, and the later sizes of `shapes`."""
-    known = iter(shapes)
-    return map_parts(lambda part: _reshaped(part, [count, *next(known)[1:]]), spec)
-
-
-def with_ranks(batch_or_spec: Any, shapes: list[list[int | None]]) -> Any:
+def with_ranks(batch_or_spec: Batch | Spec, shapes: list[list[int | None]]) -> Batch | Spec:
     """A part of unknown rank, as after a `py_function`, gets that of its entry in `shapes`."""
 
-    def ranked(part: AnyTensor, shape: list[None]) -> Any:
+    def ranked(part: AnyTensor, shape: list[int | None]) -> AnyTensor:
         if part.shape.rank is not None:
             return part
         is_spec = isinstance(part, tf.TypeSpec)
@@ -238,22 +232,22 @@ def with_ranks(batch_or_spec: Any, shapes: list[list[int | None]]) -> Any:
     return map_parts(lambda part: ranked(part, [None] * len(next(known))), batch_or_spec)
 
 
-def _reshaped(part: AnyTensor, shape: list[Any]) -> Any:
+def _reshaped(part: AnyTensor, shape: list[int | None]) -> Spec:
     if isinstance(part, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, part.dtype, part.ragged_rank, part.row_splits_dtype)
     return type(part)(shape, part.dtype)
 
 
-def spec_of(batch: Batch) -> Any:
+def spec_of(batch: Batch) -> Spec:
     return map_parts(tf.type_spec_from_value, batch)
 
 
-def fits(spec: Spec, other: Any) -> bool:
+def fits(spec: Spec, other: Spec) -> bool:
     """Whether what `spec` describes is also described by `other`."""
     return all(a.is_subtype_of(b) for a, b in zip(leaves(spec), leaves(other), strict=True))
 
 
-def common_spec(spec: Spec, other: Any) -> Any:
+def common_spec(spec: Spec, other: Spec) -> Spec:
     return map_parts(lambda a, b: a.most_specific_common_supertype([b]) or a, spec, other)
 
 
@@ -266,7 +260,7 @@ def fingerprint(nest: Nest) -> tf.Tensor:
     return total
 
 
-def to_tensor(value: Any, float_type: str | None) -> Any:
+def to_tensor(value: Any, float_type: str | None) -> AnyTensor:
     """What Keras makes of an array, a pandas object or a SciPy matrix. Floats get `float_type`."""
     if hasattr(value, "tocoo"):
         matrix = value.tocoo()

@@ -1,10 +1,10 @@
 """The rows of a batch that one replica holds."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
+from strategy_utils._compat.types import Count
 from strategy_utils.training.data import batches
 
 
@@ -16,12 +16,12 @@ class Shard:
     with no rows computes on the first row of the whole, and its results are dropped.
     """
 
-    start: Any
-    count: Any
-    total: Any
+    start: Count
+    count: Count
+    total: Count
 
     @classmethod
-    def of(cls, whole: batches.Batch, index: Any, size: int) -> "Shard":
+    def of(cls, whole: batches.Batch, index: Count, size: int) -> "Shard":
         """Replica `index`'s part of a batch. Parts differ by at most one row."""
         total = batches.static_rows(whole)
         if total and total % size == 0:
@@ -41,7 +41,7 @@ class Shard:
         count, total = (tf.cast(number, tf.float32) for number in (self.count, self.total))
         return tf.cast(tf.math.divide_no_nan(count, total), dtype)
 
-    def if_any(self, value: Any, otherwise: Any = None) -> tf.Tensor:
+    def if_any(self, value: tf.Tensor, otherwise: tf.Tensor | None = None) -> tf.Tensor:
         """`value` on a replica that has rows, or else zero."""
         if self.is_even:
             return value

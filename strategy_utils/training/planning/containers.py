@@ -17,6 +17,7 @@ from strategy_utils.training.planning.placements import (
     OwnSize,
     Rows,
     Summand,
+    Value,
     Wanted,
 )
 
@@ -68,7 +69,7 @@ def choose(op: tf.Operation, facts: list[Fact]) -> Choice | None:
     return None
 
 
-def values_of(op: tf.Operation, facts: list[Fact]) -> list[object] | None:
+def values_of(op: tf.Operation, facts: list[Fact]) -> list[Value] | None:
     """As `sizes.values_of`, for the ops of containers. None for any other."""
     if op.type in ("TensorListPushBack", "OptionalFromValue"):
         is_first = len(facts) == 1 or facts[0].placement is EMPTY

@@ -64,6 +64,10 @@ BY_FIRST_AXIS = {name: form for form, names in _BY_FIRST_AXIS.items() for name i
 # The same, when they use stored statistics.
 NORMALISING = {"FusedBatchNormV3": "r....:r.....", "FusedBatchNormGradV3": "rr....:r++.."}
 
+CALLS = _names("PartitionedCall StatefulPartitionedCall")
+BRANCHES = _names("If StatelessIf Case StatelessCase")
+LOOPS = _names("While StatelessWhile")
+
 REDUCTIONS = _names("Sum Mean Max Min Prod All Any")
 
 # Linear in these inputs together, so they can run on summands. None means all of them.

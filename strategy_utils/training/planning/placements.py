@@ -16,11 +16,9 @@ class Division:
     """One way of cutting some rows into a run for each replica. The batch has its own.
 
     Attributes:
-        of: The whole tensor whose first axis it cuts, or None for the batch's.
         multiple: A number that the number of rows is known to divide.
     """
 
-    of: tf.Tensor | None = None
     multiple: int | None = None
 
 
@@ -83,18 +81,19 @@ class OwnSize:
     division: Division
 
 
+Value = Any  # What `sizes.py` knows of a few small integers, or None.
 Wanted = Placement | OwnSize | None  # None takes a tensor as it is.
 
 
 class Fact(NamedTuple):
-    """What is known of a tensor. `value` is that of `sizes.py`, for a few small integers."""
+    """What is known of a tensor."""
 
     placement: Placement
-    value: Any = None
+    value: Value = None
 
 
 class How(enum.Enum):
-    """What a replica runs for an op. `replicas/local_ops.py` has all but the first five."""
+    """What a replica runs for an op: see `replay.py` and `local_ops.py` in `replicas/`."""
 
     COPY = enum.auto()  # The same op.
     WHOLE_THEN_CUT = enum.auto()  # The same op on whole inputs, of whose output it takes its rows.
@@ -153,3 +152,13 @@ def on_whole_inputs(op: tf.Operation, facts: list[Fact]) -> Choice:
     """The choice that is right for any op: every replica runs it as one device would."""
     is_of_batch = any(fact.placement not in (WHOLE, EMPTY) for fact in facts)
     return Choice([WHOLE] * len(facts), [GATHERED if is_of_batch else WHOLE] * len(op.outputs))
+
+
+def are_alike(first: Placement, second: Placement) -> bool:
+    return first == second or same_cut(first, second) or not any(map(is_divided, (first, second)))
+
+
+def static_length(tensor: tf.Tensor, placement: Placement) -> int | None:
+    """The size of the divided axis, if the trace has fixed it."""
+    is_dense = isinstance(placement, Rows) and tensor.shape.rank
+    return tensor.shape[placement.axis] if is_dense else None  # type: ignore[union-attr]

@@ -14,7 +14,8 @@ from strategy_utils.errors import UsageError
 from strategy_utils.training import batch_statistics, declarations
 from strategy_utils.training.data import batches
 from strategy_utils.training.planning import op_kinds
-from strategy_utils.training.planning.analysis import Analysis, GraphPlan
+from strategy_utils.training.planning.analysis import Analysis
+from strategy_utils.training.planning.graph_plan import GraphPlan
 from strategy_utils.training.planning.placements import (
     GATHERED,
     WHOLE,

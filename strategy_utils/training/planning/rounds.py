@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
-from strategy_utils.training.planning.analysis import GraphPlan
+from strategy_utils.training.planning.graph_plan import GraphPlan
 from strategy_utils.training.planning.placements import needs_exchange
 
 

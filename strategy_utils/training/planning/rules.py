@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from strategy_utils.training import marks
 from strategy_utils.training.planning import axes, containers, op_kinds, reshapes, sizes
+from strategy_utils.training.planning.labels import Labels, ShapeArgument
 from strategy_utils.training.planning.placements import (
     GATHERED,
     WHOLE,
@@ -167,7 +168,7 @@ def _along_a_label(op: tf.Operation, facts: list[Fact]) -> Choice | None:
     given = [*found.inputs, *[()] * (len(facts) - len(found.inputs))]
     options = []
     for tensor, fact, labels in zip(op.inputs, facts, given, strict=True):
-        if isinstance(labels, axes.ShapeArgument):
+        if isinstance(labels, ShapeArgument):
             pairs = zip(labels.labels, sizes.entries(fact.value) or (), strict=False)
             options += [(0, label, Rows(0, x)) for label, x in pairs if isinstance(x, Length)]
         elif isinstance(rows := fact.placement, Rows) and rows.axis < len(labels):
@@ -177,8 +178,8 @@ def _along_a_label(op: tf.Operation, facts: list[Fact]) -> Choice | None:
         return None
     _, label, chosen = max(options, key=lambda option: option[0])  # The largest stays where it is.
 
-    def wanted(tensor: tf.Tensor, fact: Fact, labels: axes.Labels | axes.ShapeArgument) -> Wanted:
-        if isinstance(labels, axes.ShapeArgument):
+    def wanted(tensor: tf.Tensor, fact: Fact, labels: Labels | ShapeArgument) -> Wanted:
+        if isinstance(labels, ShapeArgument):
             has_it = label in labels.labels
             return OwnSize(labels.labels.index(label), chosen.division) if has_it else WHOLE
         if label not in labels:
@@ -187,7 +188,7 @@ def _along_a_label(op: tf.Operation, facts: list[Fact]) -> Choice | None:
         is_broadcast = tensor.shape.rank is not None and tensor.shape[axis] == 1
         return WHOLE if is_broadcast and not isinstance(fact.placement, Rows) else chosen.on(axis)
 
-    def placed(labels: axes.Labels | None) -> Placement:
+    def placed(labels: Labels | None) -> Placement:
         if labels is None:
             return WHOLE
         if label in labels:

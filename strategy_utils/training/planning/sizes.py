@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils.training.planning.placements import Fact, Length, Rows
+from strategy_utils.training.planning.placements import Fact, Length, Rows, Value
 
 Size = int | Length | None
 _MOST_ENTRIES = 32
@@ -38,18 +38,18 @@ def shape_of(tensor: tf.Tensor, fact: Fact) -> list[Size] | None:
     return shape
 
 
-def entries(value: Any) -> list[Size] | None:
+def entries(value: Value) -> list[Size] | None:
     """A value as a flat list."""
     return list(value.flat) if isinstance(value, np.ndarray) else None
 
 
-def integers(value: Any) -> list[int] | None:
+def integers(value: Value) -> list[int] | None:
     """The same, if every entry is a known number."""
     found: Any = entries(value)
     return found if found is not None and all(isinstance(x, int) for x in found) else None
 
 
-def are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Value, second: Value) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return first.shape == second.shape and entries(first) == entries(second)
     return type(first) is type(second) and first == second
@@ -113,7 +113,7 @@ def _indices(value: np.ndarray) -> np.ndarray:
     return value.astype(np.int64)
 
 
-def _strided_slice(op: tf.Operation, x: np.ndarray, *limits: np.ndarray) -> Any:
+def _strided_slice(op: tf.Operation, x: np.ndarray, *limits: np.ndarray) -> Value:
     (begin,), (end,), (stride,) = map(_indices, limits)
     if op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"):
         return None
@@ -126,7 +126,7 @@ def _strided_slice(op: tf.Operation, x: np.ndarray, *limits: np.ndarray) -> Any:
     return x[begin:end:stride]
 
 
-def _slice(op: tf.Operation, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> Any:
+def _slice(op: tf.Operation, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> Value:
     limits = zip(_indices(begin), _indices(size), strict=True)
     return x[tuple(slice(first, None if count < 0 else first + count) for first, count in limits)]
 
@@ -144,7 +144,7 @@ def _broadcast_shape(op: tf.Operation, *shapes: np.ndarray) -> list[Size]:
     return list(map(_broadcast, *([1] * (rank - len(shape)) + list(shape) for shape in shapes)))
 
 
-def _reshaped(op: tf.Operation, x: np.ndarray, *_: Any) -> Any:
+def _reshaped(op: tf.Operation, x: np.ndarray, *_: Any) -> Value:
     return x.reshape(op.outputs[0].shape.as_list())
 
 
@@ -169,7 +169,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
 }
 
 
-def values_of(op: tf.Operation, facts: list[Fact]) -> list[Any]:
+def values_of(op: tf.Operation, facts: list[Fact]) -> list[Value]:
     """The value of each of the op's outputs, or None."""
     if not op.outputs or op.outputs[0].dtype not in _TYPES:
         return [None] * len(op.outputs)
@@ -185,7 +185,7 @@ def values_of(op: tf.Operation, facts: list[Fact]) -> list[Any]:
     return [*map(_as_value, found), *[None] * (len(op.outputs) - len(found))]
 
 
-def _evaluated(op: tf.Operation, facts: list[Fact]) -> list[Any]:
+def _evaluated(op: tf.Operation, facts: list[Fact]) -> list[Value]:
     kind, given = op.type, [fact.value for fact in facts]
     if kind == "Const":
         is_small = op.outputs[0].shape.num_elements() <= _MOST_ENTRIES
@@ -228,7 +228,7 @@ def unknown(tensor: tf.Tensor) -> np.ndarray | None:
     return None if count is None or count > _MOST_ENTRIES else np.full(tensor.shape, None)
 
 
-def _as_value(found: Any) -> Any:
+def _as_value(found: Any) -> Value:
     if found is None or isinstance(found, BroadcastAxes):
         return found
     array = np.array(found, object)

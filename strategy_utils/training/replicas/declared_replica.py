@@ -26,7 +26,7 @@ class DeclaredReplica(Replica):
     def holding(self, shard: Shard | None) -> AbstractContextManager[Any]:
         return patched(self, shard=shard, _gathered=None)
 
-    def all_reduce(self, operation: Any, value: Any, options: Any = None) -> Any:
+    def all_reduce(self, operation: Any, value: Nest, options: Any = None) -> Nest:
         """For layers that reduce, such as synchronised BatchNorm."""
         if self.shard is None:
             return value
@@ -37,7 +37,7 @@ class DeclaredReplica(Replica):
             sums = [x / tf.cast(holders, x.dtype) for x in sums]
         return tf.nest.pack_sequence_as(value, sums)
 
-    def all_gather(self, value: Any, axis: int = 0, options: Any = None) -> Any:
+    def all_gather(self, value: Nest, axis: int = 0, options: Any = None) -> Nest:
         if self.shard is None:
             return value
         if axis:
@@ -50,7 +50,7 @@ class DeclaredReplica(Replica):
         self._gathered = operations.layout(self.group, [tf.zeros([rows])], self.shard)[0][0]
         return self._exchanged(value, lambda own: gather_nest(self.group, own, self.shard))
 
-    def own_rows(self, value: Any) -> Any:
+    def own_rows(self, value: Nest) -> Nest:
         if self.shard is None:
             return value
         if self._gathered is None:
@@ -59,12 +59,12 @@ class DeclaredReplica(Replica):
         shard = self._gathered
         return batches.map_parts(lambda x: keras_compat.mapped_with_mask(shard.take, x), value)
 
-    def _exchanged(self, nest: Nest, make_whole: Callable[[Any], Any]) -> Any:
+    def _exchanged(self, nest: Nest, make_whole: Callable[[Nest], Nest]) -> Nest:
         """`make_whole`, for partial code to go on with: each replica's use of it counts."""
         assert self.shard
 
-        def each(function: Callable[[tf.Tensor], tf.Tensor], parts: Any) -> Any:
-            def apply(part: AnyTensor) -> Any:
+        def each(function: Callable[[tf.Tensor], tf.Tensor], parts: Nest) -> Nest:
+            def apply(part: AnyTensor) -> AnyTensor:
                 values = batches.values_of(part)
                 changed = function(values) if values.dtype.is_floating else values
                 mask = keras_compat.mask_of(part)

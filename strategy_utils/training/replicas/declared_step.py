@@ -16,7 +16,7 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_metrics
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Gradient, Loss, Optimizer
+from strategy_utils._compat.types import AnyTensor, Gradient, Loss, Nest, Optimizer, Variable
 from strategy_utils._patches import compiled_losses, optimizer_updates
 from strategy_utils._patches.attributes import patched
 from strategy_utils.training import batch_statistics, replica
@@ -51,7 +51,7 @@ class DeclaredStep(ParallelStep):
             stack.enter_context(outputs_weighted_by_rows(self.model, lambda: _shard().count))
             yield
 
-    def _run(self, me: replica.Replica, part: Part) -> Any:
+    def _run(self, me: replica.Replica, part: Part) -> Nest:
         shard = part.shard(me.group)
         of_metrics = set(map(id, state_of(keras_compat.metrics(self.model))))
         written = (v for v in self.step.written if id(v) not in of_metrics)
@@ -70,13 +70,17 @@ class DeclaredStep(ParallelStep):
         return dict(zip(result, means, strict=True))
 
     def _update(
-        self, optimizer: Optimizer, gradients: list[Gradient], weights: Any, apply: Any
+        self,
+        optimizer: Optimizer,
+        gradients: list[Gradient],
+        weights: list[Variable],
+        apply: Callable[..., Any],
     ) -> Any:
         me, shard = replica.me(), _shard()
         factor = self._size if (id(me), id(optimizer)) in self._scaled else 1
         self._scaled.discard((id(me), id(optimizer)))
 
-        def contribution(gradient: Gradient) -> Any:
+        def contribution(gradient: Gradient) -> Gradient:
             if not isinstance(gradient, tf.IndexedSlices):
                 weighted = shard.weighted(tf.convert_to_tensor(gradient))
                 return weighted * factor if factor > 1 else weighted
@@ -194,7 +198,11 @@ def _weighing_means(function: Any, update: Callable[..., Any]) -> Callable[..., 
 
 
 def _whole_batch_loss(
-    plan: Plan, loss: Loss, run: Any, y_pred: Any, sample_weight: Any
+    plan: Plan,
+    loss: Loss,
+    run: Callable[..., Any],
+    y_pred: AnyTensor,
+    sample_weight: tf.Tensor | None,
 ) -> tf.Tensor:
     """Keras's reductions of a value for each example. A plain mean needs nothing.
 

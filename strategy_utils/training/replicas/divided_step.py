@@ -4,13 +4,13 @@ Backward pass, optimizer and metrics are ops like any other, so nothing here kno
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
-from strategy_utils._compat.types import AnyTensor, Gradient, Optimizer, Variable
+from strategy_utils._compat.types import AnyTensor, Gradient, Nest, Optimizer, Variable
 from strategy_utils._patches import optimizer_updates
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.jobs import job_of
@@ -37,7 +37,7 @@ class DividedStep(UndividedStep):
         ):
             yield
 
-    def _run(self, me: replica.Replica, part: Part) -> Any:
+    def _run(self, me: replica.Replica, part: Part) -> Nest:
         own, shard, counts = _aligned(me.group, part)
         spec = self.step.spec
         if not self.step.needs_static_rows:
@@ -99,7 +99,10 @@ def _aligned(group: Group, part: Part) -> tuple[batches.Batch, Shard, tf.Tensor 
 
 
 def _with_whole_sparse_gradients(
-    optimizer: Optimizer, gradients: list[Gradient], weights: list[Variable], apply: Any
+    optimizer: Optimizer,
+    gradients: list[Gradient],
+    weights: list[Variable],
+    apply: Callable[..., Any],
 ) -> Any:
     """They are gathered once, rather than in each form that the optimizer gives them."""
 

@@ -17,23 +17,13 @@ from strategy_utils.training.replicas import operations
 _Rebuild = Callable[[Iterator[tf.Tensor]], Any]
 
 
-def gather_nest(group: Group, nest: Nest, batch: Shard | None = None, aligned: bool = False) -> Any:
-    """Every replica's rows, in the order of the replicas, with gradients.
-
-    `aligned`: every part has the rows of `batch`, and a dense one the same width everywhere.
-    """
+def gather_nest(group: Group, nest: Nest, batch: Shard | None = None) -> Nest:
+    """Every replica's rows, in the order of the replicas, with gradients."""
     packed = [_pack(part) for part in batches.leaves(nest)]
     dense = [tensor for tensors, _ in packed for tensor in tensors]
-    if batch and aligned and all(map(_is_plain, batches.leaves(nest))):
-        gathered = iter(operations.gather(group, batch, dense))
-    else:
-        gathered = iter(operations.concatenated(group, dense, batch))
+    gathered = iter(operations.concatenated(group, dense, batch))
     rebuilt = iter([rebuild(gathered) for _, rebuild in packed])
     return batches.map_parts(lambda _: next(rebuilt), nest)
-
-
-def _is_plain(part: AnyTensor) -> bool:
-    return isinstance(part, tf.Tensor) and part.dtype != tf.string
 
 
 def _pack(part: AnyTensor) -> tuple[list[tf.Tensor], _Rebuild]:

@@ -11,7 +11,7 @@ The rest is padding, which TensorFlow differentiates itself:
     gather(x) = summed(x, with zeros in the other replicas' rows)
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -22,24 +22,29 @@ from strategy_utils.training.data import batches
 from strategy_utils.training.data.shards import Shard
 
 
-def summed(group: Group, values: Sequence[Any]) -> list[Any]:
+def summed(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
     """Each value's sum over the replicas, in one all-reduce for each type. None stays None."""
     return _paired(group, values, all_reduce, broadcast)
 
 
-def broadcast(group: Group, values: Sequence[Any]) -> list[Any]:
+def broadcast(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
     """The values, for each replica to use in its own way."""
     return _paired(
         group, values, lambda _, tensors: list(map(tf.identity, tensors)), summed_gradients
     )
 
 
-def _paired(group: Group, values: Sequence[Any], forward: Any, backward: Any) -> list[Any]:
+def _paired(
+    group: Group,
+    values: Sequence[Gradient],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+) -> list[Gradient]:
     places = [i for i, value in enumerate(values) if isinstance(value, tf.Tensor)]
 
     @tf.custom_gradient
     def apply(*tensors: tf.Tensor) -> Any:
-        def gradient(*upstream: Any) -> list[Any]:
+        def gradient(*upstream: Gradient) -> list[Gradient]:
             return backward(group, [None if _is_absent(g) else g for g in upstream])
 
         return forward(group, tensors), gradient
@@ -64,7 +69,7 @@ def summed_gradients(
     gradients: Sequence[Gradient],
     shard: Shard | None = None,
     for_dense: Group | None = None,
-) -> list[Any]:
+) -> list[Gradient]:
     """Sparse gradients stay sparse: optimizers treat a repeated row differently from its sum."""
     sparse = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
     pairs = concatenated(group, [x for g in sparse.values() for x in (g.values, g.indices)], shard)

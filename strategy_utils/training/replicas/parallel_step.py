@@ -13,7 +13,7 @@ from strategy_utils._compat import distribute, graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Logs, Metric, Variable
+from strategy_utils._compat.types import Logs, Metric, Nest, Variable
 from strategy_utils._patches import model_calls, replica_context, tracing, variable_access
 from strategy_utils.runtime.collectives import Group, InstanceKeys, MergingGroup, TPUGroup
 from strategy_utils.runtime.tpu import is_tpu
@@ -39,7 +39,7 @@ class Part(NamedTuple):
     """
 
     batch: batches.Batch
-    counts: Any = None
+    counts: tf.Tensor | None = None
 
     def shard(self, group: Group) -> Shard:
         if self.counts is None:
@@ -88,20 +88,20 @@ class ParallelStep:
         if self.sums:
             self._on_replicas(lambda group: running_state.spread(group, self.sums))
 
-    def end(self, own_logs: Logs) -> dict[str, Any]:
+    def end(self, own_logs: Logs) -> Logs:
         """After them. Returns the logs."""
 
-        def finish(group: Group) -> dict[str, Any]:
+        def finish(group: Group) -> Logs:
             running_state.collect(group, self.sums)
             with replica.acting_as(replica.Replica(group), self.model):
                 return self.step.logs(own_logs)
 
         return self._on_replicas(finish)[0]
 
-    def __call__(self, parts: Sequence[Part]) -> Any:
+    def __call__(self, parts: Sequence[Part]) -> list[Nest]:
         """What the step returns on each of this task's replicas."""
 
-        def replica_step(group: Group, part: Part) -> Any:
+        def replica_step(group: Group, part: Part) -> Nest:
             me = self.replica_kind(group)
             with (
                 replica.acting_as(me, self.model),
@@ -124,7 +124,7 @@ class ParallelStep:
             return contextlib.nullcontext()
         return tf.xla.experimental.jit_scope(lambda node: not _OUTSIDE_XLA.search(node.op))
 
-    def _run(self, me: replica.Replica, part: Part) -> Any:
+    def _run(self, me: replica.Replica, part: Part) -> Nest:
         """One replica's step."""
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
-from strategy_utils.training.planning.analysis import GraphPlan
+from strategy_utils.training.planning.graph_plan import GraphPlan
 from strategy_utils.training.planning.placements import Choice, How, needs_exchange
 from strategy_utils.training.planning.rounds import in_rounds
 from strategy_utils.training.replicas import local_ops

@@ -42,11 +42,17 @@ def session(model: Model, context: TaskContext) -> Iterator[None]:
     try:
         yield
     finally:
-        for variable in () if context.size > 1 and keras_compat.is_keras_3(model) else fresh:
-            variable_access.set_aggregation(variable, distribute.declared_aggregation(variable))
-            others = distribute.copies_of(variable)[context.rank == 0 :]
-            for copy in others if _adds_up(variable) else ():
-                copy.assign(tf.zeros_like(copy))
+        if context.size == 1 or not keras_compat.is_keras_3(model):
+            for variable in fresh:
+                _summed_on_read_again(variable, keeps_total=context.rank == 0)
+
+
+def _summed_on_read_again(variable: Variable, keeps_total: bool) -> None:
+    variable_access.set_aggregation(variable, distribute.declared_aggregation(variable))
+    if _adds_up(variable):
+        copies = distribute.copies_of(variable)
+        for copy in copies[1:] if keeps_total else copies:
+            copy.assign(tf.zeros_like(copy))
 
 
 def spread(group: Group, sums: Sequence[Variable]) -> None:

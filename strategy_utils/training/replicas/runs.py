@@ -5,14 +5,13 @@ trace knows them, so that shapes stay static, as a TPU needs.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat.types import Count
 from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning import sizes
-from strategy_utils.training.planning.placements import Division, Length, Rows
+from strategy_utils.training.planning.placements import Division, Length, Rows, Value
 
 
 def own_count(shard: Shard) -> Count:
@@ -33,7 +32,7 @@ def _at_least_one(count: Count) -> Count:
     return max(count, 1) if isinstance(count, int) else tf.maximum(count, 1)
 
 
-def _on_axis(x: tf.Tensor, axis: int, size: Count, others: Any) -> Any:
+def _on_axis(x: tf.Tensor, axis: int, size: Count, others: int | None) -> list[Count] | tf.Tensor:
     """A vector with an entry for each axis of `x`. `others` is a number, or None for its size."""
     if x.shape.rank is None:
         return tf.where(
@@ -88,7 +87,7 @@ def in_blocks(
 
 
 def resized(
-    shape: tf.Tensor, value: Any, index: int, division: Division, old: Count, new: Count
+    shape: tf.Tensor, value: Value, index: int, division: Division, old: Count, new: Count
 ) -> tf.Tensor:
     """`shape`, whose entry `index` is for `old` rows, for `new` rows. `value` is what is known."""
 

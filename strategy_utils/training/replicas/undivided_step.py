@@ -2,11 +2,11 @@
 
 import contextlib
 import itertools
-from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
+from strategy_utils._compat.types import Nest
 from strategy_utils._patches import variable_access
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import replica
@@ -28,22 +28,24 @@ class UndividedStep(ParallelStep):
         single = [v for v in step.written if not distribute.is_distributed(v)]
         others = 0 if is_tpu(self.strategy) else len(distribute.local_replicas(self.strategy)) - 1
         with tf.init_scope():
-            self._doubles = [[(v, tf.Variable(v)) for v in single] for _ in range(others)]
+            self._doubles = [[], *([(v, tf.Variable(v)) for v in single] for _ in range(others))]
 
     def begin(self) -> None:
         super().begin()
         for variable, double in itertools.chain(*self._doubles):
             double.assign(variable)
 
-    def _run(self, me: replica.Replica, part: Part) -> Any:
+    def _run(self, me: replica.Replica, part: Part) -> Nest:
         # Only beside a declared step are there sums.
         with running_state.kept_unless(me.group.index == 0, self.sums):
             return self._as_one_device(me, part.batch)
 
-    def _as_one_device(self, me: replica.Replica, batch: batches.Batch) -> Any:
-        place = me.group.index - distribute.local_replicas(self.strategy)[0] if self._doubles else 0
+    def _as_one_device(self, me: replica.Replica, batch: batches.Batch) -> Nest:
+        place = 0
+        if len(self._doubles) > 1:
+            place = me.group.index - distribute.local_replicas(self.strategy)[0]
         with contextlib.ExitStack() as stack:
-            for variable, double in self._doubles[place - 1] if place else ():
+            for variable, double in self._doubles[place]:
                 stack.enter_context(variable_access.redirected(variable, double))
             stack.enter_context(self._seeded(self._seeds.whole, self._seeds.first_op))
             stack.enter_context(outputs_weighted_by_rows(self.model, lambda: batches.rows(batch)))

@@ -1,0 +1,130 @@
+"""Dividing a call, a branch or a loop, by dividing the functions that it runs."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from strategy_utils._compat import graphs
+from strategy_utils.training import marks
+from strategy_utils.training.planning import op_kinds, rules, sizes
+from strategy_utils.training.planning.graph_plan import GraphPlan
+from strategy_utils.training.planning.placements import (
+    EMPTY,
+    GATHERED,
+    WHOLE,
+    CannotDivide,
+    Choice,
+    Fact,
+    How,
+    Placement,
+    Rows,
+    Summand,
+    Value,
+    Wanted,
+    are_alike,
+    is_divided,
+    static_length,
+)
+
+Planner = Callable[..., GraphPlan]  # `Analysis.plan`
+
+
+def choose(
+    op: tf.Operation, facts: list[Fact], within: How, plan_of: Planner
+) -> tuple[Choice | None, list[Value] | None]:
+    """The choice, unless the op must run whole, and its outputs' values if they are known."""
+    if mark := marks.mark_of(op):
+        return rules.marked(op, mark, facts), None
+    is_call, functions = op.type in op_kinds.CALLS, graphs.functions_of(op)
+    has_work = is_call and any(fact.placement is GATHERED for fact in facts)
+    if not has_work and not any(is_divided(fact.placement) for fact in facts):
+        return None, None
+    count = len(facts) - 1 if op.type in op_kinds.BRANCHES else len(facts)
+    if not functions or any(len(f.inputs) != count for f in functions):
+        return None, None
+    if op.type in op_kinds.LOOPS:
+        return _loop(op, functions, facts, plan_of)
+    wanted: list[Wanted] = [WHOLE if _is_unfinished(fact) else None for fact in facts]
+    given = [Fact(GATHERED) if _is_unfinished(fact) else fact for fact in facts]
+    if not is_call:
+        wanted[0], given = WHOLE, given[1:]
+        within = How.LOOP if within is How.LOOP else How.BRANCH
+    bodies = [plan_of(f, f.inputs, given, f.outputs[: len(op.outputs)], within) for f in functions]
+    found = [_common(each) for each in zip(*(body.found() for body in bodies), strict=True)]
+    for body in bodies:
+        body.require([fact.placement for fact in found])
+    how = How.CALL if is_call else How.BRANCH
+    if is_call and graphs.has_other_implementations(op):
+        # TensorFlow may swap it for cuDNN's, so it runs as it is, on this replica's rows.
+        fixed = map(static_length, op.inputs, (fact.placement for fact in facts))
+        if any(bodies[0].exchanges()) or any(fixed):
+            raise CannotDivide(f"{op.name} takes only whole batches")
+        how = How.COPY
+    choice = Choice(wanted, [fact.placement for fact in found], how, bodies)
+    return choice, [fact.value for fact in found]
+
+
+def _loop(
+    op: tf.Operation, functions: list[tf.Graph], facts: list[Fact], plan_of: Planner
+) -> tuple[Choice, list[Value]]:
+    """A loop variable keeps one placement, so the body is placed until none changes."""
+    condition, body = functions
+    is_fixed = list(map(graphs.is_passed_through, body.inputs, body.outputs))
+    carried = [Fact(GATHERED) if isinstance(f.placement, Summand) else f for f in facts]
+    made_whole: set[int] = set()
+    fills_lists = False  # The elements decide what a list holds, once they have settled.
+    while True:
+        plans = [plan_of(f, f.inputs, carried, f.outputs, How.LOOP) for f in functions]
+        exchanged = {id(tensor) for plan in plans for tensor, _, _ in plan.exchanges()}
+        before = list(carried)
+        for place, (old, new) in enumerate(zip(before, plans[1].found(), strict=True)):
+            tensor = op.inputs[place]
+            if is_fixed[place]:  # It is gathered once, rather than in every pass.
+                if {id(body.inputs[place]), id(condition.inputs[place])} & exchanged:
+                    carried[place] = Fact(GATHERED)
+            elif old.placement is EMPTY:
+                carried[place] = new if fills_lists else old
+            elif tensor.dtype != tf.variant and not are_alike(old.placement, new.placement):
+                takes_it = not is_divided(old.placement) and place not in made_whole
+                if takes_it and _can_start_as(tensor, new.placement):
+                    carried[place] = Fact(new.placement)
+                else:
+                    carried[place] = Fact(GATHERED)
+                    made_whole.add(place)
+            elif not sizes.are_equal(old.value, new.value):
+                carried[place] = Fact(old.placement)
+        if all(map(_are_same, before, carried)):
+            if fills_lists:
+                break
+            fills_lists = True
+    placements = [fact.placement for fact in carried]
+    plans[0].require([WHOLE])
+    plans[1].require(placements)
+    return Choice(list(placements), placements, How.LOOP, plans), [f.value for f in carried]
+
+
+def _is_unfinished(fact: Fact) -> bool:
+    return isinstance(fact.placement, Summand) and not fact.placement.is_linear
+
+
+def _are_same(first: Fact, second: Fact) -> bool:
+    return first.placement == second.placement and sizes.are_equal(first.value, second.value)
+
+
+def _can_start_as(initial: tf.Tensor, placement: Placement) -> bool:
+    if isinstance(placement, Rows):
+        return bool(initial.shape.rank) and initial.shape[placement.axis] not in (0, 1)
+    return isinstance(placement, Summand) and placement.is_linear
+
+
+def _common(facts: Sequence[Fact]) -> Fact:
+    """Of one output of each branch."""
+    filled = [fact for fact in facts if fact.placement is not EMPTY] or facts
+    first = filled[0]
+    if _is_unfinished(first) or not all(are_alike(first.placement, f.placement) for f in filled):
+        return Fact(GATHERED)
+    return (
+        first
+        if all(sizes.are_equal(first.value, f.value) for f in filled)
+        else Fact(first.placement)
+    )
