@@ -77,13 +77,14 @@ def main(name):
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     data, marks = tf.data.Dataset.from_tensors(batch).repeat().with_options(options), []
 
-    def mark(epoch, logs):
+    def mark(step, logs):
         marks.append(time.perf_counter())
 
     def timed_steps():
-        clock = keras.callbacks.LambdaCallback(on_epoch_begin=mark, on_epoch_end=mark)
+        marks.clear()
+        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_train_batch_end=mark)
         model.fit(data, steps_per_epoch=STEPS, callbacks=[clock], shuffle=False, verbose=0)
-        return marks[-1] - marks[-2]
+        return marks[-1] - marks[0]
 
     record(timed_steps, sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
 

@@ -50,6 +50,12 @@ def arguments_of(stage: tf.data.Dataset) -> dict[str, list[Any]]:
     return found
 
 
+def padding_values(stage: tf.data.Dataset) -> list[tf.Tensor]:
+    """Those of a `padded_batch`, one for each part. None of them for any other stage."""
+    is_padded = kind_of(stage) == "PaddedBatch"
+    return tf.nest.flatten(private(stage, "_padding_values")) if is_padded else []
+
+
 def may_reorder(stage: tf.data.Dataset) -> bool:
     """Whether it was given `deterministic=False`."""
     return vars(stage).get("_deterministic") == "false"

@@ -12,9 +12,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.distribute import local_copy, replica_count
+from strategy_utils._compat.distribute import copies_of, local_copy, place_of, replica_count
 from strategy_utils._compat.tensorflow import do_not_convert
-from strategy_utils._compat.types import Variable
+from strategy_utils._compat.types import Nest, Variable
+from strategy_utils._compat.versions import private
 from strategy_utils._patches.attributes import overridden, patched
 
 _thread = threading.local()
@@ -64,3 +65,50 @@ def numbered(context: Any, number: Callable[[], Any]) -> AbstractContextManager[
     """A context in which the replica's public number is `number()`. Its variables stay its own."""
     shown = property(lambda _: tf.convert_to_tensor(number(), tf.int32))
     return overridden(context, replica_id_in_sync_group=shown)
+
+
+def merging_alone() -> AbstractContextManager[Any]:
+    """A context in which `merge_call` acts on this replica's variables, and combines nothing.
+
+    It is for code that holds the whole batch, such as `tf.train.ExponentialMovingAverage`'s.
+    """
+    if not tf.distribute.has_strategy():
+        return contextlib.nullcontext()
+    context = tf.distribute.get_replica_context()
+    strategy = context.strategy
+
+    def merge_call(merge: Callable[..., Nest], args: Any = (), kwargs: Any = None) -> Nest:
+        place = place_of(context)
+
+        def update(
+            variable: Variable,
+            function: Any,
+            args: Any = (),
+            kwargs: Any = None,
+            group: bool = True,
+        ) -> Nest:
+            copies = copies_of(variable)
+            result = function(copies[place if len(copies) > 1 else 0], *args, **(kwargs or {}))
+            return result if group else [result]
+
+        with (
+            patched(strategy, reduce=_reduced),
+            patched(
+                strategy.extended,
+                update=update,
+                reduce_to=lambda reduce_op, value, destinations, options=None: value,
+                batch_reduce_to=lambda operation, pairs, options=None: [x for x, _ in pairs],
+            ),
+        ):
+            return private(tf.distribute.ReplicaContext, "_merge_call")(
+                context, merge, args, kwargs or {}
+            )
+
+    return patched(context, merge_call=do_not_convert(merge_call))
+
+
+def _reduced(reduce_op: Any, value: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+    if axis is None:
+        return value
+    is_mean = str(getattr(reduce_op, "name", reduce_op)).upper() == "MEAN"
+    return (tf.reduce_mean if is_mean else tf.reduce_sum)(value, axis)

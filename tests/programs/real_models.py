@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.training import moving_averages
 
 import strategy_utils as su
 from tests.programs.common import (
@@ -290,6 +291,49 @@ def wide_rows_and_batches_of_several_widths(c):
         trained(c, compiled(c, make), trimmed),
         trained(c, compiled(c, make), TOKENS[:12], Y[:12], batch_size=6),
     ]
+
+
+@same_as_stock(rows=3)
+def padding_other_than_zeros(c):
+    """On three replicas, each of which gets one example a step."""
+
+    def make():
+        steps = [keras.Input((None,), dtype="int64"), layers.Embedding(6, 3), layers.Dense(3)]
+        return same_start(keras.Sequential(steps))
+
+    def without_zeros(tokens, tags):
+        return tokens[tokens > 0], tags[tokens > 0]
+
+    def batched(examples, size):
+        return examples.padded_batch(size, padding_values=(np.int64(5), np.int64(-1))).prefetch(1)
+
+    def own_batches(context):
+        own = examples.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return batched(own, 1)
+
+    examples = tf.data.Dataset.from_tensor_slices((TOKENS[:12], TAGS[:12])).map(without_zeros)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
+    model = compiled(c, make, loss=loss)
+    return trained(c, model, batched(examples, 3) if c.stock else own_batches)
+
+
+class Averaging(layers.Layer):
+    """As in a VQ-VAE, with TensorFlow's own moving average, which uses `merge_call`."""
+
+    def build(self, shape):
+        self.average = self.add_weight(
+            name="average", shape=(3,), initializer="zeros", trainable=False
+        )
+
+    def call(self, x):
+        average = getattr(self.average, "_value", self.average)
+        moving_averages.assign_moving_average(average, tf.reduce_max(x, 0), 0.5, zero_debias=False)
+        return x - self.average
+
+
+@same_as_stock()
+def moving_average(c):
+    return trained(c, compiled(c, lambda: dense(Averaging())), X, Y)
 
 
 @same_as_stock(tolerance=1e-4)

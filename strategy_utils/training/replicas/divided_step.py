@@ -10,13 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
-from strategy_utils._compat.types import AnyTensor, Gradient, Nest, Optimizer, Variable
+from strategy_utils._compat.types import Gradient, Nest, Optimizer, Variable
 from strategy_utils._patches import optimizer_updates
-from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import batch_statistics, marks, replica
 from strategy_utils.training.data import batches
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning.placements import WHOLE, Fact, Length, Rows, is_divided
 from strategy_utils.training.planning.plan import divide
 from strategy_utils.training.replicas.held import Held, Peers
@@ -38,7 +36,7 @@ class DividedStep(UndividedStep):
             yield
 
     def _run(self, me: replica.Replica, part: Part) -> Nest:
-        own, shard, counts = _aligned(me.group, part)
+        own, shard = part.batch, part.shard(me.group)
         spec = self.step.spec
         if not self.step.needs_static_rows:
             spec = batches.any_size(batches.spec_of(own))
@@ -63,39 +61,11 @@ class DividedStep(UndividedStep):
             pairs = zip(batches.components(traced), batches.components(leaf), strict=True)
             given += [Held(x, plan.fact(x), value) for x, value in pairs]
         given += [Held(inner, Fact(WHOLE), outer) for outer, inner in graph.captures]
-        peers = Peers(me.group, {division: shard}, {division: counts}, self.group_for_gradients)
+        peers = Peers(
+            me.group, {division: shard}, {division: part.counts}, self.group_for_gradients
+        )
         is_one_task = job_of(self.strategy).context.size == 1
         return batches.from_components(result, Replay(plan, peers, is_one_task).run(given))
-
-
-def _aligned(group: Group, part: Part) -> tuple[batches.Batch, Shard, tf.Tensor | None]:
-    """An input function's batches become runs of one batch: in order, and of one width.
-
-    Returns this replica's, its rows, and for an input function every replica's number of rows.
-    """
-    shard = part.shard(group)
-    if shard.start is not None:
-        return part.batch, shard, None
-    dense = [leaf for leaf in batches.leaves(part.batch) if isinstance(leaf, tf.Tensor)]
-    everyones = group.gathered(shard.if_any(tf.concat([[shard.count], *map(tf.shape, dense)], 0)))
-    counts, *shapes = tf.split(everyones, [1, *(x.shape.rank for x in dense)], 1)
-    widest = (tf.reduce_max(each, 0) for each in shapes)
-
-    def fitted(x: AnyTensor) -> AnyTensor:
-        if not isinstance(x, tf.Tensor):
-            return x
-        shape = tf.concat([tf.shape(x)[:1], next(widest)[1:]], 0)
-        if x.shape[1:].is_fully_defined():
-            return x
-        # The example that stands in for no rows may be wider than any that counts.
-        return tf.ensure_shape(tf.slice(batches.widened(x, shape), 0 * shape, shape), x.shape)
-
-    start = tf.reduce_sum(counts[: group.index])
-    return (
-        batches.map_parts(fitted, part.batch),
-        Shard(start, shard.count, shard.total),
-        counts[:, 0],
-    )
 
 
 def _with_whole_sparse_gradients(

@@ -86,7 +86,7 @@ def _pack_strings(part: tf.Tensor) -> tuple[list[tf.Tensor], _Rebuild]:
 
 
 def global_batch(reader: Reader, read: StepInput, job: Job) -> batches.Batch:
-    """A step's whole batch. An input function's batches are joined, and padded to one width."""
+    """A step's whole batch. An input function's batches are joined."""
     if not reader.per_replica:
         return read.batches[0]
     own = batches.concatenate_padded(read.batches)

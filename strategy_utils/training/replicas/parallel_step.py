@@ -34,19 +34,19 @@ class Part(NamedTuple):
     """A replica's input. A replica with no rows has a real example, which does not count.
 
     Attributes:
-        counts: Its rows, the batch's, and if known its first row's place. None if all replicas
-            have equally many.
+        place: Its shard's start, count and total. None if all replicas have equally many rows.
+        counts: With an input function, every replica's number of rows.
     """
 
     batch: batches.Batch
+    place: tf.Tensor | None = None
     counts: tf.Tensor | None = None
 
     def shard(self, group: Group) -> Shard:
-        if self.counts is None:
-            rows = batches.static_rows(self.batch)
-            return Shard(group.index * rows, rows, group.size * rows)  # type: ignore[operator]
-        count, total, *start = tf.unstack(self.counts)
-        return Shard(start[0] if start else None, count, total)
+        if self.place is not None:
+            return Shard(*tf.unstack(self.place))
+        rows = batches.static_rows(self.batch)
+        return Shard(group.index * rows, rows, group.size * rows)  # type: ignore[operator]
 
 
 @dataclasses.dataclass(frozen=True)

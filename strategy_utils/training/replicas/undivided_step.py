@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat.types import Nest
-from strategy_utils._patches import variable_access
+from strategy_utils._patches import replica_context, variable_access
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import replica
 from strategy_utils.training.data import batches
@@ -47,6 +47,8 @@ class UndividedStep(ParallelStep):
         with contextlib.ExitStack() as stack:
             for variable, double in self._doubles[place]:
                 stack.enter_context(variable_access.redirected(variable, double))
+            if not is_tpu(self.strategy):
+                stack.enter_context(replica_context.merging_alone())
             stack.enter_context(self._seeded(self._seeds.whole, self._seeds.first_op))
             stack.enter_context(outputs_weighted_by_rows(self.model, lambda: batches.rows(batch)))
             return self.step(batch)

@@ -230,7 +230,7 @@ class SynchronousRunner:
         if not shared.predicts_own_rows:
             return results[:1] if self.job.context.is_chief else []
         return [
-            result if part.counts is None else batches.slice_rows(result, 0, part.counts[0])
+            result if part.place is None else batches.slice_rows(result, 0, part.place[1])
             for result, part in zip(results, parts, strict=True)
         ]
 
@@ -242,10 +242,15 @@ class SynchronousRunner:
             return self._cut(read.batches[0])
         if self._shared.plan.way is Way.UNDIVIDED or not self._reader.per_replica:
             return self._cut(global_batch(self._reader, read, self.job))
-        return [
-            Part(batches.or_else(own, self._example), tf.stack([batches.rows(own), read.total]))
-            for own in read.batches
-        ]
+        parts, padding, counts = [], self._reader.padding, read.counts
+        assert counts is not None
+        for index, own in zip(self._mine, read.batches, strict=True):
+            example = self._example
+            if padding and example is not None:
+                example = padding.fitted(example, padding.shapes(own))
+            shard = tf.stack([tf.reduce_sum(counts[:index]), counts[index], read.total])
+            parts.append(Part(batches.or_else(own, example), shard, counts))
+        return parts
 
     def _cut(self, batch: batches.Batch) -> list[Part]:
         shards = [Shard.of(batch, index, self._size) for index in self._mine]
@@ -255,7 +260,7 @@ class SynchronousRunner:
         # A slice of a sparse tensor has no static size.
         is_even = shards[0].is_even and batches.static_rows(parts[0]) is not None
         return [
-            Part(own, None if is_even else tf.stack([shard.count, shard.total, shard.start]))
+            Part(own, None if is_even else tf.stack([shard.start, shard.count, shard.total]))
             for own, shard in zip(parts, shards, strict=True)
         ]
 

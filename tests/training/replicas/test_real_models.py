@@ -10,6 +10,7 @@ ON_EVERY_KERAS = [
     "widths_that_depend_on_the_data",
     "summaries_on_the_chief_alone",
     "declared_models",
+    "moving_average",
     "declarations_that_are_not_needed",
     "wide_rows_and_batches_of_several_widths",
     "recurrence_with_a_mask",
@@ -25,13 +26,20 @@ ON_KERAS_3 = [
 ]
 NAMES = ON_EVERY_KERAS + ON_KERAS_3 if KERAS_3 else ON_EVERY_KERAS
 cases = cases_fixture(
-    "real_models", [*NAMES, "per_replica_on_two", "resumed_on_fewer_replicas", "mobilenet"]
+    "real_models",
+    [
+        *NAMES,
+        "padding_other_than_zeros",
+        "per_replica_on_two",
+        "resumed_on_fewer_replicas",
+        "mobilenet",
+    ],
 )
 
 
 @on(
     ["workers3"],
-    NAMES,
+    [*NAMES, "padding_other_than_zeros"],
     core=["workers3"],
     core_names=[ON_EVERY_KERAS[0], "declared_models", "recurrence_with_a_mask"],
     slow=["recurrence_with_a_mask", "every_kind_of_draw", "declared_models"],
