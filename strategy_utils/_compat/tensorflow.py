@@ -103,3 +103,8 @@ def resource_of(iterator: tf.data.Iterator) -> tf.Tensor:
 def is_taped() -> bool:
     """Whether a `GradientTape` is recording."""
     return private_import("tensorflow.python.eager.record", "could_possibly_record")()
+
+
+def untaped() -> AbstractContextManager[None]:
+    """A context in which no `GradientTape` records."""
+    return private_import("tensorflow.python.eager.record", "stop_recording")()

@@ -53,6 +53,10 @@ class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # t
         """Every task has the piece, and keeps its own rows."""
         raise NotImplementedError
 
+    def for_owners(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+        """At least those of the gradient's rows that this replica holds."""
+        return gradient
+
     def carrier(self) -> tf.Tensor:
         """An empty tensor whose gradient, `IndexedSlices`, becomes this variable's."""
         private_import(_VARIABLES, "variable_accessed")(self)

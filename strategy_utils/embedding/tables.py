@@ -12,9 +12,11 @@ from strategy_utils._compat.types import Gradient, Variable
 from strategy_utils._patches import variable_creation
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils._patches.virtual_variable import VirtualVariable
+from strategy_utils.embedding.routing import Route
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import marks, replica
+from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.replicas import operations
 
 _HOST = "/device:CPU:0"
@@ -54,7 +56,7 @@ class ShardedTable(VirtualVariable):
         raise NotImplementedError
 
     def scatter_add(self, sparse_delta: tf.IndexedSlices, **_: Any) -> None:
-        """Every replica gives the same, and each row is added to once."""
+        """Every replica gives at least the rows that it holds, and each row is added to once."""
         raise NotImplementedError
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
@@ -70,8 +72,7 @@ class ShardedTable(VirtualVariable):
                 "eager call on every task, or once it has been exported.",
             )
         elif me.shard is None or me.group.size == 1:
-            ids = marks.whole(ids)  # What is done with them differs between the replicas.
-            found = self._with_gradient(self.lookup(ids), ids)
+            found = self._with_gradient(self._lookup_in_step(ids), ids)
         else:
             (own,), _ = operations.layout(me.group, [ids], me.shard)
             (everyones,) = operations.gather(me.group, own, [ids])
@@ -89,6 +90,9 @@ class ShardedTable(VirtualVariable):
 
         attach = tf.custom_gradient(lambda rows, carrier: (tf.identity(rows), gradient))
         return attach(tf.stop_gradient(found), self.carrier())
+
+    def _lookup_in_step(self, ids: tf.Tensor) -> tf.Tensor:
+        return self.lookup(ids)
 
     def _lookup_from_python(self, ids: tf.Tensor) -> tf.Tensor:
         return self.lookup(ids)
@@ -174,6 +178,37 @@ class WorkerTable(ShardedTable):
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         return operations.all_reduce(replica.me().group, [self.held_rows(ids)])[0]
+
+    def _route(self, ids: tf.Tensor) -> Route:
+        group = replica.me().group
+        owners = tf.searchsorted(tf.constant(self.bounds[1:-1], ids.dtype), ids, "right")
+        return Route(group, owners * (group.size // self._job.context.size))
+
+    def _lookup_in_step(self, ids: tf.Tensor) -> tf.Tensor:
+        def from_owners(shard: Shard, own: tf.Tensor) -> list[tf.Tensor]:
+            distinct, places = tf.unique(own)
+            route = self._route(distinct)
+            return [tf.gather(route.answer(self.held_rows(route.send(distinct))), places)]
+
+        return marks.on_own_rows(lambda ids: [self.lookup(ids)], from_owners, [ids], True)[0]
+
+    def for_owners(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+        def routed(shard: Shard, ids: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
+            count = shard.if_any(tf.size(ids))
+            route = self._route(ids[:count])
+            return [route.send(ids[:count]), route.send(values[:count])]
+
+        def unchanged(*parts: tf.Tensor) -> list[tf.Tensor]:
+            return [
+                x
+                if tf.executing_eagerly()
+                else tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]])
+                for x in parts
+            ]
+
+        values = tf.ensure_shape(gradient.values, [None, *self.shape[1:]])
+        ids, values = marks.on_own_rows(unchanged, routed, [gradient.indices, values], False)
+        return tf.IndexedSlices(values, ids)
 
     def scatter_add(self, sparse_delta: tf.IndexedSlices, **_: Any) -> None:
         if self._is_keeper():

@@ -1,4 +1,4 @@
-"""The collectives that graphs use: a sum and a gather over a group of devices.
+"""The collectives that graphs use: a sum, a gather and an all-to-all over a group of devices.
 
 They are TensorFlow's raw ops, which unlike `merge_call` work inside `cond`, `while_loop` and a
 nested `tf.function`, and are the same for every collective back end.
@@ -71,6 +71,15 @@ class Group:
         )
         rows = rows[:, : tf.size(vector)] if vector.shape[0] is None else rows
         return tf.cast(tf.ensure_shape(rows, [self.size, vector.shape[0]]), vector.dtype)
+
+    def all_to_all(self, rows: tf.Tensor) -> tf.Tensor:
+        """Row `i` goes to member `i`, and row `i` of the result comes from it."""
+        width = tf.shape(rows)[1]
+        place = tf.reduce_sum(tf.cast(width > _SIZES, tf.int32))
+        padding = tf.zeros([self.size, tf.constant(_SIZES)[place] - width], rows.dtype)
+        own = tf.cast(tf.concat([rows, padding], 1), self.carrier(rows.dtype))
+        wiring = self._wiring(self.keys.take(len(_SIZES)) + place)
+        return tf.cast(tf.raw_ops.CollectiveAllToAllV2(input=own, **wiring)[:, :width], rows.dtype)
 
     def carrier(self, dtype: tf.DType) -> tf.DType:
         """The type in which values travel: one that every back end sums, on GPUs too."""

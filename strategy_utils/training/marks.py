@@ -1,11 +1,22 @@
 """Functions that mean something to the plan of a step. Each is right as plain code too."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from strategy_utils._compat import tensorflow as tf_compat
+
 MOMENTS, REPLICA_MEAN = "marked_moments", "marked_replica_mean"
 _WHOLE = "strategy_utils takes no gradient here"
+
+
+class OwnRows(NamedTuple):
+    """What `on_own_rows` leaves on its op."""
+
+    divided: Callable[..., list[tf.Tensor]]
+    inputs: int
+    gives_rows: bool
 
 
 def mark_of(op: tf.Operation) -> str | None:
@@ -18,6 +29,41 @@ def mark_of(op: tf.Operation) -> str | None:
 def whole(x: tf.Tensor) -> tf.Tensor:
     """`x`, which is gathered here on every replica, whatever each then does with it."""
     return tf.raw_ops.PreventGradient(input=x, message=_WHOLE)
+
+
+def whole_slices(x: tf.IndexedSlices) -> tf.IndexedSlices:
+    return tf.IndexedSlices(whole(x.values), whole(x.indices), x.dense_shape)
+
+
+def on_own_rows(
+    plain: Callable[..., list[tf.Tensor]],
+    divided: Callable[..., list[tf.Tensor]],
+    inputs: list[tf.Tensor],
+    gives_rows: bool,
+) -> list[tf.Tensor]:
+    """`plain(*inputs)`. Where the inputs are divided, `divided(shard, *own_inputs)` runs instead.
+
+    Args:
+        plain, divided: Neither has a gradient. Both may use collectives.
+        inputs: They have the same rows on their first axis.
+        gives_rows: Whether the outputs have those rows. If not, nothing is exchanged for them.
+    """
+    if tf.executing_eagerly():
+        return plain(*inputs)
+    function = tf.function(plain, autograph=False).get_concrete_function(*inputs)
+    with tf_compat.untaped():
+        outputs = function(*inputs)
+    outputs[0].op.own_rows = OwnRows(divided, len(inputs), gives_rows)
+    return outputs
+
+
+def own_rows_of(op: tf.Operation) -> OwnRows | None:
+    return getattr(op, "own_rows", None)
+
+
+def is_needed(op: tf.Operation) -> bool:
+    """Whether every replica must run it, even one that has no use for its outputs."""
+    return is_whole(op) or own_rows_of(op) is not None
 
 
 def is_whole(op: tf.Operation) -> bool:

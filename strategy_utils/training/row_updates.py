@@ -27,6 +27,7 @@ from strategy_utils._patches import (
 )
 from strategy_utils._patches.attributes import patched
 from strategy_utils.errors import UsageError
+from strategy_utils.training import marks
 
 LARGE_TABLE = 1 << 22  # Values, beyond which an update of every row is worth a log line.
 # What these make of a row depends on no other row.
@@ -175,6 +176,14 @@ def _read(variable: Variable, ids: tf.Tensor, everywhere: bool = False) -> tf.Te
     return tf.gather(distribute.local_copy(variable), ids)
 
 
+def _needed(gradient: tf.IndexedSlices, table: Variable, everywhere: bool) -> tf.IndexedSlices:
+    """Unless `everywhere`, the rows that another worker holds may be left out."""
+    table = keras_compat.raw(table)
+    if not isinstance(table, virtual_variable.VirtualVariable):
+        return gradient
+    return marks.whole_slices(gradient) if everywhere else table.for_owners(gradient)
+
+
 def _add(variable: Variable, ids: tf.Tensor, values: tf.Tensor) -> None:
     """Adding, rather than writing, loses no update of another parameter-server worker."""
     distribute.local_copy(keras_compat.raw(variable)).scatter_add(tf.IndexedSlices(values, ids))
@@ -188,6 +197,7 @@ def _descend(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) 
 def _adagrad(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
     """As in Keras 3, a row that is repeated counts with the sum of its squares."""
     (accumulator,) = optimizer_compat.slots_of(optimizer, table).values()
+    gradient = _needed(gradient, table, everywhere=False)
     values = tf.cast(gradient.values, table.dtype)
     ids, summed, squares = _without_repeats(gradient.indices, values, tf.square(values))
     root = tf.sqrt(_read(accumulator, ids) + squares + optimizer.epsilon)
@@ -202,7 +212,6 @@ def _without_repeats(ids: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable, path: str) -> None:
-    ids, summed = _without_repeats(gradient.indices, gradient.values)
     variables = {"": table, **optimizer_compat.slots_of(optimizer, table)}
     kinds = {
         isinstance(keras_compat.raw(variable), virtual_variable.VirtualVariable)
@@ -210,6 +219,8 @@ def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable, p
     }
     is_keras_own = type(optimizer).__module__.startswith(("keras", "tf_keras"))
     everywhere = len(kinds) > 1 or not (is_keras_own and type(optimizer).__name__ in _ELEMENTWISE)
+    gradient = _needed(gradient, table, everywhere)
+    ids, summed = _without_repeats(gradient.indices, gradient.values)
     taken = {
         name: row_optimizers.Rows(
             keras_compat.raw(variable), _read(variable, ids, everywhere), path

@@ -40,6 +40,16 @@ def test_adam_moves_only_touched_rows_and_each_task_holds_its_own(cases, setting
     assert len({device for _, device in shards}) == len(shards)
 
 
+@on(["workers2", "workers4"], "bytes_of_a_step", core=[], slow=["workers2", "workers4"])
+def test_a_worker_sends_little_more_when_there_are_more_workers(cases, setting, case):
+    rows_and_gradients = 2 * 2000 * 32 * 4
+    on_two = cases("workers2", case)[0][0]
+    assert 0.5 < on_two / rows_and_gradients < 0.8  # Half of them are another worker's.
+    for sent, (first, second) in cases(setting, case):
+        assert on_two <= sent <= 1.8 * on_two
+        assert second != first
+
+
 @pytest.mark.slow
 @on(["off"], "every_optimizer", core=[], extra=["mirrored2", "workers2", "ps2"])
 def test_every_optimizer_equals_itself_on_a_variable_of_the_touched_rows(cases, setting, case):

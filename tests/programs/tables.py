@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -92,6 +93,36 @@ def whole_tables_in_a_step(c):
             [x.name for op in ops for x in op.outputs if x.shape == (ROWS, WIDTH)],
         )
     return found
+
+
+def bytes_of_a_step(c):
+    """What this worker's collectives send, for 2,000 ids a worker, and the losses."""
+    sent = []
+
+    def counted(name, share):
+        real = getattr(tf.raw_ops, name)
+
+        def collective(input, **options):
+            if not tf.executing_eagerly():
+                size = tf.size(input) * input.dtype.size
+                tf.numpy_function(lambda n: sent.append(n * share), [size], [])
+            return real(input=input, **options)
+
+        return mock.patch.object(tf.raw_ops, name, collective)
+
+    def make():
+        steps = [su.ShardedEmbedding(100_000, 32), layers.Flatten(), layers.Dense(1)]
+        return keras.Sequential([keras.Input((10,), dtype="int64"), *steps])
+
+    model, others = compiled(c, make, lambda: optimizers.Adam(0.1)), c.replicas - 1
+    ids = np.random.default_rng(0).integers(0, 100_000, (200 * c.replicas, 10))
+    with (
+        counted("CollectiveReduceV2", 2 * others / c.replicas),
+        counted("CollectiveGatherV2", others),
+        counted("CollectiveAllToAllV2", others / c.replicas),
+    ):
+        losses = c.fit(model, ids, np.ones(len(ids)), batch_size=len(ids), epochs=2).history["loss"]
+    return sum(sent) / 2, losses
 
 
 def row_wise_adam(c):

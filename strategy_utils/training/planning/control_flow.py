@@ -33,6 +33,8 @@ def choose(
     op: tf.Operation, facts: list[Fact], within: How, plan_of: Planner
 ) -> tuple[Choice | None, list[Value] | None]:
     """The choice, unless the op must run whole, and its outputs' values if they are known."""
+    if own_rows := marks.own_rows_of(op):
+        return rules.on_own_rows(op, own_rows, facts), None
     if mark := marks.mark_of(op):
         return rules.marked(op, mark, facts), None
     is_call, functions = op.type in op_kinds.CALLS, graphs.functions_of(op)

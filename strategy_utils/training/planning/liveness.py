@@ -13,7 +13,7 @@ def live_ops(
     graph: tf.Graph, outputs: Sequence[tf.Tensor]
 ) -> tuple[list[tf.Operation], set[tf.Operation]]:
     """Those that must run, in order, and those of them that lead only to prints and summaries."""
-    effects = [op for op in graph.get_operations() if graphs.is_stateful(op) or marks.is_whole(op)]
+    effects = [op for op in graph.get_operations() if graphs.is_stateful(op) or marks.is_needed(op)]
     needed = _leading_to([*(x.op for x in outputs), *(op for op in effects if not _observes(op))])
     live = _leading_to(effects) | needed
     return _in_order([op for op in graph.get_operations() if op in live]), live - needed

@@ -110,6 +110,7 @@ class How(enum.Enum):
     OWN_PART_OF_DRAW = enum.auto()
     OWN_STREAM = enum.auto()
     OWN_SEGMENTS = enum.auto()
+    OWN_CODE = enum.auto()
     MOMENTS = enum.auto()
     OWN_VALUES = enum.auto()
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
+from strategy_utils.training import marks
 from strategy_utils.training.planning.graph_plan import GraphPlan
 from strategy_utils.training.planning.placements import needs_exchange
 
@@ -23,7 +24,8 @@ def in_rounds(plan: GraphPlan) -> list[list[tf.Operation]]:
         for tensor, wanted in zip(op.inputs, choice.inputs, strict=True):
             waits = needs_exchange(plan.fact(tensor).placement, wanted)
             earliest.append(numbers.get(tensor.op, 0) + (1 if waits else 0))
-        if op.type.startswith("Collective"):  # What leads to it may differ between the replicas.
+        # What leads to a collective of the step's own may differ between the replicas.
+        if op.type.startswith("Collective") or marks.own_rows_of(op):
             earliest.append(len(rounds) - 1)
         number = max(earliest, default=0)
         numbers.update(dict.fromkeys((op, *state), number))

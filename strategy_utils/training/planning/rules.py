@@ -72,6 +72,15 @@ def marked(op: tf.Operation, mark: str, facts: list[Fact]) -> Choice | None:
     return Choice([rows, WHOLE], [Summand(rows.division, is_linear=False)], How.MOMENTS)
 
 
+def on_own_rows(op: tf.Operation, mark: marks.OwnRows, facts: list[Fact]) -> Choice | None:
+    """For a call that `marks.on_own_rows` has made."""
+    rows = facts[0].placement
+    if not isinstance(rows, Rows) or rows.axis or rows.blocks > 1:
+        return None
+    wanted: list[Wanted] = [rows if i < mark.inputs else WHOLE for i in range(len(facts))]
+    return Choice(wanted, [rows if mark.gives_rows else WHOLE] * len(op.outputs), How.OWN_CODE)
+
+
 def _shown(fact: Fact) -> Wanted:
     """A message shows this replica's rows."""
     return None if isinstance(fact.placement, Rows) else WHOLE

@@ -10,8 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
+from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Gradient, Nest, Optimizer, Variable
 from strategy_utils._patches import optimizer_updates
+from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import batch_statistics, marks, replica
 from strategy_utils.training.data import batches
@@ -76,10 +78,10 @@ def _with_whole_sparse_gradients(
 ) -> Any:
     """They are gathered once, rather than in each form that the optimizer gives them."""
 
-    def marked(gradient: Gradient) -> Gradient:
-        if not isinstance(gradient, tf.IndexedSlices):
-            return gradient
-        values, indices = marks.whole(gradient.values), marks.whole(gradient.indices)
-        return tf.IndexedSlices(values, indices, gradient.dense_shape)
+    def marked(gradient: Gradient, weight: Variable) -> Gradient:
+        is_sharded = isinstance(keras_compat.raw(weight), VirtualVariable)  # It has its own way.
+        if isinstance(gradient, tf.IndexedSlices) and not is_sharded:
+            return marks.whole_slices(gradient)
+        return gradient
 
-    return apply(list(map(marked, gradients)))
+    return apply(list(map(marked, gradients, weights)))

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import graphs
 from strategy_utils.runtime.collectives import TPUGroup
+from strategy_utils.training import marks
 from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning import sizes
 from strategy_utils.training.planning.placements import Division, Fact, How, Length, Rows
@@ -162,6 +163,12 @@ def _own_segments(site: Site) -> list[Held]:
     return site.held(site.copy([values, ids - tf.cast(count, ids.dtype) // rows * start, count]))
 
 
+def _own_code(site: Site) -> list[Held]:
+    mark, rows = marks.own_rows_of(site.op), site.given[0].placement
+    assert mark and isinstance(rows, Rows)
+    return site.held(mark.divided(site.peers.shards[rows.division], *site.inputs[: mark.inputs]))
+
+
 def _loose_shape(site: Site) -> list[Held]:
     """For an op that states its output's shape."""
     shape = site.peers.shape_of(site.op.outputs[0], site.made[0].placement).as_proto()
@@ -212,6 +219,7 @@ RUN: dict[How, Callable[[Site], list[Held]]] = {
     How.OWN_PART_OF_DRAW: _own_part_of_draw,
     How.OWN_STREAM: _own_stream,
     How.OWN_SEGMENTS: _own_segments,
+    How.OWN_CODE: _own_code,
     How.MOMENTS: _moments,
     How.OWN_VALUES: _own_values,
 }
