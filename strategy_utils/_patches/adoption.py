@@ -9,7 +9,7 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -114,7 +114,7 @@ def _distributed(old: tf.Variable, strategy: Strategy) -> Variable:
     """
     copies: list[tf.Variable] = []
 
-    def create_copy(create: Any, **arguments: Any) -> tf.Variable:
+    def create_copy(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
         copy = create(**arguments)
         if not copies:
             replace(copy, _unique_id=private(old, "_unique_id"))

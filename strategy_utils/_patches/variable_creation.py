@@ -29,13 +29,13 @@ def unpartitioned(strategy: Strategy) -> AbstractContextManager[Any]:
     return patched(strategy.extended, _variable_partitioner=None)
 
 
-def create_without_broadcast(strategy: Strategy, then: Callable[[Any], None]) -> None:
+def create_without_broadcast(strategy: Strategy, then: Callable[[Variable], None]) -> None:
     """From now on a multi-worker variable that is made eagerly starts from this task's own value,
     and is given to `then`. TensorFlow would send the chief's in one message of at most 2 GB."""
     extended = strategy.extended
     original = private(extended, "_create_variable")
 
-    def create(next_creator: Any, **arguments: Any) -> Any:
+    def create(next_creator: Callable[..., Variable], **arguments: Any) -> Variable:
         if not tf.executing_eagerly():
             return original(next_creator, **arguments)
         with patched(extended, _num_workers=1):
@@ -62,7 +62,7 @@ def allow_plain_use(strategy: tf.distribute.Strategy) -> None:
     extended = strategy.extended
     create, colocate = private(extended, "_create_variable"), extended.colocate_vars_with
 
-    def create_variable(next_creator: Any, **arguments: Any) -> Variable:
+    def create_variable(next_creator: Callable[..., Variable], **arguments: Any) -> Variable:
         variable = create(next_creator, **arguments)
         kind: type = type(variable)
         if variable.shape.rank == 0 and not hasattr(kind, "__float__"):

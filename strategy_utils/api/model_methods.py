@@ -11,7 +11,7 @@ import tensorflow as tf
 from strategy_utils import logs
 from strategy_utils._compat import distribute, keras_trainer
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat.types import History, Model, Nest
+from strategy_utils._compat.types import History, Logs, Model, Nest
 from strategy_utils._patches import adoption
 from strategy_utils._patches.model_dispatch import MODES
 from strategy_utils.api import on_batch
@@ -114,7 +114,7 @@ def _replica_count(model: Model) -> int:
     return distribute.replica_count(keras_compat.strategy_of(model))
 
 
-def _chained(head: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
+def _chained(head: list[Nest], rest: Iterator[Nest]) -> Iterator[Nest]:
     yield from itertools.chain(head, rest)
 
 
@@ -140,7 +140,7 @@ def _evaluate(
     batch_size: int | None,
     steps: int | None,
     **rest: Any,
-) -> Any:
+) -> float | list[float] | Logs:
     data = DataArguments(x, y, sample_weight, _batch_size(x, batch_size), like_keras=True)
     return run_evaluation(model, data, _steps(model, steps), device=None, **rest)
 

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -138,7 +137,7 @@ def _require_same(job: Job, batch: batches.Batch) -> None:
             )
 
 
-def _as_tensors(value: Any) -> Nest:
+def _as_tensors(value: Nest) -> Nest:
     """tf.data would take a list of arrays for one tensor, so lists become tuples."""
     if value is None:
         return None
@@ -149,5 +148,5 @@ def _as_tensors(value: Any) -> Nest:
     return batches.to_tensor(value, None)
 
 
-def _are_plain_values(values: list[Any]) -> bool:
+def _are_plain_values(values: list[Nest]) -> bool:
     return all(map(np.isscalar, tf.nest.flatten(values)))

@@ -1,7 +1,7 @@
 """`ShardedEmbedding`."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +15,8 @@ from strategy_utils.embedding.tables import sharded_table
 from strategy_utils.errors import BAD_INPUT, UsageError
 from strategy_utils.runtime import variable_io
 from strategy_utils.training import replica
+
+Shape = tuple[int | None, ...]
 
 # What these give for a run of rows does not depend on the size of the table.
 _BY_RUNS = ("RandomUniform", "RandomNormal", "TruncatedNormal", "Zeros", "Ones")
@@ -46,7 +48,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
         self,
         input_dim: int,
         output_dim: int,
-        embeddings_initializer: Any = "uniform",
+        embeddings_initializer: str | Callable[..., tf.Tensor] = "uniform",
         mask_zero: bool = False,
         **options: Any,
     ) -> None:
@@ -59,7 +61,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
         self.embeddings_initializer = tf.keras.initializers.get(embeddings_initializer)
         self.supports_masking, self.supports_jit = mask_zero, False
 
-    def build(self, input_shape: Any = None) -> None:
+    def build(self, input_shape: Shape | None = None) -> None:
         if "embeddings" in vars(self):
             return
         shape = (self.input_dim, self.output_dim)
@@ -121,7 +123,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
             return None
         return getattr(tf.keras, "ops", tf).not_equal(inputs, 0)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape, self.output_dim)
 
     def get_config(self) -> dict[str, Any]:
@@ -137,7 +139,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
 def _untrainable(found: tf.Tensor, table: Variable) -> tf.Tensor:
     """`found`, with a gradient that refuses to reach the table."""
 
-    def refuse(upstream: Any) -> None:
+    def refuse(upstream: tf.Tensor) -> None:
         raise UsageError(
             "Keras's own loops would update every row of a ShardedEmbedding. Train the model with "
             "strategy_utils.fit(model, ...)."

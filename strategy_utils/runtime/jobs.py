@@ -21,8 +21,8 @@ class Job:
 
 
 _ALONE = Job(TaskContext())
-_jobs: "weakref.WeakKeyDictionary[Any, Job]" = weakref.WeakKeyDictionary()
-_chosen: list["weakref.ref[Any]"] = []
+_jobs: "weakref.WeakKeyDictionary[tf.distribute.Strategy, Job]" = weakref.WeakKeyDictionary()
+_chosen: list["weakref.ref[tf.distribute.Strategy]"] = []
 
 
 def register(strategy: tf.distribute.Strategy, job: Job) -> None:

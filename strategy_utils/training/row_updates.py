@@ -10,7 +10,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -61,8 +60,11 @@ def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
     touched: dict[int, tf.Tensor] = {}  # For each such table, the ids in the update under way.
 
     def as_values(
-        optimizer: Optimizer, gradients: list[Gradient], weights: list[Variable], apply: Any
-    ) -> Any:
+        optimizer: Optimizer,
+        gradients: list[Gradient],
+        weights: list[Variable],
+        apply: Callable[[list[Gradient]], Variable | None],
+    ) -> Variable | None:
         """Keras 3's clipping and loss scaling would make the gradient as large as its table."""
         for place, (gradient, weight) in enumerate(zip(gradients, weights, strict=True)):
             if gradient is not None and is_row_wise(weight):

@@ -263,6 +263,8 @@ def test_no_gpus_assigned_without_the_variable():
         ((), {"TF_CONFIG": "[]"}, "must be a JSON object"),
         ((), {"TF_CONFIG": "[" * 100_000}, "not valid JSON"),
         ((), {"TF_CONFIG": json.dumps(TWO)}, 'no "cluster"'),
+        ((), {"TF_CONFIG": json.dumps({"cluser": TWO})}, 'no "cluster"'),
+        ((), {"TF_CONFIG": json.dumps({"workers": TWO["worker"]})}, 'no "cluster"'),
         ((), tf_config({}), 'no "cluster"'),
         ((), tf_config({}, "ps", 0), 'no "cluster"'),
         ((), tf_config(task={}), 'no "type"'),

@@ -1,6 +1,7 @@
 """Steps on whole batches, on one device."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat.types import DataIterator
+from strategy_utils._compat.types import DataIterator, Logs, Nest
 from strategy_utils._compat.versions import raise_if_moved
 from strategy_utils._patches import variable_access
 from strategy_utils.runtime.jobs import job_of
@@ -55,7 +56,7 @@ class SingleDeviceRunner:
         self._reader = Reader(cursor, self.job, same_shapes=True)
         self._reads_plainly = self.job.context.size == 1 and not is_joined
         self._has_end = cursor.source.length is None and not cursor.source.endless
-        self._body: Any = self._step_alone
+        self._body: Callable[[batches.Batch], Nest] = self._step_alone
         if (
             keras_compat.wants_xla(self._model, self.step.method)
             and not is_eager
@@ -63,7 +64,7 @@ class SingleDeviceRunner:
         ):
             self._body = tf.function(self._step_alone, jit_compile=True, autograph=False)
         function = self._predict if self.step.method == "predict_step" else self._steps
-        self._call: Any = function if is_eager else graph_loop.Traced(function)
+        self._call: Callable[..., Nest] = function if is_eager else graph_loop.Traced(function)
 
     def session(self) -> AbstractContextManager[Any]:
         return running_state.session(self._model, self.job.context)
@@ -99,11 +100,13 @@ class SingleDeviceRunner:
         read = self._reader.read(iterator)
         return read.more, global_batch(self._reader, read, self.job), read.digest
 
-    def _predict(self, batch: batches.Batch) -> Any:
+    def _predict(self, batch: batches.Batch) -> Nest:
         with self._placed():
             return self._body(batch)
 
-    def _steps(self, iterator: DataIterator, count: tf.Tensor) -> Any:
+    def _steps(
+        self, iterator: DataIterator, count: tf.Tensor
+    ) -> tuple[graph_loop.LoopVariables, Logs]:
         def consume(
             batch: batches.Batch, carried: graph_loop.LoopVariables
         ) -> graph_loop.LoopVariables:
@@ -127,7 +130,7 @@ class SingleDeviceRunner:
         with self._placed(), self._alone():
             return carried, self.step.logs(carried.logs)
 
-    def _step_alone(self, batch: batches.Batch) -> Any:
+    def _step_alone(self, batch: batches.Batch) -> Nest:
         with (
             self._alone(),
             self.step.by_rows(),
@@ -136,7 +139,7 @@ class SingleDeviceRunner:
             return self.step.noting_logs(batch) if tf.executing_eagerly() else self.step(batch)
 
     @contextlib.contextmanager
-    def _alone(self) -> Any:
+    def _alone(self) -> Iterator[None]:
         touched = [*self.step.variables, *keras_compat.all_variables(self._model)]
         tasks = self.job.communicator.group
         with replica.alone(self._model, tasks), variable_access.written_locally(touched):
