@@ -21,7 +21,7 @@ STEP_LOG = flags.DEFINE_string("step_log", None, "The chief adds a line for each
 FAULT = flags.DEFINE_list(
     "fault", None, "A signal or WAIT (until MODEL_DIR.go exists), rank and step. It happens once."
 )
-INTERVALS = flags.DEFINE_list("checkpoint_steps", ["4", "4"], "For each rank.")
+INTERVALS = flags.DEFINE_list("checkpoint_steps", ["4", "4", "4"], "For each rank.")
 NAN = flags.DEFINE_bool("nan", False, "Whether one training example is NaN.")
 HOLD = flags.DEFINE_string("hold", None, "Where to wait for ever: evaluation or saving.")
 HOLDER = flags.DEFINE_integer("holder", 1, "The rank that waits there.")

@@ -1,5 +1,7 @@
 """Checkpoints, exports and the evaluator in mounted buckets: see programs/mounted_bucket.py."""
 
+import ctypes.util
+import os
 import pickle
 import shlex
 
@@ -14,6 +16,9 @@ pytestmark = pytest.mark.system
 
 def with_mounts(folder, command, *rules):
     """Mounts `folder/RULES` for each of the rules, over a store in `folder/RULES.store`."""
+    if not os.path.exists("/dev/fuse") or not ctypes.util.find_library("fuse"):
+        assert not os.environ.get("CI"), "CI must run this test, with /dev/fuse and libfuse2"
+        pytest.skip("needs /dev/fuse and libfuse2")
     script = f"cd {folder}\n"
     for name in rules:
         script += f"""

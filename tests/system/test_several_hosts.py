@@ -83,7 +83,7 @@ def test_an_elastic_job_loses_a_node_takes_one_back_and_ends_at_one_devices_weig
     run([*job, "--strategy=off", f"--result={tmp_path}/alone"])
     torchrun = [
         *("torchrun", "--nnodes=2:3", "--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-id=job"),
-        *("--rdzv-endpoint=host0:29400", "--rdzv-conf=last_call_timeout=5", "--no-python"),
+        *("--rdzv-endpoint=host0:29400", "--rdzv-conf=last_call_timeout=8", "--no-python"),
     ]
     # While `slow` exists, steps take long enough for the hosts to come and go.
     flags = ["--model_dir=model", "--result=result", "--pause=1", "--pause_while=slow"]
