@@ -91,6 +91,7 @@ def test_an_elastic_job_loses_a_node_takes_one_back_and_ends_at_one_devices_weig
         start() {{ ./on host$1 exec {shlex.join([*torchrun, *job, *flags])} &>> log$1 & }}
         trains() {{ sed -n '/Cluster from/h; /Cluster from/!H; ${{x;p}}' log0 | tr '\\n' ' ' |
             grep -q "torchrun: $1 workers.* done .* done .* done .* done .* done"; }}
+        export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Or a node that joins later waits for ever.
         touch slow
         start 0; first=$!; start 1; start 2
         await "trains 3"
