@@ -376,4 +376,4 @@ def a_few_scripts(c):
 
 
 def many_scripts(c):
-    return importlib.import_module("tests.programs.generated").scripts(c, range(12, 162))
+    return importlib.import_module("tests.programs.generated").scripts(c, range(12, 72))

@@ -318,7 +318,7 @@ def chiefs_traffic(c):
 
 def slow_input(c):
     def decode(x):
-        time.sleep(0.05)
+        time.sleep(0.4)  # Far longer than a step, on a busy machine too.
         return x
 
     slow = (
@@ -326,7 +326,7 @@ def slow_input(c):
         .batch(4)
         .map(lambda x, y: (tf.reshape(tf.numpy_function(decode, [x], x.dtype), [-1, 1]), y))
     )
-    return warnings_of(lambda: c.fit(counter(c), slow.repeat(), steps_per_epoch=55))
+    return warnings_of(lambda: c.fit(counter(c), slow.repeat(), steps_per_epoch=14))
 
 
 def four_gigabytes(c):

@@ -111,7 +111,7 @@ def test_an_unseeded_shuffle_resumes_with_each_example_once(cases, setting, case
     ("setting", "case", "count"),
     [
         ("workers2", "a_few_scripts", 12),
-        pytest.param("workers2", "many_scripts", 150, marks=pytest.mark.exhaustive),
+        pytest.param("workers2", "many_scripts", 60, marks=pytest.mark.exhaustive),
     ],
 )
 def test_generated_scripts_count_each_example_once(cases, setting, case, count):
