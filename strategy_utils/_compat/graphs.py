@@ -105,6 +105,12 @@ def has_other_implementations(call: tf.Operation) -> bool:
     return "api_implements" in _functions_of(call)[0].cached_definition.attr
 
 
+def needs_xla(call: tf.Operation) -> bool:
+    """Whether its function has `jit_compile=True`."""
+    attributes = _functions_of(call)[0].cached_definition.attr
+    return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+
+
 def adopt_functions(source: tf.Graph) -> None:
     """Lets the current graph call the functions of `source`, which then lives as long."""
     graph = current_graph()

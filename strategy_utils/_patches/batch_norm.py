@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.keras import is_keras_3, keras_of
+from strategy_utils._compat.keras import is_keras_3, keras_of, layers
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import Layer, Model, Variable
 from strategy_utils._compat.versions import private
@@ -74,4 +74,15 @@ def with_moments(
 
     methods = {"_moments": of_keras_2, "_assign_moving_average": moved}
     with patched(layer, fused=False, **{name: do_not_convert(f) for name, f in methods.items()}):
+        yield
+
+
+@contextlib.contextmanager
+def layer_norms_unfused(model: Model) -> Iterator[None]:
+    """Keras 2's LayerNormalization borrows that fused op, with the examples as its channels."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers(model):
+            is_layer_norm = isinstance(layer, keras_of(model).layers.LayerNormalization)
+            if is_layer_norm and layer.built and not is_keras_3(model):
+                stack.enter_context(patched(layer, _fused=False))
         yield

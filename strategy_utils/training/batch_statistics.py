@@ -38,6 +38,7 @@ def marked(model: Model) -> Iterator[None]:
     """Around the trace of a step that will be divided. Without it, it would only be slower."""
     shared, own = _layers(model)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(batch_norm.layer_norms_unfused(model))
         for layer in (*shared, *own):
             stack.enter_context(batch_norm.with_moments(model, layer, marks.moments))
         for layer in filter(functools.partial(batch_norm.is_plain, model), own):

@@ -85,6 +85,7 @@ def _any_size(x: tf.Tensor) -> tf.TensorSpec:
 
 def moments(x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor]:
     """`tf.nn.moments`, with one exchange between the replicas, and one for its gradient."""
+    x = tf.identity(x)  # In a branch, a gradient that captures a tensor from outside it fails.
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
 
     @tf.custom_gradient

@@ -14,6 +14,7 @@ from strategy_utils.training.runners import graph_loop
 from tests.programs import agreement, user_steps
 from tests.programs.common import (
     TOKENS,
+    Messages,
     X,
     Y,
     compiled,
@@ -280,6 +281,21 @@ def collectives_of_a_step(c):
         "products": ([len(found & set(products)) for found in sources], len(products)),
         "compiled": [{op.get_attr("_XlaCompile") for op in each} for each in (ours, products)],
     }
+
+
+def cudnn(c):
+    """The log of a step whose RNNs take their cuDNN branch, and the sizes of cuDNN's inputs."""
+
+    def make():
+        steps = [layers.LSTM(3, return_sequences=True), layers.Bidirectional(layers.GRU(2))]
+        return keras.Sequential([keras.Input((4, 1)), *steps, layers.Dense(1)])
+
+    with (
+        mock.patch("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True),
+        Messages() as lines,
+    ):
+        ops = traced(lambda: c.fit(compiled(c, make), X[:16, :, None], Y[:16], batch_size=8))
+    return lines, [op.inputs[0].shape[0] for op in ops if op.type.startswith("CudnnRNN")]
 
 
 def xla_on_a_gpu_machine(c):

@@ -101,6 +101,8 @@ def refusals(c):
     examples = tf.data.Dataset.from_tensor_slices((X, Y))
     padded = examples.padded_batch(2, ([None], [1]), padding_values=-1.0)
     changed_after_padding = padded.map(lambda x, y: (2 * x, y))
+    unlabelled = iter(tf.data.Dataset.from_tensors(X[:1, :3]).repeat())
+    reading = layers.Lambda(lambda x: x + next(unlabelled), (3,))
     for_a_replica = layers.Lambda(lambda x: tf.reshape(x, [2, 3]), (3,))
     random = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), (3,))
     return {
@@ -118,6 +120,7 @@ def refusals(c):
             lambda: trained(c, compiled(c, lambda: dense(random), run_eagerly=True), X, Y)
         ),
         "padding": error_of(lambda: c.fit(compiled(c), lambda context: changed_after_padding)),
+        "iterator": error_of(lambda: c.fit(compiled(c, lambda: dense(reading)), X, Y)),
         "moved name": error_of(lambda: c.fit(compiled(c, Moved), X[:16], Y[:16], batch_size=8)),
         "not a layer": error_of(lambda: su.per_replica("model")),
     }

@@ -94,6 +94,13 @@ def test_auto_means_xla_on_one_gpu_as_it_does_with_no_strategy(cases, setting, c
     assert cases(setting, case) == [{"auto": setting == "one_device", True: True, False: False}]
 
 
+@on(["collective"], "cudnn", core=[])
+def test_cudnn_gets_only_the_replicas_rows(cases, setting, case):
+    ((lines, rows),) = cases(setting, case)
+    assert lines == ["Each step is split over 2 replicas."]
+    assert rows == [4] * 12  # Three RNNs, forward and backward, on two replicas.
+
+
 @on(["collective"], "placement_of_input", core=[])
 @pytest.mark.slow
 def test_input_is_read_on_the_host_and_waits_on_its_own_device(cases, setting, case):

@@ -29,11 +29,14 @@ from strategy_utils.training.planning.placements import (
 
 
 class Analysis:
-    """For one step, whose batch is cut by `batch`."""
+    """For one step, whose batch is cut by `batch`.
 
-    def __init__(self, batch: Division) -> None:
-        self.batch = batch
-        self._divisions: dict[int, Division] = {}
+    Attributes:
+        keeps_cudnn: Whether Keras 2's RNNs stay the functions that TensorFlow swaps for cuDNN's.
+    """
+
+    def __init__(self, batch: Division, keeps_cudnn: bool = False) -> None:
+        self.batch, self.keeps_cudnn = batch, keeps_cudnn
         self._sharpened: set[int] = set()
 
     def plan(
@@ -50,8 +53,12 @@ class Analysis:
             plan.note(tensor, fact)
         ops, plan.observers = liveness.live_ops(graph, outputs)
         placeholders = {tensor.op for tensor in inputs}
+        # A graph's shapes must hold for every call of it, and for every pass of a loop.
+        sizes_given = (size for fact in given for size in sizes.entries(fact.value) or ())
+        sizes_hold = within is not How.LOOP and not any(isinstance(x, int) for x in sizes_given)
         for op in ops:
             if op not in placeholders:
+                self._sharpen_shapes(op, list(map(plan.fact, op.inputs)), sizes_hold)
                 self._place(op, plan, within)
         return plan
 
@@ -59,13 +66,18 @@ class Analysis:
         facts = list(map(plan.fact, op.inputs))
         choice, values = None, None
         if op.type in (*op_kinds.CALLS, *op_kinds.BRANCHES, *op_kinds.LOOPS):
-            choice, values = control_flow.choose(op, facts, within, self.plan)
+            choice, values = control_flow.choose(op, facts, within, self)
         else:
-            if within is not How.LOOP:  # There the values are not final.
-                self._sharpen_shapes(op, facts)
             choice = rules.choose(op, facts, self.batch, in_loop=within is How.LOOP)
             if choice is None and within is How.CALL:
-                choice = self._divided_again(op, facts)
+                choice = self._divided_again(op, facts, plan)
+            if (
+                "PyFunc" in op.type
+                and op.outputs
+                and graphs.is_stateful(op)
+                and op not in plan.observers
+            ):
+                choice = rules.from_one_replica(op, self.batch)
         choice = plan.choices[op] = choice or on_whole_inputs(op, facts)
         if op.type == "IdentityN":
             values = [fact.value for fact in facts]
@@ -79,14 +91,23 @@ class Analysis:
                 division = placement.division  # type: ignore[union-attr]
                 division.multiple = math.gcd(size, division.multiple or size)
 
-    def _sharpen_shapes(self, op: tf.Operation, facts: list[Fact]) -> None:
-        """We may know a reshape's sizes where TensorFlow does not, and then those that follow."""
-        if not any(isinstance(fact.placement, Rows) for fact in facts):
+    def _sharpen_shapes(self, op: tf.Operation, facts: list[Fact], sizes_hold: bool) -> None:
+        """We may know a reshape's sizes where TensorFlow does not, and then those that follow.
+
+        Unless `sizes_hold`, only ranks are taken.
+        """
+        if not sizes_hold:
+            facts = [Fact(fact.placement, sizes.forgotten(fact.value)) for fact in facts]
+        has_rows = any(isinstance(fact.placement, Rows) for fact in facts)
+        if not has_rows or op.type in (*op_kinds.CALLS, *op_kinds.BRANCHES, *op_kinds.LOOPS):
             return
         if op.type == "Reshape" and (target := sizes.entries(facts[1].value)):
             shapes = [[size if isinstance(size, int) and size >= 0 else None for size in target]]
         elif any(id(x) in self._sharpened for x in op.inputs):
-            constants = [f.value.tolist() if sizes.integers(f.value) else None for f in facts]
+            constants = [
+                fact.value.tolist() if x.dtype.is_integer and sizes.integers(fact.value) else None
+                for x, fact in zip(op.inputs, facts, strict=True)
+            ]
             shapes = graphs.inferred_shapes(op, constants)
         else:
             return
@@ -95,7 +116,7 @@ class Analysis:
                 tensor.set_shape(shape)
                 self._sharpened.add(id(tensor))
 
-    def _divided_again(self, op: tf.Operation, facts: list[Fact]) -> Choice | None:
+    def _divided_again(self, op: tf.Operation, facts: list[Fact], plan: GraphPlan) -> Choice | None:
         """After a layer that needed every row, costly work is divided anew."""
         if op.type not in op_kinds.COSTLY | op_kinds.LOOKUPS or "gradient" in op.name:
             return None
@@ -106,6 +127,6 @@ class Analysis:
         size, multiple = tensor.shape[0], self.batch.multiple
         if size is not None and not (multiple and size % multiple == 0):
             return None
-        division = self._divisions.setdefault(id(tensor), Division())
+        division = plan.divisions.setdefault(id(tensor), Division())
         divided = [*facts[:place], Fact(Rows(0, Length(division))), *facts[place + 1 :]]
         return rules.choose(op, divided, self.batch, in_loop=False)

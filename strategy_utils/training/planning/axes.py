@@ -54,6 +54,22 @@ def _bincount(op: tf.Operation, facts: list[Fact]) -> Axes:
     return Axes([[0], (), [0] if rank_of(op.inputs[2]) == 2 else ()], [[0]])
 
 
+def _cudnn(op: tf.Operation, facts: list[Fact]) -> Axes:
+    """Sequences and states have the examples on the same axis. A GRU has scalars for one state."""
+    rows: list[int | None] = [None, 0] if op.get_attr("time_major") else [0]
+    cell = rows if op.get_attr("rnn_mode") == b"lstm" else None
+    given = [rows, rows, cell or (), (), [0]]
+    if op.type == "CudnnRNNV3":
+        return Axes(given, [rows, rows, cell, None, None])
+    return Axes([*given, *[rows, rows, cell or ()] * 2], [rows, rows, cell, ()])
+
+
+def _reverse_sequence(op: tf.Operation, facts: list[Fact]) -> Axes:
+    axis = op.get_attr("batch_dim")
+    labels = [*[None] * axis, axis]
+    return Axes([labels, [axis]], [labels])
+
+
 def _select(op: tf.Operation, facts: list[Fact]) -> Axes:
     return Axes([range(rank_of(op.inputs[0])), _ANY_RANK, _ANY_RANK], [_ANY_RANK])
 
@@ -221,6 +237,9 @@ _RULES: dict[str, Callable[[tf.Operation, list[Fact]], Axes]] = {
     "GatherNd": indexing.of_gather_nd,
     "L2Loss": lambda op, facts: Axes([_ANY_RANK], [()]),
     "LookupTableFindV2": _table_lookup,
+    "CudnnRNNV3": _cudnn,
+    "CudnnRNNBackpropV3": _cudnn,
+    "ReverseSequence": _reverse_sequence,
     "Select": _select,
     "Slice": indexing.of_slice,
     "Tile": _tile,

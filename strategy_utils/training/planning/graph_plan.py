@@ -8,9 +8,13 @@ import tensorflow as tf
 from strategy_utils.training.planning import sizes
 from strategy_utils.training.planning.placements import (
     EMPTY,
+    GATHERED,
+    WHOLE,
     CannotDivide,
     Choice,
+    Division,
     Fact,
+    How,
     Placement,
     Rows,
     Wanted,
@@ -28,6 +32,7 @@ class GraphPlan:
         results: The placement that each output is brought into.
         choices: For each op that must run, in an order in which they can.
         observers: Those of the ops that lead only to prints and summaries.
+        divisions: By its id, each gathered tensor's, if it is divided again.
     """
 
     graph: tf.Graph
@@ -37,6 +42,7 @@ class GraphPlan:
     choices: dict[tf.Operation, Choice] = dataclasses.field(default_factory=dict)
     observers: set[tf.Operation] = dataclasses.field(default_factory=set)
     facts: dict[int, Fact] = dataclasses.field(default_factory=dict)
+    divisions: dict[int, Division] = dataclasses.field(default_factory=dict)
 
     def fact(self, tensor: tf.Tensor) -> Fact:
         return self.facts[id(tensor)]
@@ -74,6 +80,17 @@ class GraphPlan:
             if op not in self.observers:
                 for body in choice.bodies:
                     yield from body.exchanges()
+
+    def cuts(self) -> bool:
+        """Whether any op in it takes the replica's rows of a tensor that is whole."""
+        for op, choice in self.choices.items():
+            for tensor, wanted in zip(op.inputs, choice.inputs, strict=True):
+                held = self.fact(tensor).placement
+                if isinstance(wanted, Rows) and held in (WHOLE, GATHERED):
+                    return True
+            if choice.how is How.WHOLE_THEN_CUT or any(body.cuts() for body in choice.bodies):
+                return True
+        return False
 
     def operations(self) -> Iterator[tuple[tf.Operation, Choice]]:
         """Every op, with those in the functions that are divided."""

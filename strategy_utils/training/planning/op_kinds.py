@@ -101,3 +101,4 @@ OTHER_STATEFUL_DRAWS = _names("""
     RandomShuffle RandomGamma RandomPoissonV2 Multinomial ParameterizedTruncatedNormal
     LogUniformCandidateSampler UniformCandidateSampler FixedUnigramCandidateSampler
 """)
+DRAWS = STATELESS_DRAWS | STATEFUL_DRAWS | OTHER_STATEFUL_DRAWS

@@ -61,6 +61,13 @@ class Summand:
     is_linear: bool = True
 
 
+@dataclasses.dataclass(eq=False)
+class ByBranch:
+    """An optional in which each branch keeps something else for its gradient."""
+
+    facts: tuple["Fact", ...]
+
+
 class Same(enum.Enum):
     """Every replica has all of the tensor."""
 
@@ -70,7 +77,7 @@ class Same(enum.Enum):
 
 
 WHOLE, GATHERED, EMPTY = Same.WHOLE, Same.GATHERED, Same.EMPTY
-Placement = Rows | Summand | Same
+Placement = Rows | Summand | ByBranch | Same
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +105,7 @@ class How(enum.Enum):
     COPY = enum.auto()  # The same op.
     WHOLE_THEN_CUT = enum.auto()  # The same op on whole inputs, of whose output it takes its rows.
     CALL = enum.auto()
+    COMPILED_CALL = enum.auto()
     BRANCH = enum.auto()
     LOOP = enum.auto()
     IDENTITY = enum.auto()
@@ -111,6 +119,7 @@ class How(enum.Enum):
     OWN_STREAM = enum.auto()
     OWN_SEGMENTS = enum.auto()
     OWN_CODE = enum.auto()
+    FROM_ONE_REPLICA = enum.auto()
     MOMENTS = enum.auto()
     OWN_VALUES = enum.auto()
 

@@ -75,12 +75,19 @@ def divide(
         for _ in batches.components(leaf)
     ]
     given += [Fact(WHOLE)] * len(captured)
-    try:
-        return Analysis(division).plan(graph, inputs, given, outputs), division, None
-    except CannotDivide as obstacle:
-        division = Division()
-        plan = Analysis(division).plan(graph, inputs, [Fact(WHOLE)] * len(inputs), outputs)
-        return plan, division, str(obstacle)
+    for keeps_cudnn in (True, False):
+        division.multiple = rows
+        try:
+            return (
+                Analysis(division, keeps_cudnn).plan(graph, inputs, given, outputs),
+                division,
+                None,
+            )
+        except CannotDivide as error:
+            obstacle = str(error)
+    division = Division()
+    plan = Analysis(division).plan(graph, inputs, [Fact(WHOLE)] * len(inputs), outputs)
+    return plan, division, obstacle
 
 
 def make_plan(step: Step, rows: int, per_replica: bool) -> Plan:
@@ -98,6 +105,11 @@ def make_plan(step: Step, rows: int, per_replica: bool) -> Plan:
     is_plain = is_dense and not (gathers or obstacle or widths_may_differ or takes_other_rows)
     if declarations.is_per_example(step.model, step.method) and not is_plain:
         return _declared(step, plan, widths_may_differ)
+    if reading := [op for op, _ in plan.operations() if op.type.startswith("IteratorGetNext")]:
+        raise UsageError(
+            f"{step.method} reads from an iterator (in {reading[0].name}), which would give each "
+            "replica another batch. Zip that data with the rest, and pass it all to fit."
+        )
     if step.model.run_eagerly or tf.config.functions_run_eagerly():
         note = "With run_eagerly, every replica computes the whole batch."
         return Plan(Way.UNDIVIDED, draws=_stateful_draws(plan, any_kind=True), notes=(note,))

@@ -81,6 +81,14 @@ def on_own_rows(op: tf.Operation, mark: marks.OwnRows, facts: list[Fact]) -> Cho
     return Choice(wanted, [rows if mark.gives_rows else WHOLE] * len(op.outputs), How.OWN_CODE)
 
 
+def from_one_replica(op: tf.Operation, batch: Division) -> Choice:
+    """Python code may give each replica other numbers, so all take those of the first."""
+    outputs: list[Placement] = [
+        GATHERED if x.dtype == tf.string else Summand(batch) for x in op.outputs
+    ]
+    return Choice([WHOLE] * len(op.inputs), outputs, How.FROM_ONE_REPLICA)
+
+
 def _shown(fact: Fact) -> Wanted:
     """A message shows this replica's rows."""
     return None if isinstance(fact.placement, Rows) else WHOLE
@@ -154,7 +162,9 @@ def _sum_of_broadcast(op: tf.Operation, facts: list[Fact]) -> Choice | None:
     if size == 1:
         return Choice([rows, WHOLE], [Summand(rows.division)])
     if isinstance(size, int) or (isinstance(size, Length) and size.division is rows.division):
-        return Choice([rows, WHOLE], [rows], How.KEEPING_AXES)
+        if op.get_attr("keep_dims") or op.outputs[0].shape.rank is None:
+            return Choice([rows, WHOLE], [rows], How.KEEPING_AXES)
+        return Choice([rows, WHOLE], [rows]) if rows.axis == 0 else None
     return None
 
 

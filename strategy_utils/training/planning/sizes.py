@@ -228,6 +228,11 @@ def unknown(tensor: tf.Tensor) -> np.ndarray | None:
     return None if count is None or count > _MOST_ENTRIES else np.full(tensor.shape, None)
 
 
+def forgotten(value: Value) -> Value:
+    """As many entries, all unknown."""
+    return np.full(value.shape, None) if isinstance(value, np.ndarray) else None
+
+
 def _as_value(found: Any) -> Value:
     if found is None or isinstance(found, BroadcastAxes):
         return found

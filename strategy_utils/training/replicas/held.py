@@ -141,7 +141,7 @@ class Peers:
         rows, shard, size = held.fact.placement, self._shard_of(held), self.group.size
         assert isinstance(rows, Rows)
         own = tf.experimental.numpy.swapaxes(held.own, 0, rows.axis) if rows.axis else held.own
-        length = runs.size_of(own, 0) // runs.own_count(shard) * shard.total
+        length = runs.for_each_row(runs.size_of(own, 0), shard) * shard.total
         shape = [length, *(runs.size_of(own, axis) for axis in range(1, held.traced.shape.rank))]
         flat = tf.reshape(own, [-1])
         if shard.is_even:
@@ -153,7 +153,7 @@ class Peers:
                 counts = bounds[1:] - bounds[:-1]
             most, width = (
                 tf.maximum(tf.reduce_max(counts), 1),
-                tf.size(own) // runs.own_count(shard),
+                runs.for_each_row(tf.size(own), shard),
             )
             padding = tf.zeros([most * width - tf.size(own)], own.dtype)
             found = tf.reshape(
@@ -182,7 +182,7 @@ class Peers:
         placement, shard, own = held.fact.placement, self._shard_of(held), held.own
         if isinstance(placement, Rows):
             length = runs.size_of(own, placement.axis)
-            total = length // runs.own_count(shard) * shard.total
+            total = runs.for_each_row(length, shard) * shard.total
             return tf.gather(own, tf.range(total) % length, axis=placement.axis)
         if isinstance(placement, Summand) and placement.is_linear:
             return own * tf.cast(shard.total / runs.own_count(shard), own.dtype)

@@ -12,7 +12,7 @@ from strategy_utils.runtime.collectives import TPUGroup
 from strategy_utils.training import marks
 from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning import sizes
-from strategy_utils.training.planning.placements import Division, Fact, How, Length, Rows
+from strategy_utils.training.planning.placements import WHOLE, Division, Fact, How, Length, Rows
 from strategy_utils.training.replicas import runs
 from strategy_utils.training.replicas.held import Held, Peers
 
@@ -76,7 +76,7 @@ def _shape(site: Site) -> list[Held]:
             shard = site.peers.shards[rows.division]
             old, new = runs.own_count(shard), shard.total
             if site.op.type == "Size":
-                own = own // tf.cast(old, own.dtype) * tf.cast(new, own.dtype)
+                own = runs.for_each_row(own, shard) * tf.cast(new, own.dtype)
             else:
                 own = runs.resized(own, made.value, rows.axis, rows.division, old, new)
         found.append(own)
@@ -133,7 +133,7 @@ def _own_part_of_draw(site: Site) -> list[Held]:
         )
         return site.held(site.copy([own_shape, key, counter, algorithm]))
     size = tf.reduce_prod(tf.cast(own_shape, tf.int64))
-    first = size // tf.cast(count, tf.int64) * tf.cast(runs.own_start(shard), tf.int64)
+    first = runs.for_each_row(size, shard) * tf.cast(runs.own_start(shard), tf.int64)
     in_block = 2 if site.op.outputs[0].dtype == tf.float64 else 4
     low, high = tf.unstack(tf.bitcast(counter, tf.int64)[:2], 2)
     moved = low + first // in_block
@@ -157,16 +157,24 @@ def _own_stream(site: Site) -> list[Held]:
 
 def _own_segments(site: Site) -> list[Held]:
     values, ids, count = site.inputs
-    rows, start = (
-        tf.cast(x, ids.dtype) for x in (runs.own_count(site.shard), runs.own_start(site.shard))
-    )
-    return site.held(site.copy([values, ids - tf.cast(count, ids.dtype) // rows * start, count]))
+    first = runs.for_each_row(tf.cast(count, ids.dtype), site.shard)
+    first *= tf.cast(runs.own_start(site.shard), ids.dtype)
+    return site.held(site.copy([values, ids - first, count]))
 
 
 def _own_code(site: Site) -> list[Held]:
     mark, rows = marks.own_rows_of(site.op), site.given[0].placement
     assert mark and isinstance(rows, Rows)
     return site.held(mark.divided(site.peers.shards[rows.division], *site.inputs[: mark.inputs]))
+
+
+def _from_one_replica(site: Site) -> list[Held]:
+    made = graphs.copy_op(site.op, site.inputs)
+    own = [
+        site.peers.brought(Held(traced, Fact(WHOLE), whole), fact.placement)
+        for traced, fact, whole in zip(site.op.outputs, site.made, made.outputs, strict=True)
+    ]
+    return site.held(own)
 
 
 def _loose_shape(site: Site) -> list[Held]:
@@ -220,6 +228,7 @@ RUN: dict[How, Callable[[Site], list[Held]]] = {
     How.OWN_STREAM: _own_stream,
     How.OWN_SEGMENTS: _own_segments,
     How.OWN_CODE: _own_code,
+    How.FROM_ONE_REPLICA: _from_one_replica,
     How.MOMENTS: _moments,
     How.OWN_VALUES: _own_values,
 }

@@ -107,6 +107,14 @@ class Replay:
             ]
             inner = Replay(body, site.peers, self._is_one_task)
             return site.held(inner.run(arguments)), inner.effects
+        if choice.how is How.COMPILED_CALL:
+            compiled = tf.function(
+                lambda: [*self._within(choice.bodies[0], site.inputs, site.peers), tf.constant(0)],
+                jit_compile=True,
+                autograph=False,
+            )
+            *outputs, done = compiled()
+            return site.held(outputs), [done.op]
         if choice.how in (How.BRANCH, How.LOOP):
             run = self._branch if choice.how is How.BRANCH else self._loop
             outputs, made = run(site, choice.bodies)
@@ -152,12 +160,11 @@ class Replay:
                 tensor.set_shape(shape)
             return chosen
 
-        exchanges = any(condition.exchanges()) or any(body.exchanges())
         last = tf.while_loop(
             lambda *variables: self._within(condition, merged(variables), site.peers)[0],
             lambda *variables: selected(self._within(body, merged(variables), site.peers)),
             selected(site.inputs),
             shapes,
-            parallel_iterations=1 if exchanges else site.op.get_attr("parallel_iterations"),
+            parallel_iterations=site.op.get_attr("parallel_iterations"),
         )
         return merged(last), last[0].op

@@ -15,8 +15,16 @@ from strategy_utils.training.planning.placements import Division, Length, Rows, 
 
 
 def own_count(shard: Shard) -> Count:
-    """The rows that the replica computes on: at least the one that stands in for none."""
-    return shard.count if shard.is_even else tf.maximum(shard.count, 1)
+    """The rows that the replica computes on. One stands in for none, if the whole has any."""
+    return shard.count if shard.is_even else tf.minimum(tf.maximum(shard.count, 1), shard.total)
+
+
+def for_each_row(size: Count, shard: Shard) -> Count:
+    """Of the replica's run, which has this size."""
+    count = _at_least_one(own_count(shard))
+    return size // (
+        count if isinstance(count, int) else tf.cast(count, getattr(size, "dtype", tf.int32))
+    )
 
 
 def own_start(shard: Shard) -> Count:
@@ -46,8 +54,8 @@ def _on_axis(x: tf.Tensor, axis: int, size: Count, others: int | None) -> list[C
 def cut(whole: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
     """An axis that is no multiple of the rows stays whole: it broadcasts, or its op fails."""
     size, total = size_of(whole, axis), _at_least_one(shard.total)
-    for_each_row = size // total
-    begin, length = own_start(shard) * for_each_row, own_count(shard) * for_each_row
+    factor = size // total
+    begin, length = own_start(shard) * factor, own_count(shard) * factor
     if isinstance(size, int) and isinstance(total, int):
         if size % total:
             return whole
@@ -60,8 +68,8 @@ def cut(whole: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
 def placed(own: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
     """The run where it stands in the whole, between zeros."""
     length = size_of(own, axis)
-    for_each_row = length // own_count(shard)
-    before, total = own_start(shard) * for_each_row, shard.total * for_each_row
+    factor = for_each_row(length, shard)
+    before, total = own_start(shard) * factor, shard.total * factor
     if shard.is_even and not isinstance(shard.start, int):  # A TPU's replicas share one trace.
         repeated = tf.concat([own] * (shard.total // shard.count), axis)
         is_own = tf.range(total) // length == shard.start // shard.count

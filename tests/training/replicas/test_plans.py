@@ -53,6 +53,7 @@ def test_a_large_gather_is_one_line_with_the_bytes_and_the_fix(cases, setting, c
         ("a replica's rows", "UsageError: train_step takes only 2 rows, and a batch has 6"),
         ("eager draw", "cannot be made to draw alike"),
         ("padding", "UsageError: The replicas' batches are joined into one"),
+        ("iterator", "UsageError: train_step reads from an iterator"),
         ("moved name", "strategy_utils needs Moved._gone"),
         ("not a layer", "UsageError: per_replica takes a Keras model or layer"),
     ],
