@@ -85,7 +85,7 @@ def run_trial(
         if launcher.signals:
             raise KeyboardInterrupt if launcher.signals[0] == signal.SIGINT else Preempted
         if code:
-            lines = [line for line in (launcher.failure.tail if launcher.failure else ()) if line]
+            lines = list(filter(None, launcher.failure.tail)) if launcher.failure else []
             said = [line for line in lines if re.search(r"Error:|^strategy-utils ", line)] or lines
             return {"error": said[-1].strip()[:400] if said else f"exit code {code}"}
         if not os.path.exists(output):

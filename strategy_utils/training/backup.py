@@ -27,7 +27,7 @@ class Backup:
     def __init__(self, model: Model, options: FitOptions) -> None:
         kind = keras_compat.keras_of(model).callbacks.BackupAndRestore
         found = [each for each in listed(options.callbacks) if isinstance(each, kind)]
-        if len(found) + bool(options.model_dir) > 1:
+        if len(found) > 1 or (found and options.model_dir):
             raise UsageError(
                 "A job has one folder of checkpoints. Pass fit(..., model_dir=...) or one "
                 "BackupAndRestore callback."

@@ -243,7 +243,7 @@ def _warn_of_other_disks(store: Checkpoints, job: Job) -> None:
 def _seed(model: Model) -> int:
     """For shuffling: from the global seed if there is one, and new for each further `fit`."""
     seed = tf_compat.global_seed()
-    if seed in (None, tf_compat.default_seed()):
+    if seed is None:
         return random.SystemRandom().getrandbits(31)
     steps = int(np.asarray(model.optimizer.iterations)) if model.optimizer else 0
     return random.Random(f"{seed} {steps}").getrandbits(31)
