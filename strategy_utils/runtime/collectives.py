@@ -16,6 +16,8 @@ from strategy_utils._compat.types import Count
 # An instance key allows one shape. So a vector whose size varies is padded to one of these sizes,
 # four for each doubling, and has a key for each.
 _SIZES = np.unique([n << shift for n in range(4, 8) for shift in range(2, 29)]).astype(np.int32)
+# All-to-all sends its padding to every member, so it has sixteen.
+_FINE_SIZES = np.unique([n << shift for n in range(16, 32) for shift in range(27)]).astype(np.int32)
 # Up to this many values from all members, a ring's round trips cost more than its bytes.
 _FEW_VALUES = 1 << 17
 
@@ -74,12 +76,9 @@ class Group:
 
     def all_to_all(self, rows: tf.Tensor) -> tf.Tensor:
         """Row `i` goes to member `i`, and row `i` of the result comes from it."""
-        width = tf.shape(rows)[1]
-        place = tf.reduce_sum(tf.cast(width > _SIZES, tf.int32))
-        padding = tf.zeros([self.size, tf.constant(_SIZES)[place] - width], rows.dtype)
-        own = tf.cast(tf.concat([rows, padding], 1), self.carrier(rows.dtype))
-        wiring = self._wiring(self.keys.take(len(_SIZES)) + place)
-        return tf.cast(tf.raw_ops.CollectiveAllToAllV2(input=own, **wiring)[:, :width], rows.dtype)
+        own, key = self._keyed(tf.cast(rows, self.carrier(rows.dtype)), _FINE_SIZES)
+        swapped = tf.raw_ops.CollectiveAllToAllV2(input=own, **self._wiring(key))
+        return tf.cast(swapped[:, : tf.shape(rows)[1]], rows.dtype)
 
     def carrier(self, dtype: tf.DType) -> tf.DType:
         """The type in which values travel: one that every back end sums, on GPUs too."""
@@ -98,14 +97,14 @@ class Group:
         )
         return total[: tf.size(vector)] if size is None else total
 
-    def _keyed(self, vector: tf.Tensor) -> tuple[tf.Tensor, Count]:
-        """The vector, padded if its size varies, and the instance key for that size."""
-        if vector.shape[0] is not None:
-            return vector, self.keys.take(1)
-        size = tf.size(vector)
-        place = tf.reduce_sum(tf.cast(size > _SIZES, tf.int32))
-        padding = tf.zeros([tf.constant(_SIZES)[place] - size], vector.dtype)
-        return tf.concat([vector, padding], 0), self.keys.take(len(_SIZES)) + place
+    def _keyed(self, x: tf.Tensor, sizes: np.ndarray = _SIZES) -> tuple[tf.Tensor, Count]:
+        """`x`, with its last axis padded if that varies, and the instance key for its size."""
+        if x.shape[-1] is not None:
+            return x, self.keys.take(1)
+        size = tf.shape(x)[-1]
+        place = tf.reduce_sum(tf.cast(size > sizes, tf.int32))
+        padding = tf.zeros([*x.shape[:-1], tf.constant(sizes)[place] - size], x.dtype)
+        return tf.concat([x, padding], -1), self.keys.take(len(sizes)) + place
 
     def _wiring(self, key: Count) -> dict[str, Any]:
         return {

@@ -121,7 +121,7 @@ def bytes_of_a_step(c):
         counted("CollectiveGatherV2", others),
         counted("CollectiveAllToAllV2", others / c.replicas),
     ):
-        losses = c.fit(model, ids, np.ones(len(ids)), batch_size=len(ids), epochs=2).history["loss"]
+        losses = trained(c, model, ids, np.ones(len(ids)), batch_size=len(ids))["history"]["loss"]
     return sum(sent) / 2, losses
 
 
