@@ -52,7 +52,8 @@ def test_a_name_that_has_moved_gives_the_versions_in_use_and_the_tested_ones():
     sorted(
         ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for path in (ROOT / "strategy_utils").rglob("*.py")
-        if ">>> " in path.read_text()
+        # The ranker's examples follow on from each other, so its own tests run them.
+        if ">>> " in path.read_text() and path.parts[-2:] != ("ranking", "api.py")
     ),
 )
 def test_docstring_examples_run(module):

@@ -64,7 +64,7 @@ def branches(c):
     return through(c, lambda: [Applying(function)])
 
 
-@same_as_stock()
+@same_as_stock(gathers="for a reshape whose sizes differ between two calls")
 def sizes_that_are_found_as_it_runs(c):
     def function(x, w):
         rows = tf.shape(x)[0]

@@ -3,6 +3,8 @@
 Each class has a branch of its own, with weights of its own, so a difference names it.
 """
 
+import importlib
+
 import numpy as np
 import tensorflow as tf
 
@@ -295,7 +297,11 @@ def unswept(c):
     }
     found = {}
     for module, names in swept.items():
-        classes = {x for x in vars(getattr(keras, module)).values() if isinstance(x, type)}
+        classes = {
+            x
+            for x in vars(importlib.import_module(f"keras.{module}")).values()
+            if isinstance(x, type)
+        }
         found[module] = len(classes), {x.__name__ for x in classes} - names - NOT_SWEPT
     return found
 
