@@ -50,7 +50,8 @@ class _Count(int):
 
 def follow(strategy: tf.distribute.Strategy | None) -> None:
     """From now on `num_replicas_in_sync` is such a number. The strategy alone gets a subclass."""
-    if replica_count(strategy) > 1 and type(strategy.num_replicas_in_sync) is int:  # type: ignore[union-attr]
+    count = strategy.num_replicas_in_sync if strategy else 1
+    if type(count) is int and count > 1:
         members = {"num_replicas_in_sync": property(lambda self: _Count(replica_count(self)))}
         kind = type(strategy)
         strategy.__class__ = type(
