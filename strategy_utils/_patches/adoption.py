@@ -33,7 +33,7 @@ def adopt(model: Model) -> None:
     strategy = keras_compat.strategy_of(model)
     if strategy is None or not keras_compat.is_keras_3(model):
         return
-    found = [*optimizer_compat.held_by(model), *_named_optimizers(model)]
+    found = [*optimizer_compat.held_by(model), *named_optimizers(model)]
     optimizers = [part for each in found for part in optimizer_compat.parts(each)]
     with outside_scope():
         for optimizer in optimizers:
@@ -78,7 +78,7 @@ def naming_stray_optimizers() -> Iterator[None]:
         ) from error
 
 
-def _named_optimizers(model: Model) -> list[Optimizer]:
+def named_optimizers(model: Model) -> list[Optimizer]:
     """Those that the model's own `train_step` takes from a global variable or from its closure."""
     if not keras_compat.overridden_methods(model, "train_step"):
         return []

@@ -45,6 +45,10 @@ class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # t
     def whole(self) -> tf.Tensor:
         raise NotImplementedError
 
+    def held_shards(self) -> list[Variable]:
+        """The real variables with the values that this task can reach."""
+        raise NotImplementedError
+
     def read_pieces(self) -> Iterator[tf.Tensor]:
         """Runs of rows, in order. Every task takes them all."""
         raise NotImplementedError

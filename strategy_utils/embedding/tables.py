@@ -108,6 +108,9 @@ class ShardedTable(VirtualVariable):
             if low < high:
                 variable_io.write_piece(shard, low - first, piece[low - start : high - start])
 
+    def held_shards(self) -> list[Variable]:
+        return list(self.shards.values())
+
     def held_runs(self) -> list[range]:
         """The rows that `write_piece` keeps."""
         return [range(self.bounds[number], self.bounds[number + 1]) for number in self.shards]

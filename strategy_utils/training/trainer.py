@@ -15,7 +15,11 @@ from strategy_utils.training import consistency
 from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.checkpoint import calls, history, random_state, resuming
 from strategy_utils.training.checkpoint.files import Checkpoints
-from strategy_utils.training.checkpoint.model_state import ModelState, variable_groups
+from strategy_utils.training.checkpoint.model_state import (
+    ModelState,
+    require_known_optimizers,
+    variable_groups,
+)
 from strategy_utils.training.checkpoint.saved import Saved, stored_progress
 from strategy_utils.training.checkpoint.saver import Saver
 from strategy_utils.training.checkpoint.schedule import SaveSchedule
@@ -42,6 +46,8 @@ class Trainer:
         cursor = runner.cursor(source)
         cursor.set_state(self.job, start.place, is_saved=bool(self.store))
         self.loop = Loop(built(runner, cursor), cursor)
+        if store:
+            require_known_optimizers(self.loop.runner.step)
         self._model_state = ModelState(self.loop.runner.step)
         start.settle(self.loop.runner.step, cursor.batch_size())
         self.progress = start.progress

@@ -78,6 +78,48 @@ def arrays(c):
     return interrupted(c, crash=18)
 
 
+def with_outside_state(c, name, crash=None, eager=False):
+    """The step uses an optimizer and two variables that the model does not hold."""
+    optimizer = keras.optimizers.Adam(0.05)
+    scale, offsets = tf.Variable(1.0, trainable=False), tf.Variable([0.0], trainable=False)
+
+    class Stepping(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) * scale + offsets - data[1]) ** 2)
+            gradients = tape.gradient(loss, self.trainable_weights)
+            optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
+            return {"error": loss.numpy() if eager else loss}
+
+    class Annealing(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.epoch = epoch
+            scale.assign_add(0.25)
+
+        def on_train_batch_end(self, batch, logs=None):
+            if (self.epoch, batch) == crash:
+                raise Crash
+
+        def on_epoch_end(self, epoch, logs=None):
+            optimizer.learning_rate.assign(optimizer.learning_rate * 0.5)
+            offsets.assign_add([0.25])
+
+    model = compiled(c, lambda: Stepping([keras.Input((4,)), dense()]), run_eagerly=eager)
+    options = {"model_dir": c.folder / name, "checkpoint_steps": 2, "callbacks": [Annealing()]}
+    c.fit(model, X, Y, batch_size=3, epochs=3, shuffle=False, **options)
+    return np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+
+def outside_state(c):
+    whole = with_outside_state(c, "whole")
+    assert error_of(lambda: with_outside_state(c, "parts", crash=(1, 3))).startswith("Crash")
+    return whole, with_outside_state(c, "parts")
+
+
+def outside_state_without_a_graph(c):
+    return error_of(lambda: with_outside_state(c, "eager", eager=True))
+
+
 def in_validation(c):
     return interrupted(c, crash="validation", validation_device="CPU")
 

@@ -6,19 +6,23 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Optimizer, Variable
-from strategy_utils.errors import CheckpointError
+from strategy_utils._patches import adoption
+from strategy_utils._patches.virtual_variable import VirtualVariable
+from strategy_utils.errors import CheckpointError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime import variable_io
+from strategy_utils.training.checkpoint.bundles import FORMAT_VERSION
 from strategy_utils.training.checkpoint.saved import Saved
 from strategy_utils.training.step import Step
 
 
 class ModelState:
     """Four groups of variables: "weights", "optimizer", "metrics", and "others", which the step
-    writes and the model does not hold. Every task makes each call."""
+    uses and the model does not hold, as a global optimizer's. Every task makes each call."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
@@ -40,10 +44,11 @@ class ModelState:
 
     @contextlib.contextmanager
     def counters_unchanged(self) -> Iterator[None]:
-        """Undoes what the block does to the metrics, and to the optimizer's rate and counts."""
+        """Undoes what the block does to the metrics, and to scalars such as a learning rate."""
         groups = variable_groups(self._step)
-        scalars = [variable for variable in groups["optimizer"] if not variable.shape.rank]
-        held = [(v, list(variable_io.read_pieces(v))) for v in (*scalars, *groups["metrics"])]
+        metrics = groups.pop("metrics")
+        scalars = [v for variables in groups.values() for v in variables if v.shape.rank == 0]
+        held = [(v, list(variable_io.read_pieces(v))) for v in (*scalars, *metrics)]
         yield
         for variable, pieces in held:
             _write(variable, pieces)
@@ -74,7 +79,7 @@ def _write(variable: Variable, pieces: Iterable[tf.Tensor]) -> None:
         start += len(piece) if piece.shape.rank else 0
 
 
-def variable_groups(step: Step, version: int = 2) -> dict[str, list[Variable]]:
+def variable_groups(step: Step, version: int = FORMAT_VERSION) -> dict[str, list[Variable]]:
     model = step.model
     slots = (v for each in _optimizers(model, version) for v in optimizer_compat.variables_of(each))
     groups = {
@@ -82,15 +87,38 @@ def variable_groups(step: Step, version: int = 2) -> dict[str, list[Variable]]:
         "optimizer": list(slots),
         "metrics": keras_compat.metric_variables(model),
     }
-    held = {id(variable) for variables in groups.values() for variable in variables}
-    return {**groups, "others": [v for v in step.written if id(v) not in held]}
+    held = [variable for variables in groups.values() for variable in variables]
+    shards = [shard for variable in (*held, *step.variables) for shard in _shards(variable)]
+    covered = set(map(id, held + shards))
+    # What a step only reads, a callback may change between steps.
+    used = step.variables if version > 2 else step.written
+    return {**groups, "others": [v for v in used if id(v) not in covered]}
+
+
+def _shards(variable: Variable) -> list[Variable]:
+    """Those that hold its values, if it does not."""
+    if isinstance(variable, VirtualVariable):
+        return variable.held_shards()
+    return [part for part in distribute.partitions_of(variable) if part is not variable]
+
+
+def require_known_optimizers(step: Step) -> None:
+    """A step's own variables are found in its graph, so without one they cannot be saved."""
+    held = set(map(id, optimizer_compat.held_by(step.model)))
+    is_traced = bool(step.variables)
+    if not is_traced and not held.issuperset(map(id, adoption.named_optimizers(step.model))):
+        raise UsageError(
+            "train_step runs only eagerly, and uses an optimizer that the model does not hold, so "
+            "a checkpoint would lack its state. Compile the model with that optimizer, or train "
+            "without model_dir and BackupAndRestore."
+        )
 
 
 def _optimizers(model: Model, version: int) -> list[Optimizer]:
     return optimizer_compat.in_use(model) if version > 1 else optimizer_compat.held_by(model, False)
 
 
-def describe(step: Step, version: int = 2) -> dict[str, Any]:
+def describe(step: Step, version: int = FORMAT_VERSION) -> dict[str, Any]:
     """What must be the same to resume. Not names, which Keras numbers as it goes."""
     model, groups = step.model, variable_groups(step, version)
     trainable = set(map(id, keras_compat.trainable_variables(model)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import cases_fixture, on
+from tests.harness import KERAS_3, cases_fixture, on
 
 cases = cases_fixture("resuming")
 
@@ -39,6 +39,20 @@ def test_resuming_in_mid_epoch_is_exact(cases, setting, case):
         assert resumed["csv"] == whole["csv"]
         assert "Resuming from" in resumed["messages"]
     assert [len(resumed["files"]) for _, resumed in results] == [3, 0][: len(results)]
+
+
+@on(["off"], "outside_state", core=["off"], extra=["workers2"] if KERAS_3 else [])
+def test_so_it_is_with_an_optimizer_and_variables_that_the_model_does_not_hold(
+    cases, setting, case
+):
+    for whole, resumed in cases(setting, case):
+        np.testing.assert_allclose(resumed, whole, 0, 1e-6)
+
+
+@on(["off"], "outside_state_without_a_graph")
+def test_such_an_optimizer_is_refused_in_a_step_that_cannot_be_traced(cases, setting, case):
+    (error,) = cases(setting, case)
+    assert error.startswith("UsageError: train_step runs only eagerly, and uses an optimizer")
 
 
 @on(["workers2"], "in_validation", core=[])
