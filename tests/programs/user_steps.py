@@ -13,6 +13,7 @@ from tests.programs.common import (
     Y,
     compiled,
     dense,
+    error_of,
     keras,
     layers,
     same_start,
@@ -303,6 +304,66 @@ def two_scalers_and_a_resume(c):
     saving = {} if c.stock else {"model_dir": c.folder}
     trained(c, model(), X, Y, epochs=1, **saving)
     return trained(c, model(), X, Y, **saving)
+
+
+class Pooling(keras.Model):
+    """Sums rows by their owners, as a graph network sums a molecule's atoms."""
+
+    def __init__(self):
+        super().__init__()
+        self.each, self.head = layers.Dense(3, "tanh"), layers.Dense(1)
+
+    def call(self, inputs):
+        pooled = tf.math.unsorted_segment_sum(self.each(inputs["rows"]), inputs["owners"], BATCH)
+        return self.head(pooled + inputs["extra"][:, :3])
+
+
+class SemiSupervised(keras.Sequential):
+    """Its step can be traced only with the sizes that its data has."""
+
+    def train_step(self, data):
+        (x, y), unlabelled = data
+        with tf.GradientTape() as tape:
+            found = self(tf.concat([x, unlabelled], 0), training=True)
+            loss = tf.reduce_mean((found[: len(y)] - y) ** 2)
+            loss += tf.reduce_sum(found[len(y) :] ** 2) / unlabelled.shape[0]
+        gradients = tape.gradient(loss, self.trainable_weights)
+        self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
+        return {"error": loss}
+
+
+@same_as_stock(gathers="what they have computed of the whole batch")
+def parts_with_different_numbers_of_rows(c):
+    def graph(count):
+        parts = {"extra": X[:BATCH], "owners": np.arange(count) % BATCH, "rows": -X[:count]}
+        return tf.nest.map_structure(tf.constant, parts)
+
+    def pooling():
+        model = Pooling()
+        model(graph(BATCH))
+        return same_start(model)
+
+    def semi_supervised():
+        return SemiSupervised([keras.Input((4,)), dense(layers.BatchNormalization())])
+
+    kinds = {"extra": (4,), "owners": (), "rows": (4,)}
+    spec = {name: tf.TensorSpec([None, *kinds[name]], x.dtype) for name, x in graph(1).items()}
+    graphs = tf.data.Dataset.from_generator(
+        lambda: ((graph(count), Y[:BATCH]) for count in (11, 8, 5)),
+        output_signature=(spec, tf.TensorSpec([None, 1])),
+    ).apply(tf.data.experimental.assert_cardinality(3))
+    model = compiled(c, pooling)
+    found = [trained(c, model, graphs), c.predict(model, graphs)]
+    model = compiled(c, semi_supervised, loss=None)
+    slices = tf.data.Dataset.from_tensor_slices
+    labelled, unlabelled = slices((X, Y)).batch(2, True), slices(-X).batch(5, True)
+    return [*found, trained(c, model, tf.data.Dataset.zip((labelled, unlabelled)))]
+
+
+def parts_that_come_to_differ(c):
+    slices = tf.data.Dataset.from_tensor_slices
+    data = tf.data.Dataset.zip((slices(X[:9]).batch(BATCH), slices(Y).batch(BATCH)))
+    return error_of(lambda: c.fit(compiled(c), data))
 
 
 class ForDistribute(keras.Sequential):

@@ -1,4 +1,4 @@
-"""Operations on one batch: a nest of dense, sparse and ragged tensors that share a first axis."""
+"""Operations on one batch: a nest of dense, sparse and ragged tensors whose first axis is rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -100,6 +100,19 @@ def static_rows(batch_or_spec: Batch | Spec) -> int | None:
     """The number of examples, if every part has it in its static shape."""
     sizes = {part.shape[0] if part.shape.rank else None for part in leaves(batch_or_spec)}
     return sizes.pop() if len(sizes) == 1 else None
+
+
+def same_rows_checks(batch: Batch) -> list[tf.Operation]:
+    """What fails unless all parts have as many rows, where the shapes do not show that they do."""
+    if static_rows(batch) is not None or len(leaves(batch)) == 1:
+        return []
+    counts = tf.stack([rows(part) for part in leaves(batch)])
+    message = (
+        "The parts of the first batch had equally many rows, so the replicas divide them alike, "
+        "and those of a later one do not. If it is the last of zipped datasets, batch each with "
+        "drop_remainder=True. The numbers of rows are"
+    )
+    return [tf.debugging.Assert(tf.reduce_all(counts == counts[0]), [message, counts], 100)]
 
 
 def slice_rows(batch: Batch, start: Count, stop: Count) -> Batch:

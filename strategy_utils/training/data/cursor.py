@@ -146,6 +146,11 @@ class Cursor:
         is_sure = self.source.endless or not self.position or (self.source.length and not is_last)
         return self.source.batch_size or (self.shapes[0][0] if is_sure and self.shapes[0] else None)
 
+    @property
+    def rows_differ(self) -> bool:
+        """Between the parts of a batch, as a graph's nodes and edges do."""
+        return len({tuple(shape[:1]) for shape in self.shapes}) > 1
+
     def bounded(self, steps: int) -> int:
         """How many of `steps` the next call may take. Every task calls it."""
         if self._agreement:

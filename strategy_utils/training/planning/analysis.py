@@ -125,7 +125,7 @@ class Analysis:
         if facts[place].placement is not GATHERED or (tensor.shape.rank or 0) < 2:
             return None
         size, multiple = tensor.shape[0], self.batch.multiple
-        if size is not None and not (multiple and size % multiple == 0):
+        if size is not None and self.batch.is_used and not (multiple and size % multiple == 0):
             return None
         division = plan.divisions.setdefault(id(tensor), Division())
         divided = [*facts[:place], Fact(Rows(0, Length(division))), *facts[place + 1 :]]

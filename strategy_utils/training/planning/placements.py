@@ -17,9 +17,11 @@ class Division:
 
     Attributes:
         multiple: A number that the number of rows is known to divide.
+        is_used: False for the batch's, if every replica is given all of the batch.
     """
 
     multiple: int | None = None
+    is_used: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

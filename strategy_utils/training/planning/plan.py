@@ -44,6 +44,7 @@ class Plan:
     Attributes:
         summed_metrics: In a declared step, the metrics whose state adds up over the replicas.
         widths_may_differ: Whether the replicas' batches may differ beyond their first axis.
+        rows_differ: Whether the parts of a batch differ in rows, so that each replica gets it all.
         exchanges: What the replicas exchange, in words that are the same on every task.
         draws: The stateful random ops with which every replica must draw the same.
         notes, warnings: For the user.
@@ -52,6 +53,7 @@ class Plan:
     way: Way
     summed_metrics: tuple[Metric, ...] = ()
     widths_may_differ: bool = False
+    rows_differ: bool = False
     exchanges: str = ""
     draws: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -59,24 +61,28 @@ class Plan:
 
 
 def divide(
-    graph: tf.Graph, batch: batches.Batch, outputs: Sequence[tf.Tensor], rows: int | None
+    graph: tf.Graph,
+    batch: batches.Batch,
+    outputs: Sequence[tf.Tensor],
+    rows: int | None,
+    rows_differ: bool,
 ) -> tuple[GraphPlan, Division, str | None]:
     """The plan of a step's graph, the batch's division, and the obstacle if nothing is divided.
 
     Its inputs are the components of `batch`, and then the graph's captures. Sparse and ragged parts
-    of the batch are whole. `rows` is their number, if it is fixed.
+    of the batch are whole, and with `rows_differ` all are. `rows` is their number, if it is fixed.
     """
     captured = [inner for _, inner in graph.captures]
-    inputs, division = [*batches.components(batch), *captured], Division(multiple=rows)
+    inputs, division = [*batches.components(batch), *captured], Division(is_used=not rows_differ)
     own_rows = Fact(Rows(0, Length(division)))
     given = [
-        own_rows if isinstance(leaf, tf.Tensor) else Fact(GATHERED)
+        own_rows if isinstance(leaf, tf.Tensor) and not rows_differ else Fact(GATHERED)
         for leaf in batches.leaves(batch)
         for _ in batches.components(leaf)
     ]
     given += [Fact(WHOLE)] * len(captured)
     for keeps_cudnn in (True, False):
-        division.multiple = rows
+        division.multiple = None if rows_differ else rows
         try:
             return (
                 Analysis(division, keeps_cudnn).plan(graph, inputs, given, outputs),
@@ -90,12 +96,12 @@ def divide(
     return plan, division, obstacle
 
 
-def make_plan(step: Step, rows: int, per_replica: bool) -> Plan:
+def make_plan(step: Step, rows: int, per_replica: bool, rows_differ: bool) -> Plan:
     """For batches like one of `rows` examples. `per_replica`: they come from an input function."""
     size = distribute.replica_count(step.strategy)
     fixed = rows if step.needs_static_rows else None
     results = [x for x in step.results if getattr(x, "graph", None) is step.graph]
-    plan, division, obstacle = divide(step.graph, step.batch, results, fixed)
+    plan, division, obstacle = divide(step.graph, step.batch, results, fixed, rows_differ)
     gathers = [(x, op) for x, held, op in plan.exchanges() if isinstance(held, Rows)]
     parts = batches.leaves(step.spec)
     is_dense = all(isinstance(part, tf.TensorSpec) for part in parts)
@@ -103,7 +109,7 @@ def make_plan(step: Step, rows: int, per_replica: bool) -> Plan:
     takes_other_rows = division.multiple is not None and division.multiple % rows != 0
 
     is_plain = is_dense and not (gathers or obstacle or widths_may_differ or takes_other_rows)
-    if declarations.is_per_example(step.model, step.method) and not is_plain:
+    if declarations.is_per_example(step.model, step.method) and not (is_plain or rows_differ):
         return _declared(step, plan, widths_may_differ)
     if reading := [op for op, _ in plan.operations() if op.type.startswith("IteratorGetNext")]:
         raise UsageError(
@@ -119,6 +125,8 @@ def make_plan(step: Step, rows: int, per_replica: bool) -> Plan:
             "as for one device, which gets the whole batch."
         )
     notes = [f"Each step is split over {size} replicas.{_what_is_gathered(gathers, rows)}"]
+    if rows_differ and not obstacle and not plan.divisions:
+        obstacle = "its parts have different numbers of rows"
     if obstacle:
         notes = [f"Every replica computes the whole batch, because {obstacle}."]
     elif step.method == "train_step" and batch_statistics.are_shared(step.model):
@@ -128,6 +136,7 @@ def make_plan(step: Step, rows: int, per_replica: bool) -> Plan:
         )
     return Plan(
         Way.DIVIDED,
+        rows_differ=rows_differ,
         exchanges=" ".join(f"{x.op.type}>{op.type}" for x, _, op in plan.exchanges()),
         draws=_stateful_draws(plan, any_kind=False),
         notes=tuple(notes),

@@ -27,7 +27,7 @@ from strategy_utils.training.replicas.undivided_step import UndividedStep
 
 
 class DividedStep(UndividedStep):
-    """Each part has a replica's own rows."""
+    """Each part has a replica's own rows, or with the plan's `rows_differ` the whole batch."""
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -48,7 +48,8 @@ class DividedStep(UndividedStep):
             result = self._as_one_device(me, batch)
             result = batches.map_parts(batches.as_tensor, result)
             outputs = batches.components(result)
-        plan, division, _ = divide(graph, batch, outputs, shard.total if shard.is_even else None)
+        rows, is_whole = shard.total if shard.is_even else None, self.plan.rows_differ
+        plan, division, _ = divide(graph, batch, outputs, rows, is_whole)
 
         own_rows = Rows(0, Length(division))
         if self.step.method == "predict_step":
@@ -58,7 +59,7 @@ class DividedStep(UndividedStep):
 
         given = []
         for traced, leaf in zip(batches.leaves(batch), batches.leaves(own), strict=True):
-            if not is_divided(plan.fact(batches.components(traced)[0]).placement):
+            if not is_whole and not is_divided(plan.fact(batches.components(traced)[0]).placement):
                 leaf = gather_nest(me.group, leaf, shard)
             pairs = zip(batches.components(traced), batches.components(leaf), strict=True)
             given += [Held(x, plan.fact(x), value) for x, value in pairs]

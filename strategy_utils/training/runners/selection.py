@@ -54,7 +54,7 @@ def _key(runner: Runner, cursor: Cursor) -> str:
     method = keras_compat.function_of(model, runner.step.method)
     settings = (runner.step.method, id(method), getattr(runner, "device", None), cursor.spec)
     modes = (model.run_eagerly, tf.config.functions_run_eagerly(), keras_compat.wants_xla(model))
-    kind = (source.per_replica, source.length is None, source.endless)
+    kind = (source.per_replica, source.length is None, source.endless, cursor.rows_differ)
     held = keras_compat.trainable_variables(model) + keras_compat.model_variables(model)
     held += optimizer_compat.held_by(model) + declarations.per_replica_layers(model)
     return repr((settings, modes, kind, list(map(id, held))))

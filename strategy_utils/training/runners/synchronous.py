@@ -73,7 +73,7 @@ class SynchronousRunner:
         checks.check_step(step)
         consistency.compare_steps(self.job, step)
         rows = (cursor.shapes[0][0] or 1) * (self._size if per_replica else 1)
-        plan = make_plan(step, rows, per_replica)
+        plan = make_plan(step, rows, per_replica, cursor.rows_differ)
         checks.check_plan(step, plan)
         communicator = self.job.communicator
         communicator.require_same("tracing", {"what the replicas exchange": plan.exchanges})
@@ -149,7 +149,7 @@ class SynchronousRunner:
             self.step.build(batches.any_size(spec))
         except Exception as error:
             raise_if_moved(error)
-            if per_replica or not batches.static_rows(spec):
+            if per_replica or not all(map(batches.static_rows, batches.leaves(spec))):
                 checks.require_traceable(self.step)
                 raise
             self.step.needs_static_rows = True
@@ -240,8 +240,16 @@ class SynchronousRunner:
     def _parts(self, read: StepInput) -> list[Part]:
         if self._on_tpu:
             return self._cut(read.batches[0])
-        if self._shared.plan.way is Way.UNDIVIDED or not self._reader.per_replica:
+        plan = self._shared.plan
+        if plan.way is Way.UNDIVIDED or plan.rows_differ:
             return self._cut(global_batch(self._reader, read, self.job))
+        with tf.control_dependencies(
+            [x for own in read.batches for x in batches.same_rows_checks(own)]
+        ):
+            return self._own_parts(read) if self._reader.per_replica else self._cut(read.batches[0])
+
+    def _own_parts(self, read: StepInput) -> list[Part]:
+        """From an input function."""
         parts, padding, counts = [], self._reader.padding, read.counts
         assert counts is not None
         for index, own in zip(self._mine, read.batches, strict=True):
@@ -256,6 +264,8 @@ class SynchronousRunner:
         shards = [Shard.of(batch, index, self._size) for index in self._mine]
         if self._shared.plan.way is Way.UNDIVIDED or (self._on_tpu and not shards[0].is_even):
             return [_UndividedPart(batch)] * len(shards)
+        if self._shared.plan.rows_differ:
+            return [Part(batch, tf.stack([x.start, x.count, x.total])) for x in shards]
         parts = [shard.take(batch) for shard in shards]
         # A slice of a sparse tensor has no static size.
         is_even = shards[0].is_even and batches.static_rows(parts[0]) is not None

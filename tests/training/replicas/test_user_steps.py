@@ -16,6 +16,7 @@ WRITTEN = [
     "written_for_tf_distribute",
     "noise_kept_tensors_and_outside_state",
     "masks_strings_and_sparse_gradients",
+    "parts_with_different_numbers_of_rows",
 ]
 if KERAS_3:
     WRITTEN += ["connectionist_loss", "stateful_recurrence", "retrieval_library"]
@@ -59,6 +60,12 @@ def test_small_programs_give_the_values_worked_out_by_hand(cases, setting, case)
             assert_same(found, expected, 1e-5, name)
         if task["replicas"] > 1:
             assert_shared(task)
+
+
+@on(["mirrored3"], "parts_that_come_to_differ", slow=["mirrored3"])
+def test_a_batch_is_never_cut_to_the_rows_of_its_first_part(cases, setting, case):
+    (error,) = cases(setting, case)
+    assert "drop_remainder=True. The numbers of rows are] [1 8]" in error
 
 
 @on(["off"], "what_steps_are_given", core=["off"])
