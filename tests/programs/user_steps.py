@@ -325,8 +325,8 @@ class SemiSupervised(keras.Sequential):
         (x, y), unlabelled = data
         with tf.GradientTape() as tape:
             found = self(tf.concat([x, unlabelled], 0), training=True)
-            loss = tf.reduce_mean((found[: len(y)] - y) ** 2)
-            loss += tf.reduce_sum(found[len(y) :] ** 2) / unlabelled.shape[0]
+            loss = tf.reduce_mean((found[: y.shape[0]] - y) ** 2)
+            loss += tf.reduce_sum(found[y.shape[0] :] ** 2) / unlabelled.shape[0]
         gradients = tape.gradient(loss, self.trainable_weights)
         self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
         return {"error": loss}

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat.types import AnyTensor, Count, Model, Nest, Spec
-from strategy_utils.errors import UsageError
+from strategy_utils.errors import BAD_INPUT, UsageError
 
 Batch = Any
 
@@ -108,9 +108,9 @@ def same_rows_checks(batch: Batch) -> list[tf.Operation]:
         return []
     counts = tf.stack([rows(part) for part in leaves(batch)])
     message = (
-        "The parts of the first batch had equally many rows, so the replicas divide them alike, "
-        "and those of a later one do not. If it is the last of zipped datasets, batch each with "
-        "drop_remainder=True. The numbers of rows are"
+        f"{BAD_INPUT}The parts of the first batch had equally many rows, so the replicas divide "
+        "them alike, and those of a later one do not. If it is the last of zipped datasets, batch "
+        "each with drop_remainder=True. The numbers of rows are"
     )
     return [tf.debugging.Assert(tf.reduce_all(counts == counts[0]), [message, counts], 100)]
 

@@ -65,7 +65,8 @@ def test_small_programs_give_the_values_worked_out_by_hand(cases, setting, case)
 @on(["mirrored3"], "parts_that_come_to_differ", slow=["mirrored3"])
 def test_a_batch_is_never_cut_to_the_rows_of_its_first_part(cases, setting, case):
     (error,) = cases(setting, case)
-    assert "drop_remainder=True. The numbers of rows are] [1 8]" in error
+    assert error.startswith("InputError: The parts of the first batch had equally many rows")
+    assert error.endswith("drop_remainder=True. The numbers of rows are 1 8.")
 
 
 @on(["off"], "what_steps_are_given", core=["off"])
