@@ -200,8 +200,13 @@ class Denoising(keras.Sequential):
 
 @same_as_stock()
 def noise_of_a_constant_size(c):
-    model = seeded(c, lambda: Denoising([keras.Input((4,)), layers.Dense(3), layers.Dense(4)]))
-    return trained(c, model, X[:16], batch_size=BATCH)
+    def with_a_skip():
+        given = keras.Input((4,))
+        hidden = layers.Dense(3)(given)
+        joined = layers.Concatenate()([layers.Dense(2)(hidden), hidden])
+        return Denoising([keras.Input((4,)), keras.Model(given, joined), layers.Dense(4)])
+
+    return trained(c, seeded(c, with_a_skip), X[:16], batch_size=BATCH)
 
 
 class Ranks(layers.Layer):

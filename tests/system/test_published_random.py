@@ -16,7 +16,7 @@ SCRIPTS = [
 cases = cases_fixture("published_random", SCRIPTS, EXTRAS)
 
 
-@on([], SCRIPTS, core=[], extra=["auto", "mirrored2"])
+@on([], SCRIPTS, core=[], extra=["auto", "mirrored2", "workers2"])
 def test_a_script_equals_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
     assert stock[0]

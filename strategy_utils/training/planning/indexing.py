@@ -20,11 +20,15 @@ _MOST_SEGMENT_VALUES = 1 << 16
 
 def of_slice(op: tf.Operation, facts: list[Fact]) -> Axes:
     shape = sizes.shape_of(op.inputs[0], facts[0]) or []
+    undoes_concat = op.inputs[1].op.type == "ConcatOffset"  # It takes all of each other axis.
+
+    def takes_all(axis: int, size: sizes.Size) -> bool:
+        is_same = size in (shape[axis], op.inputs[0].shape[axis]) and _is_known(size)
+        return undoes_concat or size == -1 or is_same
+
+    limits = zip(range(len(shape)), sizes_of(facts[1]), sizes_of(facts[2]), strict=False)
     labels = [
-        axis if begin == 0 and (size == -1 or (size == whole and _is_known(size))) else None
-        for axis, (begin, size, whole) in enumerate(
-            zip(sizes_of(facts[1]), sizes_of(facts[2]), shape, strict=False)
-        )
+        axis if begin == 0 and takes_all(axis, size) else None for axis, begin, size in limits
     ]
     return Axes([labels, (), ShapeArgument(labels)], [labels])
 
