@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from tests.harness import program, run
+from tests.harness import KERAS_3, ROOT, program, run
 from tests.system.namespaces import isolated
 
 pytestmark = pytest.mark.system
+TORCHRUN = str(ROOT / ".venv/torch/bin/torchrun")
 
 
 def on_hosts(folder, count, script, *tools):
@@ -77,12 +78,26 @@ def test_a_job_outlives_a_partition(tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.skipif(not KERAS_3, reason="model.fit is ours on Keras 3")
+def test_the_manuals_script_runs_under_its_torchrun_command(tmp_path):
+    """It needs `make .venv/torch/installed`."""
+    manual = (ROOT / "docs/clusters.md").read_text()
+    (tmp_path / "train.py").write_text(re.search("```python\n(.*?)```", manual, re.S)[1])
+    flags = re.search(r"^torchrun (.*) train.py$", manual, re.M)[1].replace("alpha", "host0")
+    command = f"{TORCHRUN} {flags} --no-python {sys.executable} train.py"
+    script = f"./on host0 {command} & first=$!; ./on host1 {command}; wait $first"
+    output = on_hosts(tmp_path, 2, script, TORCHRUN)
+    assert output.count("Cluster from torchrun: 2 workers") == 2
+    assert output.count("Epoch 5/5") == 1
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["model.keras"]
+
+
+@pytest.mark.exhaustive
 def test_an_elastic_job_loses_a_node_takes_one_back_and_ends_at_one_devices_weights(tmp_path):
-    """It needs `torchrun` on PATH, as from conda-forge's pytorch-cpu."""
+    """It needs `make .venv/torch/installed`."""
     job = [*program("job"), "--epochs=12", "--sgd"]
-    run([*job, "--strategy=off", f"--result={tmp_path}/alone"])
     torchrun = [
-        *("torchrun", "--nnodes=2:3", "--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-id=job"),
+        *(TORCHRUN, "--nnodes=2:3", "--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-id=job"),
         *("--rdzv-endpoint=host0:29400", "--rdzv-conf=last_call_timeout=8", "--no-python"),
     ]
     # While `slow` exists, steps take long enough for the hosts to come and go.
@@ -93,18 +108,19 @@ def test_an_elastic_job_loses_a_node_takes_one_back_and_ends_at_one_devices_weig
             grep -q "torchrun: $1 workers.* done .* done .* done .* done .* done"; }}
         export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Or a node that joins later waits for ever.
         touch slow
-        start 0; first=$!; start 1; start 2
+        start 0; first=$!; start 1; second=$!; start 2
         await "trains 3"
         kill -9 $(ip netns pids host2)
         await "trains 2"
-        start 2
+        start 2; third=$!
         await "trains 3"
         rm slow
-        wait $first
+        wait $first && wait $second && wait $third || {{ tail -n 30 log*; false; }}
     """
-    on_hosts(tmp_path, 3, script, "torchrun")
+    on_hosts(tmp_path, 3, script, TORCHRUN)
+    run([*job, "--strategy=off", f"--result={tmp_path}/alone"])
     log = (tmp_path / "log0").read_text()
-    assert "".join(re.findall(r"torchrun: (\d) workers", log)).endswith("323")
+    assert re.search("32+3+$", "".join(re.findall(r"torchrun: (\d) workers", log)))
     assert log.count("Resuming from") >= 2
     alone, elastic = (pickle.loads((tmp_path / name).read_bytes()) for name in ("alone", "result"))
-    np.testing.assert_allclose(elastic["weights"], alone["weights"], atol=1e-4)
+    np.testing.assert_allclose(elastic["weights"], alone["weights"], atol=1e-5)
