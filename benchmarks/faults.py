@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -77,32 +78,41 @@ def second_job(command, step, model_dir):
         assert job.wait(PATIENCE) == 0, job.output[-4000:]
 
 
-@contextlib.contextmanager
-def held_at(command, step, model_dir, *flags):
-    """Yields worker 1 of a job that is at `step`, and must then end without a restart."""
-    with Process(two_workers([*command, f"--fault=WAIT,1,{step}"], 0, *flags)) as job:
-        job.wait_for(f"step {step} done")
-        Path(f"{model_dir}.go").touch()
-        yield job.task("worker", 1)
-        assert job.wait(PATIENCE) == 0, job.output[-4000:]
-
-
 def pause(command, step, model_dir):
-    with held_at(command, step, model_dir) as worker:
-        worker.suspend()
-        time.sleep(OUTAGE_SECONDS)
-        worker.resume()
+    outlast(frozen, two_workers([*command, f"--fault=WAIT,1,{step}"]), step, model_dir)
 
 
 def partition(command, step, model_dir):
+    launcher = two_workers([*command, f"--fault=WAIT,1,{step}"], 0, "--private_network")
+    outlast(cut_off, launcher, step, model_dir)
+
+
+def outlast(outage, launcher, step, model_dir):
+    """The job is held at `step` until the outage has begun, and must end without a restart."""
+    with Process(launcher) as job:
+        job.wait_for(f"step {step} done")
+        with outage(job.task("worker", 1)):
+            Path(f"{model_dir}.go").touch()
+            time.sleep(OUTAGE_SECONDS)
+        assert job.wait(PATIENCE) == 0, job.output[-4000:]
+
+
+@contextlib.contextmanager
+def frozen(worker):
+    worker.suspend()
+    yield
+    worker.resume()
+
+
+@contextlib.contextmanager
+def cut_off(worker):
     """The job has a network of its own, whose one link goes down."""
-    with held_at(command, step, model_dir, "--private_network") as worker:
-        theirs, ours = (os.readlink(f"/proc/{pid}/ns/net") for pid in (worker.pid, "self"))
-        assert theirs != ours
-        link = ["nsenter", f"--net=/proc/{worker.pid}/ns/net", "ip", "link", "set", "lo"]
-        subprocess.run([*link, "down"], check=True)
-        time.sleep(OUTAGE_SECONDS)
-        subprocess.run([*link, "up"], check=True)
+    theirs, ours = (os.readlink(f"/proc/{pid}/ns/net") for pid in (worker.pid, "self"))
+    assert theirs != ours
+    link = ["nsenter", f"--net=/proc/{worker.pid}/ns/net", "ip", "link", "set", "lo"]
+    subprocess.run([*link, "down"], check=True)
+    yield
+    subprocess.run([*link, "up"], check=True)
 
 
 def slowdown(command, step, model_dir):
@@ -111,9 +121,8 @@ def slowdown(command, step, model_dir):
         job.wait_for(" done\n")
         worker = job.task("worker", 1)
         for turn in range(4):
-            worker.suspend()
-            time.sleep(0.95)
-            worker.resume()
+            with frozen(worker):
+                time.sleep(0.95)
             if turn == 3:
                 worker.terminate()
             time.sleep(0.05)
@@ -127,32 +136,40 @@ MISHAPS = (
 )
 
 
-def trial(seed, folder):
-    """A signal at a random moment of start-up, training or saving. Returns the job's result.
+def trial(seed, folder, whole):
+    """A signal at a random moment of start-up, training or saving. The job must end as `whole`.
 
     Either `launch` restarts the job, or an operator does and a mishap follows.
     """
     chance, mishap = random.Random(seed), MISHAPS[seed % len(MISHAPS)]
     number, victim = chance.choice([signal.SIGKILL, signal.SIGTERM]), chance.randrange(2)
     step, delay = chance.randrange(-4, 28 if mishap else 44), chance.uniform(0, 0.2)
-    model_dir, result = folder / f"model{seed}", folder / f"result{seed}"
-    command = [*JOB, f"--model_dir={model_dir}", f"--result={result}"]
-    command.append(f"--step_log={folder}/steps{seed}")
-    with Process(two_workers(command, int(not mishap))) as job:
+    model_dir, result, log = (folder / f"{name}{seed}" for name in ("model", "result", "steps"))
+    command = [*JOB, f"--model_dir={model_dir}", f"--result={result}", f"--step_log={log}"]
+    log.touch()
+    with Process(two_workers(command, 0 if mishap else 1)) as job:
         job.wait_for(f"step {step} done" if step > 0 else "Cluster from")
         time.sleep(delay)
         job.task("worker", victim).send_signal(number)
         assert bool(job.wait(PATIENCE)) == bool(mishap), job.output[-4000:]
+        assert mishap or "Restarting the job" in job.output, job.output[-4000:]
         job.assert_nothing_left()
+    before = len(log.read_text().split())
     if mishap:
         mishap(command, chance.choice([40, 44]), model_dir)
+    steps = list(map(int, log.read_text().split()))
+    lost = len(steps) - STEPS
+    by_signal = before + 1 - steps[before] if mishap else lost
+    ended = pickle.loads(result.read_bytes())
+    gaps = {key: np.abs(np.subtract(ended[key], values)).max() for key, values in whole.items()}
     then = mishap.__name__.replace("_", " ") if mishap else "a restart by launch"
-    lost = len((folder / f"steps{seed}").read_text().split()) - STEPS
     print(
-        f"Trial {seed}: {number.name} to worker {victim} after step {max(step, 0)}, then {then}. "
-        f"Steps lost: {lost}"
+        f"| {seed} | {number.name} to worker {victim} after step {max(step, 0)} | {by_signal} | "
+        f"{then} | {lost - by_signal} | {gaps['weights']:g} | {max(gaps.values()):.1g} |",
+        flush=True,
     )
-    return pickle.loads(result.read_bytes())
+    assert gaps["weights"] == 0
+    assert max(gaps.values()) <= 1e-6
 
 
 def trials(seeds=range(20)):
@@ -160,12 +177,16 @@ def trials(seeds=range(20)):
         folder = Path(name)
         run(under("workers2", [*JOB, f"--result={folder}/whole"]))
         whole = pickle.loads((folder / "whole").read_bytes())
+        print("| Seed | Signal | Steps lost | Then | Steps lost | Weights off by | History by |")
+        print("|--:|---|--:|---|--:|--:|--:|", flush=True)
         with ThreadPoolExecutor(3) as pool:
-            results = list(pool.map(lambda seed: trial(seed, folder), seeds))
-    for key, values in whole.items():
-        worst = max(np.abs(np.subtract(result[key], values)).max() for result in results)
-        print(f"{key}: largest difference over {len(results)} trials {worst:.1e}")
-        assert worst <= (0 if key == "weights" else 1e-6)
+            ends = {seed: pool.submit(trial, seed, folder, whole) for seed in seeds}
+    failed = [seed for seed, end in ends.items() if end.exception()]
+    for seed in failed:
+        print(f"Trial {seed} failed:", *traceback.format_exception(ends[seed].exception()))
+    print(f"{len(ends) - len(failed)} of {len(ends)} ended bit for bit.")
+    if failed:
+        sys.exit(1)
 
 
 def report(command, number):
