@@ -60,6 +60,20 @@ def published(key: str) -> str | None:
         return None
 
 
+def has_noted_sigterm() -> bool:
+    """Whether TensorFlow's own handler has taken a SIGTERM on some task of a multi-worker job.
+
+    It asks by setting the key, since reading one that is not there waits.
+    """
+    key = "TF_DEFAULT_PREEMPTION_NOTICE_KEY"
+    try:
+        _runtime("set_config_key_value")(key, "")
+    except tf.errors.AlreadyExistsError:
+        return True
+    _runtime("delete_config_key_value")(key)
+    return False
+
+
 def global_seed() -> int | None:
     return private_import("tensorflow.python.eager.context", "global_seed")()
 

@@ -3,8 +3,6 @@
 import functools
 import re
 import secrets
-import signal
-import threading
 
 import tensorflow as tf
 
@@ -13,7 +11,7 @@ from strategy_utils._compat.types import Variable
 from strategy_utils._patches import dataset_seeds, eager_context, variable_creation
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
-from strategy_utils.runtime import devices, replicated
+from strategy_utils.runtime import devices, early_sigterm, replicated
 from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.runtime.joining import (
@@ -63,9 +61,7 @@ def join(
     dataset_seeds.draw_from(job_seed)
     variable_creation.create_without_broadcast(strategy, functools.partial(_take_chiefs_value, job))
     heartbeat.all_serve()
-    # TensorFlow has installed a handler that swallows SIGTERM; put back the program's own.
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    early_sigterm.restore_handler(cluster.is_chief)
     return remember(cluster, strategy, job)
 
 

@@ -18,6 +18,7 @@ from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.checkpoint import files
 from strategy_utils.training.checkpoint.model_state import ModelState
+from strategy_utils.training.checkpoint.progress import Progress
 from strategy_utils.training.checkpoint.saved import DamagedCheckpoint, Saved
 from strategy_utils.training.evaluate import Evaluation
 from strategy_utils.training.step import Step
@@ -49,14 +50,19 @@ def follow(
     start = time.monotonic()
     while True:
         lost = heartbeat.lost if heartbeat else {}
-        for path in [path for path in store.paths() if path not in seen]:
+        paths = store.paths()
+        for path in [path for path in paths if path not in seen]:
             seen.add(path)
             progress = _evaluate(step, job, evaluation, model_dir, path, writer)
-            if progress and (
-                progress["epoch"] >= epochs or (progress["stopped_at"] or 0) >= epochs
-            ):
+            if progress and progress.why_finished(epochs):
                 log.info("Training has ended, so the evaluator exits.")
                 raise SystemExit(0)
+        if lost and seen and not paths:
+            log.warning(
+                "Training has ended, and its backup was deleted before the last checkpoint was "
+                "evaluated. BackupAndRestore(..., delete_checkpoint=False) keeps it."
+            )
+            raise SystemExit(0)
         if lost:
             raise ClusterError(
                 lost_message(lost, "training") + f" The evaluator must see its {store.folder}."
@@ -77,7 +83,7 @@ def _evaluate(
     model_dir: str,
     path: str,
     writer: tf.summary.SummaryWriter,
-) -> dict[str, int] | None:
+) -> Progress | None:
     """Returns the checkpoint's progress, or None if it could not be read."""
     store, state = files.Checkpoints(model_dir), ModelState(step)
     try:
@@ -95,12 +101,12 @@ def _evaluate(
         else:
             log.warning("%s was pruned before its turn: evaluation is slower than training.", path)
         return None
-    progress = saved.state["progress"]
+    progress = Progress.from_state(saved.state["progress"])
     logs = evaluation.run(Callbacks(step.model, [], job, 0, False, epochs=1, steps=None))
     scalars = {name: value for name, value in logs.items() if np.ndim(value) == 0}
-    with writer.as_default(progress["total"]):
+    with writer.as_default(progress.total):
         for name, value in scalars.items():
             tf.summary.scalar(f"checkpoint_{name}", value)
     writer.flush()
-    log.info("Step %d: %s", progress["total"], json.dumps(scalars))
+    log.info("Step %d: %s", progress.total, json.dumps(scalars))
     return progress

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from strategy_utils._patches.attributes import patched
-from strategy_utils.runtime import servers
+from strategy_utils.runtime import early_sigterm, servers
 from strategy_utils.runtime.stalls import StallWatchdog
 
 _signals: list[int] = []
@@ -26,7 +26,9 @@ def pending_signal() -> int:
     """The number of the signal that waits, or 0."""
     if _signals:
         return _signals[0]
-    return signal.SIGTERM if _fits and servers.has_notice() else 0
+    if _fits and (servers.has_notice() or early_sigterm.has_come()):
+        return signal.SIGTERM
+    return 0
 
 
 @contextlib.contextmanager

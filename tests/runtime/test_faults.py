@@ -82,6 +82,32 @@ def test_tasks_meet_through_torchruns_variables_outlive_a_pause_and_name_a_kill(
         assert re.search(r"Lost worker 1 .* exited or was killed", first.output)
 
 
+SIGNALLED_WHILE_JOINING = """
+import json, os, signal, time, numpy as np, tensorflow as tf, strategy_utils as su
+class Signalled(tf.distribute.MultiWorkerMirroredStrategy):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        if json.loads(os.environ["TF_CONFIG"])["task"]["index"] == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+tf.distribute.MultiWorkerMirroredStrategy = Signalled
+with su.strategy_scope(su.get_strategy("auto")):
+    model = tf.keras.Sequential([tf.keras.Input((2,)), tf.keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+slow = tf.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(0.2))
+su.fit(model, np.ones((8, 2)), np.ones((8, 1)), epochs=50, callbacks=[slow], model_dir="run")
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.stack
+def test_a_sigterm_while_the_workers_join_is_not_lost(tmp_path):
+    cluster, command = addresses(worker=2), [sys.executable, "-c", SIGNALLED_WHILE_JOINING]
+    with Process(command, tf_config(cluster, "worker", 1), tmp_path) as worker:
+        output = run(command, 143, env=tf_config(cluster, "worker", 0), cwd=tmp_path)
+        assert worker.wait(60) == 143, worker.output
+    assert "is saved" in output
+
+
 RESTARTED = """
 import os, time, tensorflow as tf, strategy_utils as su
 strategy = su.get_strategy("auto")
@@ -330,6 +356,37 @@ def test_launch_runs_an_evaluator_beside_several_workers(tmp_path):
     output = run(under("workers2", command, "--evaluator"))
     assert "[evaluator 0]" in next(line for line in output.splitlines() if "Step 12: {" in line)
     assert output.count("the job is complete") == 2
+
+
+WITH_A_BACKUP = """
+import os, time, numpy as np, tensorflow as tf, strategy_utils as su
+with su.strategy_scope(su.get_strategy("auto")):
+    model = tf.keras.Sequential([tf.keras.Input((2,)), tf.keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+def wait(epoch, logs):
+    while epoch == 1 and not os.path.exists("go"):
+        time.sleep(0.1)
+data, callbacks = (np.ones((8, 2)), np.ones((8, 1))), tf.keras.callbacks
+callbacks = [callbacks.BackupAndRestore("backup"), callbacks.LambdaCallback(on_epoch_begin=wait)]
+su.fit(model, *data, epochs=2, validation_data=data, callbacks=callbacks)
+"""
+
+
+@pytest.mark.exhaustive
+def test_an_evaluator_ends_well_when_the_backup_is_deleted(tmp_path):
+    cluster, command = addresses(worker=1), [sys.executable, "-c", WITH_A_BACKUP]
+    with (
+        Process(command, tf_config(cluster, "worker", 0), tmp_path) as worker,
+        Process(command, tf_config(cluster, "evaluator", 0), tmp_path) as evaluator,
+    ):
+        evaluator.wait_for('Step 1: {"loss"')
+        time.sleep(0.5)  # It has now seen the chief, and waits for the next checkpoint.
+        evaluator.popen.send_signal(signal.SIGSTOP)
+        (tmp_path / "go").touch()
+        assert worker.wait() == 0, worker.output
+        evaluator.popen.send_signal(signal.SIGCONT)
+        assert evaluator.wait(60) == 0, evaluator.output
+        assert "its backup was deleted" in evaluator.output
 
 
 @pytest.mark.slow
