@@ -168,7 +168,7 @@ def test_bad_input_is_one_message_and_overwrites_nothing(
     (tmp_path / "broken.txt").write_text("1 qid:1 1:0.5\n0 qid:1 1:zero\n")
     if not flag:
         monkeypatch.setenv("TF_CONFIG", "{not json")
-    before, given = files(), [flag.format(tmp_path)] * bool(flag)
+    before, given = files(), [flag.format(tmp_path)] if flag else []
     assert (
         main(["train", f"--flagfile={trained}/flags", f"--model_dir={trained}/model", *given]) == 2
     )

@@ -9,12 +9,11 @@ from strategy_utils.logs import log
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.data.spool import RaggedSpool, Spool
 from strategy_utils.ranking.features import matching
+from strategy_utils.ranking.features.host import HOST, on_host
 from strategy_utils.ranking.features.query_text import Matches, find_matches
 from strategy_utils.ranking.features.tokenizers import tokenize
 from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.schema import Schema
-
-HOST = "/device:CPU:0"  # No accelerator has string operations.
 
 
 def tokenizers_of(schema: Schema, words: str = "words") -> list[str]:
@@ -50,8 +49,7 @@ class FeatureSet:
         """With the schema of `lists`, and their new tokens added."""
         vocabularies = []
         for name, known in zip(lists.schema.strings, self.vocabularies, strict=True):
-            with tf.device(HOST):
-                vocabularies.append(known.extended(lists, name))
+            vocabularies.append(known.extended(lists, name))
             log.info("%s: %d values have an embedding.", name, len(vocabularies[-1].tokens))
         return dataclasses.replace(self, schema=lists.schema, vocabularies=tuple(vocabularies))
 
@@ -123,14 +121,17 @@ class Encoder(tf.Module):
         features = self._features
         if not lists.strings and len(features.columns) == lists.schema.width:
             return lists
-        spool, tokens = Spool(), RaggedSpool()
-        for start, count in lists.ranges(len(features.columns)):
-            with tf.device(HOST):
-                cells = [tf.constant(own) for own in lists.cells(start, count).values()]
-                encoded = self(lists.rows(start, count, features.columns), cells)
+
+        def encode_chunk(start: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            cells = [tf.constant(own) for own in lists.cells(start, count).values()]
+            encoded = self(lists.rows(start, count, features.columns), cells)
             rows, ids, owners = (part.numpy() for part in encoded)
+            return rows, ids[np.argsort(owners, kind="stable")], np.bincount(owners, None, count)
+
+        spool, tokens = Spool(), RaggedSpool()
+        for rows, ids, lengths in on_host(encode_chunk, lists.ranges(len(features.columns))):
             spool.write(rows)
-            tokens.write(ids[np.argsort(owners, kind="stable")], np.bincount(owners, None, count))
+            tokens.write(ids, lengths)
         return dataclasses.replace(
             lists,
             schema=Schema(count=features.width),

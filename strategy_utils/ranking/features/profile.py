@@ -10,7 +10,8 @@ import tensorflow as tf
 from strategy_utils.errors import InputError
 from strategy_utils.logs import log
 from strategy_utils.ranking.data import Lists
-from strategy_utils.ranking.features.encoder import HOST, FeatureSet
+from strategy_utils.ranking.features.encoder import FeatureSet
+from strategy_utils.ranking.features.host import HOST
 from strategy_utils.ranking.schema import Json
 
 # For each column its shares of "missing" and "unseen" values, and "unlike_number" (see `_unlike`).

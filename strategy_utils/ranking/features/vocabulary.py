@@ -7,6 +7,7 @@ import polars as pl
 import tensorflow as tf
 
 from strategy_utils.ranking.data import Lists
+from strategy_utils.ranking.features.host import on_host
 from strategy_utils.ranking.features.tokenizers import tokenize
 
 MIN_COUNT = 2  # Documents. Rarer values share one embedding with unseen ones, and so train it.
@@ -33,14 +34,19 @@ class Vocabulary:
 
     def extended(self, lists: Lists, name: str) -> "Vocabulary":
         """With a column's tokens counted too, in one pass. Those it has keep their places."""
-        parts, length = [_frame(self.tokens, self.counts)], self.length
-        for start, count in lists.ranges(0):
+
+        def count_chunk(start: int, count: int) -> tuple[pl.DataFrame, int]:
             cells = tf.constant(lists.strings[name].strings(start, count))
             tokens = tokenize(cells, self.tokenizer)
             distinct, ids = tf.unique(tokens.values, tf.int64)
-            once_a_document = tf.unique(ids * count + tokens.value_rowids()).y.numpy() // count
-            parts.append(_frame(distinct.numpy(), np.bincount(once_a_document)))
-            length += len(ids)
+            pairs = pl.Series(ids.numpy() * count + tokens.value_rowids().numpy())
+            once_a_document = pairs.unique().to_numpy() // count
+            return _frame(distinct.numpy(), np.bincount(once_a_document)), len(ids)
+
+        parts, length = [_frame(self.tokens, self.counts)], self.length
+        for part, tokens in on_host(count_chunk, lists.ranges(0)):
+            parts.append(part)
+            length += tokens
             if sum(map(len, parts[1:])) > len(parts[0]):
                 parts = [_summed(parts)]
         counted, known = _summed(parts), len(self.tokens)

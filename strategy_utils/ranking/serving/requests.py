@@ -5,6 +5,7 @@ asked for. These take a number as float or int64 alike, and notice a misspelt na
 """
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,14 +41,14 @@ def features_in(schema: Schema, columns: np.ndarray) -> dict[str, int]:
 
 def parse_documents(serialized: tf.Tensor, schema: Schema, columns: np.ndarray) -> Documents:
     """The numeric `columns` and the strings of [N] tf.Examples."""
-    widths, named = features_in(schema, columns), dict(schema.named)
-    found = _by_name(serialized, [*widths, *schema.strings], schema)
+    widths = features_in(schema, columns)
+    found, defaults = _by_name(serialized, widths, schema)
     names, sizes = np.array(list(widths), object), np.array(list(widths.values()), np.int64)
     blocks = [tf.zeros([tf.size(serialized), 0], tf.float64)]
     for width in np.unique(sizes).tolist():  # Features of one width are decoded together.
         own = np.flatnonzero(sizes == width)
-        absent = np.array([np.nan if name in named else 0.0 for name in names[own]])
-        blocks.append(_numbers(tf.gather(found, own, axis=1), names[own], width, absent))
+        features, fallbacks = (tf.gather(part, own, axis=1) for part in (found, defaults))
+        blocks.append(_numbers(features, fallbacks, names[own].tolist(), width))
     order = np.argsort(np.argsort(np.repeat(sizes, sizes), kind="stable"))
     cells = [
         _cell(found[:, place], name, name in schema.tag_columns)
@@ -62,56 +63,113 @@ def finite(numbers: tf.Tensor) -> tf.Tensor:
     return _unless(numbers[tf.math.is_inf(numbers)], "A feature is infinite:", numbers)
 
 
-def _by_name(serialized: tf.Tensor, expected: list[str], schema: Schema) -> tf.Tensor:
-    """Each example's serialised `Feature` of each expected name, or "": [N, len(expected)].
+def _by_name(
+    serialized: tf.Tensor, widths: dict[str, int], schema: Schema
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each example, and each of `widths` and then of the schema's `strings`: two tensors.
 
-    An example that lacks one while it has an unknown one is an error.
+    The first is its serialised `Feature`, or "" if that is absent or is a single float. The second
+    is that float, or else what stands for no value.
     """
-    count = tf.size(serialized)
+    count, expected = tf.size(serialized), [*widths, *schema.strings]
     entries, owners = serialized, tf.range(count)
     for message, field in (("Merged", "features"), ("Features", "entries")):
         counts, (inner,) = _decode(entries, message, [field])
         places = tf.where(tf.sequence_mask(counts[:, 0]))
         entries, owners = tf.gather_nd(inner, places), tf.gather(owners, places[:, 0])
-    names, features = (part[:, 0] for part in _decode(entries, "Entry", ["name", "feature"])[1])
-    others = [*dict(schema.features), schema.label, *(n for _, n in schema.roles), *schema.left_out]
-    known = list(dict.fromkeys([*expected, *others]))
-    numbers = tf.unique(tf.concat([known, names], 0)).idx[len(known) :]
-    cells = tf.where(numbers < len(expected), owners * len(expected) + numbers, -1)
+    columns, floats = _single_floats(entries, widths)
+    is_float = columns >= 0
+    others = tf.where(~is_float)
+    _, decoded = _decode(tf.gather_nd(entries, others), "Entry", ["name", "feature"])
+    names, features = (part[:, 0] for part in decoded)
+    columns = tf.tensor_scatter_nd_update(columns, others, _places(names, expected))
+    features = tf.tensor_scatter_nd_update(tf.fill(tf.shape(entries), ""), others, features)
+
+    cells = tf.where(columns >= 0, owners * len(expected) + columns, -1)
     lasts = tf.math.unsorted_segment_max(tf.range(tf.size(cells)), cells, count * len(expected))
     lasts = tf.reshape(tf.maximum(lasts, -1), [count, len(expected)])
+    check = _check_names(names, tf.gather_nd(owners, others), lasts < 0, expected, schema)
+    named = dict(schema.named)
+    absent = np.array([np.nan if name in named else 0.0 for name in expected])
+    with tf.control_dependencies([check]):
+        floats = tf.cast(_picked(floats, lasts, 0.0), tf.float64)
+        defaults = tf.where(_picked(is_float, lasts, False), floats, absent)
+        return _picked(features, lasts, ""), defaults
 
-    is_suspect = (numbers >= len(known)) & tf.gather(tf.reduce_any(lasts < 0, 1), owners)
+
+def _single_floats(entries: tf.Tensor, widths: dict[str, int]) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each entry that is a single float: its place in `widths`, and that float. Others get -1.
+
+    Decoding every entry is slow. Such an entry is known by all its bytes but the float's four.
+    """
+    feature = tf.train.Feature(float_list=tf.train.FloatList(value=[0.0])).SerializeToString()
+    heads = {
+        protos.Entry(name=name, feature=feature).SerializeToString()[:-4]: place
+        for place, (name, width) in enumerate(widths.items())
+        if width == 1
+    }
+    cuts = tf.maximum(tf.strings.length(entries) - 4, 0)
+    found = _places(tf.strings.substr(entries, tf.zeros_like(cuts), cuts), list(heads))
+    tails = tf.strings.substr(entries, cuts, tf.fill(tf.shape(cuts), 4))
+    floats = tf.io.decode_raw(tails, tf.float32, fixed_length=4)[:, 0]
+    return _picked(tf.constant(list(heads.values()), tf.int32), found, -1), floats
+
+
+def _check_names(
+    names: tf.Tensor, owners: tf.Tensor, lacks: tf.Tensor, expected: list[str], schema: Schema
+) -> tf.Operation:
+    """Refuses an unknown name in an example that lacks one of `expected`.
+
+    Args:
+      names, owners: The name and the example of some entries, among which are all the unknown.
+      lacks: Whether each example lacks each of `expected`.
+    """
+    known = [*expected, *dict(schema.features), schema.label, *schema.left_out]
+    known += [name for _, name in schema.roles]
+    is_unknown = _places(names, list(dict.fromkeys(known))) < 0
+    is_suspect = is_unknown & tf.gather(tf.reduce_any(lacks, 1), owners)
     if schema.selected:
         is_suspect &= ~tf.strings.regex_full_match(names, re.escape(schema.prefix) + r"\d+")
-    lacking = tf.where(tf.reduce_any(tf.gather(lasts, owners[is_suspect][:1]) < 0, 0))[:, 0]
-    check = tf.debugging.Assert(
-        ~tf.reduce_any(is_suspect),
+    suspects = tf.where(is_suspect)[:, 0]
+    lacking = tf.where(tf.gather(lacks, tf.gather(owners, suspects[:1])))[:, 1]
+    return tf.debugging.Assert(
+        tf.size(suspects) == 0,
         [
             "A document lacks these features, and has those that the model does not know. Rename "
             "them, or send an empty list for a value that is missing:",
             tf.gather(expected, lacking),
-            tf.unique(names[is_suspect]).y,
+            tf.unique(tf.gather(names, suspects)).y,
         ],
         summarize=8,
     )
-    with tf.control_dependencies([check]):
-        return tf.gather(tf.concat([[""], features], 0), lasts + 1)
 
 
-def _numbers(features: tf.Tensor, names: np.ndarray, width: int, absent: np.ndarray) -> tf.Tensor:
-    """[N, len(names) * width] from [N, len(names)]. An empty list gives its feature's `absent`."""
-    counts, (_, floats, integers) = _values(tf.reshape(features, [-1]))
+def _places(strings: tf.Tensor, choices: Sequence[str | bytes]) -> tf.Tensor:
+    """The place of each of `strings` among distinct `choices`, or -1."""
+    places = tf.unique(tf.concat([tf.constant(choices, tf.string), strings], 0)).idx[len(choices) :]
+    return tf.where(places < len(choices), places, -1)
+
+
+def _picked(values: tf.Tensor, places: tf.Tensor, default: str | float) -> tf.Tensor:
+    """`values` at `places`, and `default` at -1."""
+    return tf.gather(tf.concat([tf.constant([default], values.dtype), values], 0), places + 1)
+
+
+def _numbers(features: tf.Tensor, defaults: tf.Tensor, names: list[str], width: int) -> tf.Tensor:
+    """[N, len(names) * width] from [N, len(names)]. An empty list leaves its default."""
+    places = tf.where(features != "")
+    counts, (_, floats, integers) = _values(tf.gather_nd(features, places))
     given = counts[1] + counts[2]
     is_wrong = (counts[0] > 0) | ((given != 0) & (given != width))
-    wrong = tf.gather(names.tolist(), tf.where(is_wrong)[:, 0] % len(names))
+    wrong = tf.gather(names, tf.gather_nd(places[:, 1], tf.where(is_wrong)))
     floats, integers = (
         tf.pad(tf.cast(part, tf.float64), [[0, 0], [0, width]])[:, :width]
         for part in (floats, integers)
     )
-    defaults = tf.tile(absent, [tf.shape(features)[0]])
-    values = tf.where(given[:, None] > 0, floats + integers, defaults[:, None])
-    rows = tf.reshape(values, [tf.shape(features)[0], len(names) * width])
+    rows = tf.tile(defaults[:, :, None], [1, 1, width])
+    values = tf.where(given[:, None] > 0, floats + integers, tf.gather_nd(rows, places))
+    rows = tf.tensor_scatter_nd_update(rows, places, values)
+    rows = tf.reshape(rows, [tf.shape(features)[0], len(names) * width])
     return _unless(wrong, f"These features must each hold {width} float or int64:", rows)
 
 

@@ -225,6 +225,8 @@ def test_serving_parsers_give_the_columns_of_read_lists(rich, tmp_path):
     [
         ({"age": b"3"}, r"each hold 1 float or int64.*\[age\]"),
         ({"user": [1.0, 2.0, 3.0]}, r"each hold 2 float or int64.*\[user\]"),
+        ({"user": 1.0}, r"each hold 2 float or int64.*\[user\]"),
+        ({"Age": 3.5, "user": []}, r"lacks these features.*\[.*age\] \[Age\]"),
         ({"Age": 3, "user": []}, r"lacks these features.*\[.*age\] \[Age\]"),
     ],
 )
@@ -232,6 +234,16 @@ def test_a_request_that_does_not_fit_is_an_error(rich, sent, cause):
     with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
         parse = tf.function(parse_examples, autograph=False)
         parse(tf.constant([example({}), example(sent)]), read_lists(rich, **RICH_NAMES).schema)
+
+
+def test_the_last_of_two_entries_wins_whether_it_is_a_float_or_an_int64():
+    names = [f"custom_features_{k}" for k in (1, 2, 3, 4)]
+    first, second = (
+        example(dict(zip(names, values, strict=True)))
+        for values in ([1.5, 2, 3.5, 4.5], [5, 6.5, [], math.nan])
+    )
+    served = parse_examples(tf.constant([first + second, second + first]), Schema(count=4))
+    assert with_none(served) == [[5, 6.5, 0, None], [1.5, 2, 3.5, 4.5]]
 
 
 def test_a_schema_from_text_serves_numbered_features(path):
