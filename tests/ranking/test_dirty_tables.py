@@ -187,6 +187,21 @@ def test_every_signature_scores_a_generated_table_as_predict_does(trained, signa
         start += len(rows)
 
 
+@pytest.mark.stack
+def test_an_example_may_hold_several_values_or_int64_for_a_cell_but_no_float(signatures):
+    def scores(*rows):
+        inputs = tf.constant(list(map(writers.example, rows)), tf.string)
+        return signatures["serving_default"](inputs=inputs)["outputs"].numpy().tolist()
+
+    apart = {"query": 7, "title": [b"7", b"neuf"], "tags": [b"c++", b"new,york"]}
+    joined = {"query": b"7", "title": b"7 neuf", "tags": b"c++|new york"}
+    first, second, other = scores(apart, joined, joined | {"tags": b"c++|new,york"})
+    assert first == second != other
+    assert scores() == []
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"bytes or int64.*\[title\]"):
+        scores(joined, joined | {"title": 7.5})
+
+
 def test_fractional_labels_have_no_mrr_or_map(trained, tmp_path, capsys):
     TEST.with_columns(pl.col("label") / 10).write_csv(path := tmp_path / "rates.csv")
     flags = [f"--model_dir={trained}", f"--input_pattern={path}", f"--per_query={tmp_path}/q"]

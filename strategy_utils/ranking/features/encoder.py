@@ -11,7 +11,7 @@ from strategy_utils.ranking.data.spool import RaggedSpool, Spool
 from strategy_utils.ranking.features import matching
 from strategy_utils.ranking.features.host import HOST, on_host
 from strategy_utils.ranking.features.query_text import Matches, find_matches
-from strategy_utils.ranking.features.tokenizers import tokenize
+from strategy_utils.ranking.features.tokenizers import rows_of, tokenize
 from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.schema import Schema
 
@@ -102,7 +102,7 @@ class Encoder(tf.Module):
         ids, owners = [tf.zeros([0], tf.int32)], [tf.zeros([0], tf.int64)]
         for own, table, offset in zip(tokens, self.tables, features.offsets, strict=False):
             ids.append(table.lookup(own.values) + int(offset))
-            owners.append(own.value_rowids())
+            owners.append(rows_of(own))
         return tf.concat(parts, 1), tf.concat(ids, 0), tf.concat(owners, 0)
 
     def unseen(self, cells: list[tf.Tensor]) -> tf.Tensor:

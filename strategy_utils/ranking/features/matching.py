@@ -5,6 +5,8 @@ Words are compared by spelling, so those outside the vocabulary match too.
 
 import tensorflow as tf
 
+from strategy_utils.ranking.features.tokenizers import rows_of
+
 FEATURES = ("bm25", "coverage", "prefix_coverage", "length")
 K1, B = 1.2, 0.75
 _PREFIX = 4  # Characters: a stemmer for any language that inflects at the end.
@@ -22,35 +24,30 @@ def match(
 
     `prefix_coverage` compares only the start of each word, and `length` is n.
     """
-    rows = query.value_rowids()
+    rows, count = rows_of(query), query.nrows()
+    words = tf.concat([query.values, document.values], 0)
+    owners = tf.concat([rows, rows_of(document)], 0)
 
     def total(values: tf.Tensor) -> tf.Tensor:
-        return tf.math.unsorted_segment_sum(values, rows, query.nrows())
+        return tf.math.unsorted_segment_sum(values, rows, count)
 
-    def prefixes(words: tf.RaggedTensor) -> tf.RaggedTensor:
-        return words.with_values(tf.strings.substr(words.values, 0, _PREFIX, unit="UTF8_CHAR"))
+    def occurrences(words: tf.Tensor) -> list[tf.Tensor]:
+        """How often each word of `query` is in its own row, and in that row of `document`."""
+        pairs, ids = tf.unique(tf.unique(words, tf.int64).idx * count + owners)
+        asked, present = tf.split(ids, [tf.size(rows), -1])
+        sums = (
+            tf.math.unsorted_segment_sum(tf.ones_like(own, tf.float32), own, tf.size(pairs))
+            for own in (asked, present)
+        )
+        return [tf.gather(own, asked) for own in sums]
 
-    repeats, found = _occurrences(query, document)
-    _, found_by_prefix = _occurrences(prefixes(query), prefixes(document))
+    repeats, found = occurrences(words)
+    _, found_by_prefix = occurrences(tf.strings.substr(words, 0, _PREFIX, unit="UTF8_CHAR"))
     weights, length = idf / repeats, tf.cast(document.row_lengths(), tf.float32)
     saturation = K1 * (1 - B + B * tf.gather(length, rows) / mean_length)
     bm25 = total(weights * found * (K1 + 1) / (found + saturation))
     coverages = [
-        tf.math.divide_no_nan(total(weights * tf.sign(count)), total(weights))
-        for count in (found, found_by_prefix)
+        tf.math.divide_no_nan(total(weights * tf.sign(own)), total(weights))
+        for own in (found, found_by_prefix)
     ]
     return tf.stack([bm25, *coverages, length], 1)
-
-
-def _occurrences(query: tf.RaggedTensor, document: tf.RaggedTensor) -> list[tf.Tensor]:
-    """How often each word of `query` is in its own row, and in that row of `document`."""
-    words = tf.unique(tf.concat([query.values, document.values], 0), tf.int64).idx
-    rows = tf.concat([query.value_rowids(), document.value_rowids()], 0)
-    pairs, ids = tf.unique(words * query.nrows() + rows)
-    asked, present = ids[: tf.size(query.values)], ids[tf.size(query.values) :]
-    return [
-        tf.gather(
-            tf.math.unsorted_segment_sum(tf.ones_like(own, tf.float32), own, tf.size(pairs)), asked
-        )
-        for own in (asked, present)
-    ]

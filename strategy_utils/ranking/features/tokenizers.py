@@ -17,6 +17,13 @@ def tokenize(cells: tf.Tensor, tokenizer: str) -> tf.RaggedTensor:
     return _traced(tokenizer)(cells)
 
 
+def rows_of(tokens: tf.RaggedTensor) -> tf.Tensor:
+    """`tokens.value_rowids()`, in far fewer operations to trace, save and load."""
+    return tf.searchsorted(
+        tokens.row_splits[1:], tf.range(tf.size(tokens.values, tf.int64)), "right", tf.int64
+    )
+
+
 @functools.cache
 def _traced(tokenizer: str) -> Callable[[tf.Tensor], tf.RaggedTensor]:
     """One function for all columns, so that an export holds the folding table once for it."""

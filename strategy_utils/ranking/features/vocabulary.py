@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.features.host import on_host
-from strategy_utils.ranking.features.tokenizers import tokenize
+from strategy_utils.ranking.features.tokenizers import rows_of, tokenize
 
 MIN_COUNT = 2  # Documents. Rarer values share one embedding with unseen ones, and so train it.
 MAX_SIZE = 5_000_000
@@ -39,7 +39,7 @@ class Vocabulary:
             cells = tf.constant(lists.strings[name].strings(start, count))
             tokens = tokenize(cells, self.tokenizer)
             distinct, ids = tf.unique(tokens.values, tf.int64)
-            pairs = pl.Series(ids.numpy() * count + tokens.value_rowids().numpy())
+            pairs = pl.Series(ids.numpy() * count + rows_of(tokens).numpy())
             once_a_document = pairs.unique().to_numpy() // count
             return _frame(distinct.numpy(), np.bincount(once_a_document)), len(ids)
 

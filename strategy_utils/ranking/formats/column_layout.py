@@ -20,10 +20,8 @@ _MOST_EMPTY_COLUMNS = 1000  # With more numbered features that are always 0, non
 def natural_order(name: str) -> list[str | int]:
     """A sort key that ignores letter case, and puts f2 before f10."""
     parts = re.split("([0-9]{1,18})", folded(name))
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)] + [
-        -1,
-        folded(name),
-    ]
+    key: list[str | int] = [int(part) if place % 2 else part for place, part in enumerate(parts)]
+    return [*key, -1, folded(name)]
 
 
 def absent_rows(count: int, slots: np.ndarray) -> np.ndarray:

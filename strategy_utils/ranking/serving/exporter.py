@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils._compat.types import Nest, Spec
 from strategy_utils.ranking.features.encoder import Encoder, FeatureSet
 from strategy_utils.ranking.features.scaling import Scaling
 from strategy_utils.ranking.model import network
@@ -56,27 +57,27 @@ class Exporter:
             module.table = tf.Variable(table, trainable=False)
         numbers = tf.TensorSpec([None, len(features.columns)], tf.float64)
         cells = [tf.TensorSpec([None], tf.string)] * len(schema.strings)
-        module.score = tf.function(lambda x, y: self._score(x, y), [numbers, cells], False)
+        module.score = _traced_once(self._score, numbers, cells)
         if cells:
-            module.unseen = tf.function(lambda x: module.encoder.unseen(x), [cells], False)
+            module.unseen = _traced_once(module.encoder.unseen, cells)
 
         serialized = _inputs([None], tf.string)
-        self._score_examples = tf.function(lambda x: self._examples(x), [serialized], False)
-        examples = _traced(self._score_examples, serialized)
+        self._score_examples = _concrete(self._examples, serialized)
+        examples = _signature(self._score_examples, serialized)
         self._signatures = {
             "serving_default": examples,
             "tensorflow/serving/regress": examples,
-            "tensorflow/serving/predict": _traced(self._example_lists, serialized),
+            "tensorflow/serving/predict": _signature(self._example_lists, serialized),
         }
         if not schema.strings:
             dtype = tf.float64 if scaling.wide else tf.float32
-            self._signatures["dense"] = _traced(
+            self._signatures["dense"] = _signature(
                 self._dense, _inputs([None, None, schema.width], dtype)
             )
             order = [name for name, span in schema.spans.items() for _ in span]
             self._description["dense_inputs"] = order
         if schema.strings or schema.named:
-            self._signatures["columns"] = _traced(self._columns, *column_specs.values())
+            self._signatures["columns"] = _signature(self._columns, *column_specs.values())
             self._description["columns_inputs"] = {
                 column: {"name": spec.name, "dtype": spec.dtype.name}
                 for column, spec in column_specs.items()
@@ -183,6 +184,16 @@ def _inputs(shape: list[int | None], dtype: tf.DType) -> tf.TensorSpec:
     return tf.TensorSpec(shape, dtype, name="inputs")
 
 
-def _traced(function: Callable[..., tf.Tensor], *specs: tf.TensorSpec) -> Callable[..., Json]:
-    signature = tf.function(lambda *inputs: {"outputs": function(*inputs)}, autograph=False)
-    return signature.get_concrete_function(*specs)
+def _concrete(function: Callable[..., Nest], *specs: Spec) -> Callable[..., Nest]:
+    traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
+    return traced.get_concrete_function(*specs)
+
+
+def _traced_once(function: Callable[..., tf.Tensor], *specs: Spec) -> Callable[..., tf.Tensor]:
+    """Saving traces a `tf.function` anew, which would put its graph into the export twice."""
+    concrete = _concrete(function, *specs)
+    return tf.function(lambda *inputs: concrete(*inputs), specs, autograph=False)
+
+
+def _signature(function: Callable[..., tf.Tensor], *specs: tf.TensorSpec) -> Callable[..., Json]:
+    return _concrete(lambda *inputs: {"outputs": function(*inputs)}, *specs)

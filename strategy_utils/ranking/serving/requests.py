@@ -50,10 +50,7 @@ def parse_documents(serialized: tf.Tensor, schema: Schema, columns: np.ndarray) 
         features, fallbacks = (tf.gather(part, own, axis=1) for part in (found, defaults))
         blocks.append(_numbers(features, fallbacks, names[own].tolist(), width))
     order = np.argsort(np.argsort(np.repeat(sizes, sizes), kind="stable"))
-    cells = [
-        _cell(found[:, place], name, name in schema.tag_columns)
-        for place, name in enumerate(schema.strings, len(widths))
-    ]
+    cells = _cells(found[:, len(widths) :], schema) if schema.strings else []
     return Documents(finite(tf.gather(tf.concat(blocks, 1), order, axis=1)), cells)
 
 
@@ -173,21 +170,27 @@ def _numbers(features: tf.Tensor, defaults: tf.Tensor, names: list[str], width: 
     return _unless(wrong, f"These features must each hold {width} float or int64:", rows)
 
 
-def _cell(features: tf.Tensor, name: str, is_tags: bool) -> tf.Tensor:
-    """[N] strings. Several values are joined as in a table's cell."""
-    counts, (words, floats, integers) = _values(features)
-    mask = tf.sequence_mask(counts[0], tf.shape(words)[1])
-    digits_mask = tf.sequence_mask(counts[2], tf.shape(integers)[1])
-    items = tf.concat([words[mask], tf.strings.as_string(integers[digits_mask])], 0)
-    owners = tf.concat([tf.where(mask)[:, 0], tf.where(digits_mask)[:, 0]], 0)
-    if is_tags:
-        whole = tf.strings.regex_replace(items, TAG_SEPARATORS, " ")
-        items = tf.where(tf.gather(counts[0], owners) > 1, whole, items)
-    joined = tf.strings.unsorted_segment_join(
-        items, owners, tf.size(features), separator="|" if is_tags else " "
+def _cells(features: tf.Tensor, schema: Schema) -> list[tf.Tensor]:
+    """[N] for each of the schema's `strings`. Several values are joined as in a table's cell."""
+    names = list(schema.strings)
+    is_tags = [name in schema.tag_columns for name in names]
+    counts, (words, _, integers) = _values(tf.reshape(features, [-1]))
+    of_words, of_integers = (tf.where(tf.sequence_mask(counts[kind])) for kind in (0, 2))
+    digits = tf.strings.as_string(tf.gather_nd(integers, of_integers))
+    items = tf.concat([tf.gather_nd(words, of_words), digits], 0)
+    owners = tf.concat([of_words, of_integers], 0)[:, 0]
+    is_whole_tag = tf.gather(is_tags, owners % len(names)) & (tf.gather(counts[0], owners) > 1)
+    items = tf.where(is_whole_tag, tf.strings.regex_replace(items, TAG_SEPARATORS, " "), items)
+    as_tags, as_words = (
+        tf.reshape(
+            tf.strings.unsorted_segment_join(items, owners, tf.size(features), separator),
+            tf.shape(features),
+        )
+        for separator in "| "
     )
-    wrong = floats[:, 0][counts[1] > 0]
-    return _unless(wrong, f"The feature {name!r} must hold bytes or int64, not:", joined)
+    wrong = tf.gather(names, tf.where(counts[1] > 0)[:, 0] % len(names))
+    message = "These features must hold bytes or int64, not floats:"
+    return tf.unstack(_unless(wrong, message, tf.where(is_tags, as_tags, as_words)), len(names), 1)
 
 
 def _values(features: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
