@@ -37,7 +37,7 @@ exec "$@"
 """
 
 
-def measured(peer, model, together):
+def measured(peer, model, links, together):
     """Each of two workers' records. They run at the same time, as a pair or each alone."""
     stack, module = PEERS[peer]
     with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +54,7 @@ def measured(peer, model, together):
             command = [f".venv/{stack}/bin/python", "-m", f"benchmarks.{module}", model]
             workers.append(
                 subprocess.Popen(
-                    [*placed, *command, f"{folder}/{rank}"], env=os.environ | variables
+                    [*placed, *command, f"{folder}/{rank}", *links], env=os.environ | variables
                 )
             )
         if any(worker.wait(900) for worker in workers):
@@ -62,10 +62,10 @@ def measured(peer, model, together):
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in (0, 1)]
 
 
-def row(peer, model):
-    alone, pair = (measured(peer, model, together) for together in (False, True))
+def row(peer, model, links):
+    alone, pair = (measured(peer, model, links, together) for together in (False, True))
     by_itself = statistics.mean(record["seconds"]["alone"] for record in alone)
-    steps = [max(record["seconds"][link] for record in pair) for link in LINKS]
+    steps = [max(record["seconds"][link] for record in pair) for link in links]
     more = max(record["memory"] for record in pair) - max(record["memory"] for record in alone)
     cells = [f"{by_itself / step:.2f} ({step * 1000:.0f} ms)" for step in steps]
     cells += [f"{more / pair[0]['weight_bytes']:.1f}", f"{pair[0]['sent'] / 1e6:.1f} MB"]
@@ -76,17 +76,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS[:3])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.isolated:
         unshare = ["unshare", "--net", "--mount-proc", "--pid", "--fork", "--kill-child"]
         again = [sys.executable, "-m", "benchmarks.scaling", "--isolated", *sys.argv[1:]]
         os.execvp("unshare", [*unshare, "bash", "-ec", NETWORK, "bash", *again])
-    print(f"| Model | Trainer | Alone | {' | '.join(LINKS)} | More memory | Sent a step |")
-    print("|---|---|" + "--:|" * (len(LINKS) + 3))
+    print(f"| Model | Trainer | Alone | {' | '.join(args.links)} | More memory | Sent a step |")
+    print("|---|---|" + "--:|" * (len(args.links) + 3))
     for model in args.models:
         for peer in args.peers:
-            print(row(peer, model), flush=True)
+            print(row(peer, model, args.links), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,12 @@
 
 import os
 import sys
-import time
 
 import numpy as np
 import tensorflow as tf
 
 import strategy_utils as su
-from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, STEPS, TOKENS, WIDTH, WORDS, record
+from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, STEPS, TOKENS, WIDTH, WORDS, Clock
 
 keras, layers = tf.keras, tf.keras.layers
 IS_STOCK = os.environ["TF_USE_LEGACY_KERAS"] == "1"
@@ -64,29 +63,20 @@ def main(name):
         scope = su.strategy_scope(su.get_strategy("auto"))
     with scope:
         model, loss = globals()[name]()
-        model.compile("adam", loss, steps_per_execution=STEPS if IS_STOCK else 1)
-    shape, random = (
-        (ROWS[name] * (2 if CLUSTER else 1), *model.input_shape[1:]),
-        np.random.default_rng(0),
-    )
+        model.compile("adam", loss)
+    shape = (ROWS[name] * (2 if CLUSTER else 1), *model.input_shape[1:])
+    random = np.random.default_rng(0)
     if name == "transformer":
         batch = (random.integers(0, WORDS, shape, "int32"),) * 2
     else:
         batch = random.random(shape, "float32"), random.integers(0, 10, shape[0])
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    data, marks = tf.data.Dataset.from_tensors(batch).repeat().with_options(options), []
-
-    def mark(step, logs):
-        marks.append(time.perf_counter())
-
-    def timed_steps():
-        marks.clear()
-        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_train_batch_end=mark)
-        model.fit(data, steps_per_epoch=STEPS, callbacks=[clock], shuffle=False, verbose=0)
-        return marks[-1] - marks[0]
-
-    record(timed_steps, sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
+    data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
+    clock = Clock()
+    timing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: clock.tick())
+    model.fit(data, steps_per_epoch=STEPS, callbacks=[timing], shuffle=False, verbose=0)
+    clock.write(sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
 
 
 if __name__ == "__main__":

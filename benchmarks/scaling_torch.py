@@ -3,12 +3,11 @@
 import itertools
 import os
 import sys
-import time
 
 import torch
 from torch import nn
 
-from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, STEPS, TOKENS, WIDTH, WORDS, record
+from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, STEPS, TOKENS, WIDTH, WORDS, Clock
 
 
 def dense(rows):
@@ -43,18 +42,13 @@ def main(name):
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4)
     optimizer = torch.optim.Adam(model.parameters())
     loss = nn.CrossEntropyLoss(ignore_index=0 if name == "transformer" else -100)
-
-    def timed_steps():
-        if CLUSTER:
-            torch.distributed.barrier()
-        start = time.perf_counter()
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            loss(model(x), y).backward()
-            optimizer.step()
-        return time.perf_counter() - start
-
-    record(timed_steps, sum(weight.numel() for weight in model.parameters()))
+    clock = Clock()
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        loss(model(x), y).backward()
+        optimizer.step()
+        clock.tick()
+    clock.write(sum(weight.numel() for weight in model.parameters()))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """What every worker of `scaling.py` does, whichever library trains."""
 
+import itertools
 import json
 import os
 import resource
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -14,8 +16,10 @@ MODELS = ["dense", "convolutional", "transformer", "mobilenet", "mobilenet_per_r
 ROWS = dict(zip(MODELS, (256, 32, 8, 16, 16), strict=True))  # For each worker.
 LINKS = {"Unlimited": None, "2 Gbit/s": "2gbit", "500 Mbit/s": "500mbit"}
 CHANNELS, TOKENS, WORDS, WIDTH = (32, 32, 64, 64, 128, 128, 256, 256), 128, 4000, 256
-STEPS, ROUNDS = 3, 3
 CLUSTER = json.loads(os.environ.get("TF_CONFIG", "null"))
+WARM_UP, TIMED = 3, 12
+RATES = {name: LINKS[name] for name in sys.argv[3:]} if CLUSTER else {"alone": None}
+STEPS = WARM_UP + TIMED * len(RATES)
 
 
 def limit(rate):
@@ -29,18 +33,27 @@ def sent():
     return psutil.net_io_counters(pernic=True)["link0"].bytes_sent
 
 
-def record(timed_steps, weights):
-    """`timed_steps()` runs `STEPS` steps, and returns their seconds."""
-    limit(None)
-    timed_steps()
-    seconds, start = {}, sent()
-    for name, rate in (LINKS if CLUSTER else {"alone": None}).items():
-        limit(rate)
-        seconds[name] = statistics.median(timed_steps() for _ in range(ROUNDS)) / STEPS
-    found = {
-        "seconds": seconds,
-        "sent": (sent() - start) / (len(seconds) * ROUNDS * STEPS),
-        "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-        "weight_bytes": 4 * weights,
-    }
-    Path(sys.argv[2]).write_text(json.dumps(found))
+class Clock:
+    """Times `STEPS` steps, and changes the link between them."""
+
+    def __init__(self):
+        self._ends, self._sent = [], []
+        limit(None)
+
+    def tick(self):
+        self._ends.append(time.perf_counter())
+        self._sent.append(sent())
+        for number, rate in enumerate(RATES.values()):
+            if len(self._ends) == WARM_UP + number * TIMED:
+                limit(rate)
+
+    def write(self, weights):
+        times = [end - start for start, end in itertools.pairwise(self._ends[WARM_UP - 1 :])]
+        medians = [statistics.median(times[at : at + TIMED]) for at in range(0, len(times), TIMED)]
+        found = {
+            "seconds": dict(zip(RATES, medians, strict=True)),
+            "sent": (self._sent[-1] - self._sent[WARM_UP - 1]) / len(times),
+            "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "weight_bytes": 4 * weights,
+        }
+        Path(sys.argv[2]).write_text(json.dumps(found))

@@ -47,6 +47,8 @@ def join(
         alone = resolver if resolver and not cluster else resolver_for(None)
         return tf.distribute.MultiWorkerMirroredStrategy(alone, options)
 
+    # A lone thread would start no all-reduce until it had finished the backward pass.
+    devices.require_op_threads(2)
     job = meet(cluster, startup_timeout, in_step=True)
     heartbeat = job.health.start()
     with job.health.guard("start-up"):

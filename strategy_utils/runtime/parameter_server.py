@@ -1,7 +1,5 @@
 """Joining a parameter-server job: as its chief, or as a server."""
 
-import contextlib
-import os
 import sys
 from typing import Any
 
@@ -11,7 +9,7 @@ from strategy_utils._compat.keras import is_keras_3
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
-from strategy_utils.runtime import servers
+from strategy_utils.runtime import devices, servers
 from strategy_utils.runtime.joining import (
     Resolver,
     joined,
@@ -40,7 +38,8 @@ def join(
     if (num_gpus or 0) > 1:
         raise UsageError("A parameter-server worker uses one GPU. Start one worker for each GPU.")
     take_devices(cluster, workers, num_gpus if cluster.me in workers else 0)
-    _add_threads(len(workers))
+    # When a worker is lost, calls that wait for it hold threads. Some must be left to end them.
+    devices.require_op_threads(2 * len(workers) + 8)
     if not cluster.is_chief:
         servers.serve(cluster, startup_timeout)
 
@@ -56,15 +55,6 @@ def join(
     assert described and job.health.heartbeat
     job.health.heartbeat.all_serve()
     return remember(described, strategy, job)
-
-
-def _add_threads(workers: int) -> None:
-    """When a worker is lost, calls that wait for it hold threads of TensorFlow's pool. With one
-    thread for each of few cores, none is left to end those calls, and the job hangs."""
-    threading = tf.config.threading
-    wanted = max(threading.get_inter_op_parallelism_threads(), os.cpu_count() or 1, 2 * workers + 8)
-    with contextlib.suppress(RuntimeError):  # TensorFlow has started.
-        threading.set_inter_op_parallelism_threads(wanted)
 
 
 def _with_coordinator(cluster: Cluster | None) -> Cluster:

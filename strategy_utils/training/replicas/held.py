@@ -26,7 +26,6 @@ from strategy_utils.training.replicas import operations, runs
 from strategy_utils.training.replicas.nests import gather_nest
 
 _WIDE = 16  # Values in a row, from which rows are gathered by themselves, and so sent only once.
-_ALONE = 1 << 18  # Values from which a tensor is summed by itself, rather than copied to be fused.
 
 
 @dataclasses.dataclass(eq=False)
@@ -114,16 +113,13 @@ class Peers:
             elif self._is_wide(held):
                 held.whole = self._gathered(held)
         numbers = [held for held in due if held.whole is None]
-        parts = {held: self._contribution(held) for held in numbers}
-        large = [held for held in numbers if (parts[held].shape.num_elements() or 0) >= _ALONE]
-        for bucket in ([held for held in numbers if held not in large], *([x] for x in large)):
-            own = [parts[held] for held in bucket]
-            is_plain = all(x.dtype.is_floating and x.shape.is_fully_defined() for x in own)
-            sums = operations.all_reduce(self.group_for_floats() if is_plain else self.group, own)
-            for held, total in zip(bucket, sums, strict=True):
-                if held.own.dtype.is_complex:
-                    total = tf.complex(total[0], total[1])
-                held.whole = held.finish(total)
+        own = list(map(self._contribution, numbers))
+        is_plain = all(x.dtype.is_floating and x.shape.is_fully_defined() for x in own)
+        sums = operations.all_reduce(self.group_for_floats() if is_plain else self.group, own)
+        for held, total in zip(numbers, sums, strict=True):
+            if held.own.dtype.is_complex:
+                total = tf.complex(total[0], total[1])
+            held.whole = held.finish(total)
         for held in due:
             held.whole.set_shape(held.traced.shape)  # type: ignore[union-attr]
 

@@ -13,8 +13,9 @@ from strategy_utils.training.planning.rounds import in_rounds
 from strategy_utils.training.replicas import local_ops
 from strategy_utils.training.replicas.held import Held, Peers
 
-# Once this many values are due, they are sent while the backward pass goes on.
-BUCKET = 1 << 20
+# While the backward pass goes on, a tensor of this many values is sent as soon as it exists.
+# Smaller ones are copied into a bucket, which is sent once it is full.
+_ALONE, _BUCKET = 1 << 18, 1 << 20
 
 
 class Replay:
@@ -41,8 +42,6 @@ class Replay:
         for ops in in_rounds(plan):
             for op in ops:
                 self._run(op, self._peers)
-                if self._due_values >= BUCKET:
-                    self._exchange()
             self._exchange()
         wanted = zip(plan.outputs, plan.results, strict=True)
         results = [self._peers.brought(self._held[id(x)], placement) for x, placement in wanted]
@@ -63,8 +62,16 @@ class Replay:
         for tensor, held in zip(traced, found, strict=True):
             self._held[id(tensor)] = held
             if id(tensor) in self._exchanged and held not in self._due:
-                self._due.append(held)
-                self._due_values += tensor.shape.num_elements() or 0
+                self._send_soon(held, tensor.shape.num_elements() or 0)
+
+    def _send_soon(self, held: Held, values: int) -> None:
+        if values >= _ALONE:
+            self._peers.exchange([held])
+            return
+        self._due.append(held)
+        self._due_values += values
+        if self._due_values >= _BUCKET:
+            self._exchange()
 
     def _exchange(self) -> None:
         self._peers.exchange(self._due)
