@@ -20,6 +20,8 @@ _SIZES = np.unique([n << shift for n in range(4, 8) for shift in range(2, 29)]).
 _FINE_SIZES = np.unique([n << shift for n in range(16, 32) for shift in range(27)]).astype(np.int32)
 # Up to this many values from all members, a ring's round trips cost more than its bytes.
 _FEW_VALUES = 1 << 17
+# A longer vector is summed in pieces, since the network's buffers hold several copies of each.
+_MOST_VALUES = 1 << 22
 
 
 class InstanceKeys:
@@ -91,6 +93,9 @@ class Group:
         if size is not None and self.are_hosts and self.size * size <= _FEW_VALUES:
             # A gather goes round the ring once, not twice. A scan adds in one order everywhere.
             return tf.cumsum(self.gathered(vector))[-1]
+        if size is not None and size > _MOST_VALUES:
+            sizes = [min(_MOST_VALUES, size - start) for start in range(0, size, _MOST_VALUES)]
+            return tf.concat(list(map(self._sum, tf.split(vector, sizes))), 0)
         own, key = self._keyed(vector)
         total = tf.raw_ops.CollectiveReduceV2(
             input=own, merge_op="Add", final_op="Id", **self._wiring(key)

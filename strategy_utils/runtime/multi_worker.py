@@ -8,7 +8,12 @@ import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import Variable
-from strategy_utils._patches import dataset_seeds, eager_context, variable_creation
+from strategy_utils._patches import (
+    collective_messages,
+    dataset_seeds,
+    eager_context,
+    variable_creation,
+)
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices, early_sigterm, replicated
@@ -49,6 +54,7 @@ def join(
 
     # A lone thread would start no all-reduce until it had finished the backward pass.
     devices.require_op_threads(2)
+    collective_messages.send_in_one_piece()
     job = meet(cluster, startup_timeout, in_step=True)
     heartbeat = job.health.start()
     with job.health.guard("start-up"):

@@ -1,0 +1,16 @@
+"""TensorFlow cuts what a collective sends to another task into pieces of 4 kB.
+
+Copying so many takes a quarter of an all-reduce's processor time. Its `ConfigProto` has a field
+for that size, which TensorFlow 2 has no function to set.
+"""
+
+import tensorflow as tf
+
+from strategy_utils._compat.tensorflow import _runtime
+
+
+def send_in_one_piece() -> None:
+    """For a multi-worker strategy that is made after this."""
+    config = _runtime("_config") or tf.compat.v1.ConfigProto()
+    config.experimental.recv_buf_max_chunk = -1
+    _runtime()._config = config
