@@ -17,7 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.scaling_worker import LINKS, MODELS
+from benchmarks.scaling_worker import LINKS, ROWS
 
 PEERS = {
     "ours": ("current", "scaling_keras"),
@@ -74,7 +74,7 @@ def row(peer, model, links):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS[:3])
+    parser.add_argument("--models", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)

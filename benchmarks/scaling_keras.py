@@ -45,16 +45,6 @@ def transformer():
     return keras.Model(tokens, layers.Dense(WORDS)(x)), without_padding
 
 
-def mobilenet():
-    model = keras.applications.MobileNetV2((96, 96, 3), weights=None, classes=10)
-    return model, "sparse_categorical_crossentropy"
-
-
-def mobilenet_per_replica():
-    model, loss = mobilenet()
-    return su.per_replica(model), loss
-
-
 def main(name):
     if IS_STOCK:
         strategy = tf.distribute.MultiWorkerMirroredStrategy() if CLUSTER else None

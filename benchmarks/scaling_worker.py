@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-MODELS = ["dense", "convolutional", "transformer", "mobilenet", "mobilenet_per_replica"]
-ROWS = dict(zip(MODELS, (256, 32, 8, 16, 16), strict=True))  # For each worker.
+ROWS = {"dense": 256, "convolutional": 32, "transformer": 8}  # For each model, on each worker.
 LINKS = {"Unlimited": None, "2 Gbit/s": "2gbit", "500 Mbit/s": "500mbit"}
 CHANNELS, TOKENS, WORDS, WIDTH = (32, 32, 64, 64, 128, 128, 256, 256), 128, 4000, 256
 CLUSTER = json.loads(os.environ.get("TF_CONFIG", "null"))

@@ -167,8 +167,8 @@ def tf_config(cluster, role, index):
 class Cases:
     """Many cases in one cluster, started once for each setting. See programs/cases.py."""
 
-    def __init__(self, module, folder, names, env=None):
-        self._env = env
+    def __init__(self, module, folder, names, env=None, seconds=540):
+        self._env, self._seconds = env, seconds
         self._module, self._folder, self._names, self._outputs = module, folder, names, {}
 
     def __call__(self, setting, name):
@@ -183,7 +183,7 @@ class Cases:
                 else under(setting, command)
             )
             self._outputs[setting] = "The cluster did not finish; see its first test."
-            self._outputs[setting] = run(command, seconds=540, env=self._env)
+            self._outputs[setting] = run(command, seconds=self._seconds, env=self._env)
         results = [pickle.loads(p.read_bytes()) for p in sorted(folder.glob(f"{name}.*.pickle"))]
         assert results, self._outputs[setting][-4000:]
         for failure, _ in results:
@@ -191,10 +191,10 @@ class Cases:
         return [value for _, value in results]
 
 
-def cases_fixture(module, references=(), env=None):
+def cases_fixture(module, references=(), env=None, seconds=540):
     """A fixture that runs, for each setting, the cases that the selected tests name.
 
-    Those among `references` also run under stock Keras.
+    Those among `references` also run under stock Keras. Each setting's run has `seconds` to end.
     """
 
     @pytest.fixture(scope="module")
@@ -212,7 +212,7 @@ def cases_fixture(module, references=(), env=None):
                 chosen = (p["case"] for p in wanted if p.get("setting") == setting)
             return list(dict.fromkeys(chosen))
 
-        return Cases(module, tmp_path_factory.mktemp("cases"), names, env)
+        return Cases(module, tmp_path_factory.mktemp("cases"), names, env, seconds)
 
     return cases
 

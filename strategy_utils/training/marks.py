@@ -93,7 +93,9 @@ def moments(x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor]:
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             count = tf.cast(tf.size(x, tf.int64) // tf.size(both[0], tf.int64), x.dtype)
             of_mean, of_variance = tf.unstack(upstream / count)
-            return (x - both[0]) * (2 * of_variance) + of_mean
+            # `x - mean` would be computed in the forward pass, and be kept until this one.
+            slope = 2 * of_variance
+            return x * slope + (of_mean - both[0] * slope)
 
         call = _moments(_any_size(x), tf.TensorSpec([len(axes)], tf.int32))
         return tf.ensure_shape(call(tf.stop_gradient(x), tf.constant(axes)), [2, *kept]), gradient

@@ -1,5 +1,7 @@
 """Dropout, BatchNorm and layers that mix examples. The reference is stock Keras on one device."""
 
+import contextlib
+
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.training import moving_averages
@@ -93,14 +95,32 @@ def batch_norm_of_large_values(c):
     return model.layers[0].moving_variance.numpy()
 
 
-@same_as_stock(rows=12, tolerance=1e-4)  # Its 52 layers of BatchNorm magnify rounding.
+@contextlib.contextmanager
+def in_float64():
+    def use(dtype):
+        keras.backend.set_floatx(dtype)
+        keras.mixed_precision.set_global_policy(dtype)
+
+    with contextlib.ExitStack() as stack:
+        use("float64")
+        stack.callback(use, "float32")
+        if KERAS_3:
+            stack.callback(keras.config.set_x64_mode, keras.config.x64_mode())
+            keras.config.set_x64_mode("explicit_x64")
+        yield
+
+
+@same_as_stock(rows=12, tolerance=1e-9)
 def mobilenet(c):
+    """Its 52 layers of BatchNorm magnify float32's rounding, also of stock on reordered rows."""
+
     def make():
         return keras.applications.MobileNetV2((32, 32, 3), 0.35, weights=None, classes=3)
 
     optimizer = lambda: keras.optimizers.SGD(1e-3)  # noqa: E731
-    model = seeded(c, make, optimizer=optimizer, loss="sparse_categorical_crossentropy")
-    return trained(c, model, IMAGES[:12], TAGS[:12, 0], batch_size=12, epochs=1)
+    with in_float64():
+        model = seeded(c, make, optimizer=optimizer, loss="sparse_categorical_crossentropy")
+        return trained(c, model, IMAGES[:12], TAGS[:12, 0], batch_size=12, epochs=1)
 
 
 class InHalves(layers.BatchNormalization):

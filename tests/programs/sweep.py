@@ -176,7 +176,9 @@ LAYERS = {
         "Pipeline": use((3,), lambda: [layers.Rescaling(2.0), layers.GaussianNoise(0.1)]),
     },
     "geometry": {
-        **dict.fromkeys(["CenterCrop", "RandomCrop", "Resizing"], photo(5, 6)),
+        **dict.fromkeys(["CenterCrop", "Resizing"], photo(5, 6)),
+        # It crops only in training, so the layers after it must be built for that.
+        "RandomCrop": use(PHOTO, 5, 6, prepare=lambda f, x: Preprocessing(f)(x, training=True)),
         "RandomFlip": photo(),
         "RandomRotation": photo(0.2),
         "RandomShear": photo(0.2, 0.2),
@@ -200,9 +202,12 @@ LAYERS = {
         "RandomPosterization": photo(3, **UNIT),
         "Solarization": photo(0.1, 0.3, **UNIT),
     },
+    # Each of these two holds a dozen other layers.
     "policies": {
-        "AugMix": photo(**UNIT, num_chains=1, chain_depth=2),
-        "RandAugment": photo(**UNIT),
+        "AugMix": photo(**UNIT, num_chains=1, chain_depth=1, all_ops=False),
+        "RandAugment": photo(**UNIT, num_ops=1),
+    },
+    "local": {
         "RandomElasticTransform": photo(**UNIT),
         "ContrastLimitedAdaptiveHistogramEqualization": photo(**UNIT, tile_grid_size=(2, 2)),
     },

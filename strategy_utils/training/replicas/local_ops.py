@@ -107,7 +107,8 @@ def _extreme(site: Site) -> list[Held]:
 def _moments(site: Site) -> list[Held]:
     """By Chan's formula. Plain sums of squares would cancel where the mean is large."""
     x, axes = site.inputs[0], sizes.integers(site.given[1].value)
-    mean, variance = tf.nn.moments(x, axes, keepdims=True)
+    mean = tf.reduce_mean(x, axes, keepdims=True)
+    variance = tf.reduce_mean(tf.math.squared_difference(x, mean), axes, keepdims=True)
     count = tf.fill(tf.shape(mean), tf.cast(site.shard.count, x.dtype))
     own = site.shard.if_any(tf.stack([count, mean, variance]))
 

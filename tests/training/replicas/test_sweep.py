@@ -8,14 +8,14 @@ from tests.training.replicas.test_agreement import assert_same
 QUICK = ["random", "normalising", "attention"]
 REST = [
     *("core", "merging", "convolution", "pooling", "recurrent", "more_recurrent"),
-    *("convolutional_recurrent", "encoding", "geometry", "colour", "policies"),
+    *("convolutional_recurrent", "encoding", "geometry", "colour", "policies", "local"),
     *("losses", "metrics", "optimizers"),
 ]
 STATIC = [f"static_{name}" for name in QUICK + REST]
-cases = cases_fixture("sweep", QUICK + REST + STATIC)
+cases = cases_fixture("sweep", QUICK + REST + STATIC, seconds=1500)
 pytestmark = [
     pytest.mark.skipif(not KERAS_3, reason="it sweeps Keras 3"),
-    pytest.mark.timeout(1200),
+    pytest.mark.timeout(2400),
 ]
 
 

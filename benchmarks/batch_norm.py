@@ -1,0 +1,46 @@
+"""What BatchNorm over the whole batch costs: MobileNetV2 beside itself with `per_replica`.
+
+    strategy-utils launch --workers 2 -- python -m benchmarks.batch_norm [PIXELS]
+"""
+
+import statistics
+import sys
+import time
+
+import keras
+import numpy as np
+
+import strategy_utils as su
+
+BATCH, STEPS, ROUNDS = 32, 3, 4
+
+
+def step_seconds(model, images):
+    ends = []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: ends.append(time.perf_counter())
+    )
+    labels = np.arange(len(images)) % 10
+    model.fit(images, labels, batch_size=BATCH, callbacks=[clock], shuffle=False, verbose=0)
+    return np.diff(ends).tolist()
+
+
+def main(pixels=224):
+    strategy, models = su.get_strategy("auto"), {}
+    for name in ("whole batch", "per_replica"):
+        with su.strategy_scope(strategy):
+            models[name] = keras.applications.MobileNetV2((pixels, pixels, 3), weights=None)
+            models[name].compile("adam", "sparse_categorical_crossentropy")
+    su.per_replica(models["per_replica"])
+    images = np.random.default_rng(0).random((BATCH * (STEPS + 1), pixels, pixels, 3), "float32")
+    seconds = {name: [] for name in models}
+    for _ in range(ROUNDS):
+        for name, model in models.items():
+            seconds[name] += step_seconds(model, images)
+    whole, own = (statistics.median(times) * 1000 for times in seconds.values())
+    if su.is_chief(strategy):
+        print(f"Whole batch {whole:.0f} ms, per_replica {own:.0f} ms: {whole / own:.2f} times")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
