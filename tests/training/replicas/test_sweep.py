@@ -12,7 +12,7 @@ REST = [
     *("losses", "metrics", "optimizers"),
 ]
 STATIC = [f"static_{name}" for name in QUICK + REST]
-cases = cases_fixture("sweep", QUICK + REST + STATIC, seconds=1500)
+cases = cases_fixture("sweep", QUICK + REST + STATIC, {"CASE_SECONDS": "600"}, seconds=1500)
 pytestmark = [
     pytest.mark.skipif(not KERAS_3, reason="it sweeps Keras 3"),
     pytest.mark.timeout(2400),
