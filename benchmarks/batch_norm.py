@@ -1,6 +1,6 @@
 """What BatchNorm over the whole batch costs: MobileNetV2 beside itself with `per_replica`.
 
-    strategy-utils launch --workers 2 -- python -m benchmarks.batch_norm [PIXELS]
+strategy-utils launch --workers 2 -- python -m benchmarks.batch_norm [PIXELS]
 """
 
 import statistics

@@ -10,6 +10,7 @@ alone, over its time in the pair, for as many rows a worker.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -17,7 +18,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.scaling_worker import LINKS, ROWS
+from benchmarks.cost_model import Work
+from benchmarks.scaling_worker import CHANNELS, LINKS, ROWS
 
 PEERS = {
     "ours": ("current", "scaling_keras"),
@@ -62,14 +64,26 @@ def measured(peer, model, links, together):
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in (0, 1)]
 
 
-def row(peer, model, links):
+def compare(peer, model, links):
+    """Prints a row. Returns the work, and the pair's step time on each link."""
     alone, pair = (measured(peer, model, links, together) for together in (False, True))
     by_itself = statistics.mean(record["seconds"]["alone"] for record in alone)
-    steps = [max(record["seconds"][link] for record in pair) for link in links]
+    steps = {link: max(record["seconds"][link] for record in pair) for link in links}
     more = max(record["memory"] for record in pair) - max(record["memory"] for record in alone)
-    cells = [f"{by_itself / step:.2f} ({step * 1000:.0f} ms)" for step in steps]
-    cells += [f"{more / pair[0]['weight_bytes']:.1f}", f"{pair[0]['sent'] / 1e6:.1f} MB"]
-    return f"| {model} | {peer} | {by_itself * 1000:.0f} ms | {' | '.join(cells)} |"
+    cells = [f"{by_itself / step:.2f} ({step * 1000:.0f} ms)" for step in steps.values()]
+    cells += [f"{more / 1e6:.0f} MB", f"{pair[0]['sent'] / 1e6:.1f} MB"]
+    print(f"| {model} | {peer} | {by_itself * 1000:.0f} ms | {' | '.join(cells)} |", flush=True)
+    batch_norms = len(CHANNELS) if model == "convolutional" else 0
+    return Work(by_itself, pair[0]["weight_bytes"], batch_norms), steps
+
+
+def print_predictions(model, work, steps):
+    for link, step in steps.items():
+        predicted = work.step(2, (LINKS[link] or math.inf) / 8)
+        print(f"{model}, {link}: {predicted * 1000:.0f} ms predicted, {step * 1000:.0f} measured")
+    for workers in (2, 8, 64):
+        found = [work.compute / work.step(workers, bits / 8) for bits in (2e9, 10e9)]
+        print(f"{model}, {workers} workers: {found[0]:.2f} at 2 Gbit/s, {found[1]:.2f} at 10")
 
 
 def main():
@@ -85,9 +99,10 @@ def main():
         os.execvp("unshare", [*unshare, "bash", "-ec", NETWORK, "bash", *again])
     print(f"| Model | Trainer | Alone | {' | '.join(args.links)} | More memory | Sent a step |")
     print("|---|---|" + "--:|" * (len(args.links) + 3))
-    for model in args.models:
-        for peer in args.peers:
-            print(row(peer, model, args.links), flush=True)
+    found = {(m, peer): compare(peer, m, args.links) for m in args.models for peer in args.peers}
+    for (model, peer), (work, steps) in found.items():
+        if peer == "ours":
+            print_predictions(model, work, steps)
 
 
 if __name__ == "__main__":

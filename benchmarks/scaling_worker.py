@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 ROWS = {"dense": 256, "convolutional": 32, "transformer": 8}  # For each model, on each worker.
-LINKS = {"Unlimited": None, "2 Gbit/s": "2gbit", "500 Mbit/s": "500mbit"}
+LINKS = {"Unlimited": None, "2 Gbit/s": 2 * 10**9, "500 Mbit/s": 500 * 10**6}
 CHANNELS, TOKENS, WORDS, WIDTH = (32, 32, 64, 64, 128, 128, 256, 256), 128, 4000, 256
 CLUSTER = json.loads(os.environ.get("TF_CONFIG", "null"))
 WARM_UP, TIMED = 3, 12
@@ -24,7 +24,7 @@ STEPS = WARM_UP + TIMED * len(RATES)
 def limit(rate):
     subprocess.run(["tc", "qdisc", "del", "dev", "link0", "root"], capture_output=True, check=False)
     if rate:
-        shaping = ["tbf", "rate", rate, "burst", "512k", "latency", "100ms"]
+        shaping = ["tbf", "rate", f"{rate}bit", "burst", "512k", "latency", "100ms"]
         subprocess.run(["tc", "qdisc", "add", "dev", "link0", "root", *shaping], check=True)
 
 

@@ -90,8 +90,6 @@ def clusters(folder):
                     tuned,
                     "ms",
                 )
-            else:
-                note(f"Cost model, {model}:", {name: round(v, 2) for name, v in ms.items()})
 
 
 def custom(folder):

@@ -171,40 +171,9 @@ def compare(name, strategy):
     return {key: statistics.median(r[key] for r in rounds) / steps * 1000 for key in loops}
 
 
-def all_reduce_milliseconds(strategy, values):
-    """One all-reduce of this many float32 values, from a graph loop."""
-
-    def add(x):
-        return tf.distribute.get_replica_context().all_reduce("SUM", x * 0.5)
-
-    @tf.function
-    def loop():
-        x = tf.ones(values)
-        for _ in tf.range(500):
-            x = strategy.experimental_local_results(strategy.run(add, [x]))[0]
-        return x
-
-    loop()
-    start = time.perf_counter()
-    loop()
-    return (time.perf_counter() - start) * 2
-
-
 def main(_):
     strategy = su.get_strategy_from_flags()
     results = {name: compare(name, strategy) for name in MODELS.value}
-    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        for name in results.keys() & STEPS:
-            timings = results[name]
-            # For the cost model: each worker computes its part, with no peer to wait for.
-            model, dataset = build(name, None)
-            part = dataset.map(lambda *batch: tf.nest.map_structure(lambda t: t[::2], batch))
-            values = sum(int(np.prod(weight.shape)) for weight in model.trainable_weights)
-            alone = timed_floor(model, part.take(4).cache().repeat(), STEPS[name], False)
-            alone()
-            timings["all-reduce"] = all_reduce_milliseconds(strategy, values)
-            timings["own part"] = statistics.median(alone() for _ in range(3)) / STEPS[name] * 1000
-            timings["weights"] = values
     with su.output_path(OUTPUT.value, strategy) as path, open(path, "w") as file:
         json.dump(results, file, indent=2)
 
