@@ -30,7 +30,9 @@ VENV_hub := --python 3.11
 demo: .venv/$(STACK)/installed
 	$(BIN)/python examples/demo.py
 
+# Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE would have each compile it.
 test: .venv/$(STACK)/installed
+	$(BIN)/python -m compileall -q strategy_utils tests/programs
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)
 
 lint: .venv/current/installed

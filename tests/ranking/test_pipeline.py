@@ -9,10 +9,11 @@ cases = cases_fixture("ranker")
 
 
 @on(
-    ["off", "mirrored3", "workers2", "ps"],
+    ["off", "workers2", "ps"],
     "every_flag",
     core=["off"],
-    slow=["mirrored3", "workers2", "ps"],
+    extra=["mirrored3"],
+    slow=["workers2", "ps"],
 )
 def test_every_flag_gives_one_model_on_every_synchronous_strategy(cases, setting, case):
     (alone,) = cases("off", case)
@@ -33,7 +34,8 @@ def test_every_flag_gives_one_model_on_every_synchronous_strategy(cases, setting
 @pytest.mark.parametrize(
     ("setting", "case"),
     [
-        *((setting, "every_role") for setting in ("off", "mirrored3", "workers2")),
+        *((setting, "every_role") for setting in ("off", "workers2")),
+        pytest.param("mirrored3", "every_role", marks=pytest.mark.exhaustive),
         *((setting, "large_vocabulary") for setting in ("off", "workers2", "ps")),
     ],
 )

@@ -16,10 +16,11 @@ cases = cases_fixture("accelerators", AGREEING + MORE)
 
 
 @on(
-    ["collective", "workers2x2"],
+    ["collective"],
     AGREEING,
     core=["collective"],
     core_names=AGREEING[:1],
+    extra=["workers2x2"],
 )
 @pytest.mark.slow
 def test_the_collectives_of_gpus_give_stock_keras_model(cases, setting, case):

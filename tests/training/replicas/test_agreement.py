@@ -68,10 +68,10 @@ def assert_shared(task):
 
 
 @on(
-    ["one_device", "mirrored2", "workers2"],
+    ["mirrored2", "workers2"],
     CORE,
-    extra=["off", "mirrored3", "workers3"],
-    slow=["one_device", "mirrored2"],
+    extra=["off", "one_device", "mirrored3", "workers3"],
+    slow=["mirrored2"],
 )
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)

@@ -26,18 +26,18 @@ cases = cases_fixture(
 )
 
 
-@on(["workers2"], WRITTEN + GENERATED, extra=["mirrored3"], slow=WRITTEN[3:] + GENERATED[2:])
+@on(
+    ["workers2"],
+    WRITTEN + GENERATED,
+    core_names=WRITTEN + GENERATED[:2],
+    extra=["mirrored3"],
+    slow=WRITTEN[3:] + GENERATED[2:],
+)
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
-@on(
-    ["mirrored3"],
-    ["generated_0", "generated_1", "masks_strings_and_sparse_gradients"],
-    core=["mirrored3"],
-    core_names=["generated_1"],
-    slow=["mirrored3"],
-)
+@on(["mirrored3"], "generated_1", core=["mirrored3"], slow=["mirrored3"])
 def test_so_it_does_on_three_replicas_of_one_task(cases, setting, case):
     assert_agrees(cases, setting, case)
 
