@@ -104,6 +104,13 @@ def test_workers_read_their_input_unless_they_cannot(cases, setting, case):
         assert cause in line
 
 
+@on(["ps2"], "shuffled_before_the_shard", core=[])
+def test_shards_of_a_shuffle_hold_each_example_once_or_are_refused(cases, setting, case):
+    ((unseeded, seen),) = cases(setting, case)
+    assert "UsageError: The input function shuffles before `shard`" in unseeded
+    np.testing.assert_array_equal(seen, np.ones((2, 23)))
+
+
 @on(["ps2"], "chiefs_traffic", core=[])
 def test_with_an_input_function_no_batch_passes_through_the_chief(cases, setting, case):
     (traffic,) = cases(setting, case)

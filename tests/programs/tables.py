@@ -284,6 +284,17 @@ def where_input_is_read(c):
     return found
 
 
+def shuffled_before_the_shard(c):
+    def trained(seed):
+        def function(context):
+            whole = pairs().shuffle(COUNT, seed)
+            return whole.shard(context.num_input_pipelines, context.input_pipeline_id).batch(4)
+
+        return c.fit(counter(c), function, epochs=2).history["seen"]
+
+    return error_of(lambda: trained(None)), trained(7)
+
+
 def own_traffic():
     """The bytes that this process has sent and received over its open connections."""
     total = 0

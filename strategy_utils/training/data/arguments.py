@@ -178,6 +178,8 @@ def source_of(
     if job.context.size > 1:
         own_shares.set_layers_apart(shares[0], job)
         own_shares.compare_vocabularies(shares[0], job)
+    if len(shares) > 1:
+        own_shares.require_one_order(shares)
     shares = [_checked(share, False, data, weigh) for share in shares]
     return datasets.DatasetSource(_in_turns(shares), shares)
 

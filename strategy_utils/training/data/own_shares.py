@@ -1,9 +1,10 @@
-"""The dataset that an input function gives to one of several synchronous workers."""
+"""The dataset that an input function gives to one of several workers."""
 
 import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
+from strategy_utils._compat.datasets import kind_of
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.data.pipelines import Pipeline
@@ -15,6 +16,22 @@ def set_layers_apart(share: tf.data.Dataset, job: Job) -> None:
         if not distribute.is_distributed(distribute.container_of(state)):
             offset = np.array([65537 * job.context.rank, 0], state.dtype.as_numpy_dtype)
             state.assign(state.numpy() + offset)
+
+
+def require_one_order(shares: list[tf.data.Dataset]) -> None:
+    """For shares that one task has made. Shards of two orders would repeat and lose examples."""
+    first, *others = map(_seeds_before_shard, shares)
+    if [0, 0] in first or any(seeds != first for seeds in others):
+        raise UsageError(
+            "The input function shuffles before `shard`, in another order for each worker, so some "
+            "examples would be used twice and others never. Shard first, or give that `shuffle` "
+            "or `list_files` one seed."
+        )
+
+
+def _seeds_before_shard(share: tf.data.Dataset) -> list[list[int]]:
+    shards = [stage for stage in Pipeline(share).stages if kind_of(stage) == "Shard"]
+    return [seeds for shard in shards for seeds in Pipeline(shard).shuffle_seeds]
 
 
 def compare_vocabularies(share: tf.data.Dataset, job: Job) -> None:
