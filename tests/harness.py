@@ -173,19 +173,21 @@ class Cases:
 
     def __call__(self, setting, name):
         """Each task's result, the chief's first. "stock" is stock Keras on one device."""
-        folder = self._folder / setting
-        if setting not in self._outputs:
-            folder.mkdir()
-            command = [*program("cases"), self._module, folder, *self._names(setting)]
+        folder, selected = self._folder / setting, self._names(setting)
+        names = selected if name in selected else [name]  # A test may compare with another setting.
+        key = setting, *names
+        if key not in self._outputs:
+            folder.mkdir(exist_ok=True)
+            command = [*program("cases"), self._module, folder, *names]
             command = (
                 under("off", [*command, "--stock"])
                 if setting == "stock"
                 else under(setting, command)
             )
-            self._outputs[setting] = "The cluster did not finish; see its first test."
-            self._outputs[setting] = run(command, seconds=self._seconds, env=self._env)
+            self._outputs[key] = "The cluster did not finish; see its first test."
+            self._outputs[key] = run(command, seconds=self._seconds, env=self._env)
         results = [pickle.loads(p.read_bytes()) for p in sorted(folder.glob(f"{name}.*.pickle"))]
-        assert results, self._outputs[setting][-4000:]
+        assert results, self._outputs[key][-4000:]
         for failure, _ in results:
             assert not failure, failure
         return [value for _, value in results]
