@@ -13,6 +13,8 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from strategy_utils.cluster.spec import Cluster, Task
 from strategy_utils.errors import ClusterError, UsageError
 from strategy_utils.logs import log
@@ -117,6 +119,24 @@ def wait_for(tasks: Sequence[Task], timeout: float) -> None:
                 log.warning("Waiting for %s (%.0f s of %g).", names, now - start, timeout)
         tasks = list(missing)
         time.sleep(0.2)
+
+
+def outlast_partitions(task: Task) -> None:
+    """Once the task's server runs: leaves it to the heartbeat to give a silent peer up.
+
+    gRPC has Linux reset a server's connection when a reply has not been acknowledged for 20 s.
+    TensorFlow has no option for that, and a collective cannot be tried again.
+    """
+    if not hasattr(socket, "TCP_USER_TIMEOUT"):
+        return
+    for _ in range(2):  # What is accepted after the first round inherits the listener's setting.
+        for found in psutil.Process().net_connections("tcp"):
+            if found.laddr.port == task.port:
+                with (
+                    contextlib.suppress(OSError),  # It has been closed meanwhile.
+                    socket.fromfd(found.fd, found.family, found.type) as connection,
+                ):
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
 
 
 def bypass_proxies(cluster: Cluster) -> None:

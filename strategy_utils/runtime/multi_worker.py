@@ -14,6 +14,7 @@ from strategy_utils._patches import (
     eager_context,
     variable_creation,
 )
+from strategy_utils.cluster import peers
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices, early_sigterm, replicated
@@ -69,6 +70,7 @@ def join(
     dataset_seeds.draw_from(job_seed)
     variable_creation.create_without_broadcast(strategy, functools.partial(_take_chiefs_value, job))
     heartbeat.all_serve()
+    peers.outlast_partitions(cluster.me)
     early_sigterm.restore_handler(cluster.is_chief)
     return remember(cluster, strategy, job)
 

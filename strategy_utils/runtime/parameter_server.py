@@ -51,6 +51,7 @@ def join(
         strategy = tf.distribute.ParameterServerStrategy(
             resolver_for(cluster, resolver), partitioner
         )
+    peers.outlast_partitions(cluster.me)
     servers.watch_for_notice(job)
     assert described and job.health.heartbeat
     job.health.heartbeat.all_serve()

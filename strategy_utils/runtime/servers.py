@@ -55,6 +55,7 @@ def serve(cluster: Cluster, startup_timeout: float) -> NoReturn:
         task_index=me.index,
         config=tf_compat.session_config(),  # Or it would take every GPU and every core.
     )
+    peers.outlast_partitions(me)
     # Not the other workers: one that returns must not wait for one that has not.
     peers.wait_for([cluster.chief], startup_timeout)
     codes: list[int] = []

@@ -31,6 +31,7 @@ from strategy_utils._patches import (
     virtual_variable,
 )
 from strategy_utils._patches.attributes import patched
+from strategy_utils.errors import unsupported
 from strategy_utils.training import replica, row_updates
 from strategy_utils.training.data import batches
 
@@ -72,6 +73,7 @@ class Step:
 
     def build(self, spec: Spec) -> None:
         """Creates every variable that the step would, by tracing it without running it."""
+        self._require_known_rows(spec)
         updated: dict[int, dict[int, Any]] = {}
 
         def note(
@@ -103,6 +105,18 @@ class Step:
                 self.results += self.noting_logs(self.batch).values()
         self.graph, self.variables = graph, graphs.variables_in(graph)
         self.written = graphs.written_by(graph.get_operations(), self.variables)
+
+    def _require_known_rows(self, spec: Spec) -> None:
+        """Code that needs the number of rows fails without it, but for one of Keras's layers."""
+        if self.method != "train_step" or all(map(batches.static_rows, batches.leaves(spec))):
+            return
+        for layer in keras_compat.layers(self.model):
+            if type(layer).__name__ == "RandomElasticTransform":
+                raise unsupported(
+                    f"Where the number of rows may vary, RandomElasticTransform ({layer.name}) "
+                    "gives every example the first one's image. Pass a dataset that is batched "
+                    "with drop_remainder=True."
+                )
 
     def by_rows(self) -> AbstractContextManager[Any]:
         """A context around the real traces, in which embedding tables cost what a batch touches."""

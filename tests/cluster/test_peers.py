@@ -33,6 +33,17 @@ def test_each_cause(task, monkeypatch):
         peers.wait_for([task], timeout=0.1)
 
 
+def test_a_servers_connections_wait_for_a_silent_peer(task):
+    option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
+    with peers.listen(task) as server:
+        server.setsockopt(*option, 20_000)  # As gRPC does.
+        with socket.create_connection((task.host, task.port)), server.accept()[0] as earlier:
+            assert earlier.getsockopt(*option) == 20_000
+            peers.outlast_partitions(task)
+            with socket.create_connection((task.host, task.port)), server.accept()[0] as later:
+                assert earlier.getsockopt(*option) == later.getsockopt(*option) == 0
+
+
 def test_a_port_that_is_taken(task):
     with peers.listen(task), pytest.raises(ClusterError, match=r"already in use. Stop the program"):
         peers.listen(task)

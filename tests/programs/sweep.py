@@ -8,7 +8,7 @@ import importlib
 import numpy as np
 import tensorflow as tf
 
-from tests.programs.common import keras, layers
+from tests.programs.common import error_of, keras, layers
 
 ROWS, BATCH = 13, 6
 SEQUENCE, IMAGE, VOLUME, PHOTO = (4, 2), (4, 4, 2), (2, 2, 2, 2), (8, 8, 3)
@@ -201,16 +201,14 @@ LAYERS = {
         "RandomGrayscale": photo(),
         "RandomPosterization": photo(3, **UNIT),
         "Solarization": photo(0.1, 0.3, **UNIT),
+        "ContrastLimitedAdaptiveHistogramEqualization": photo(**UNIT, tile_grid_size=(2, 2)),
     },
     # Each of these two holds a dozen other layers.
     "policies": {
         "AugMix": photo(**UNIT, num_chains=1, chain_depth=1, all_ops=False),
         "RandAugment": photo(**UNIT, num_ops=1),
     },
-    "local": {
-        "RandomElasticTransform": photo(**UNIT),
-        "ContrastLimitedAdaptiveHistogramEqualization": photo(**UNIT, tile_grid_size=(2, 2)),
-    },
+    "elastic": {"RandomElasticTransform": photo(**UNIT)},
 }
 
 # Classes that do nothing by themselves, or that need another back end or a stored model.
@@ -405,6 +403,10 @@ GROUPS = {
     "metrics": (of_metrics, METRICS),
     "optimizers": (of_optimizers, OPTIMIZERS),
 }
+
+
+def elastic(c):
+    return error_of(lambda: of_layers(c, LAYERS["elastic"]))
 
 
 def __getattr__(case):

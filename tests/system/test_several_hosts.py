@@ -68,7 +68,11 @@ def test_a_job_outlives_a_partition(tmp_path):
         SKYPILOT_NODE_RANK=0 ./on host0 {job} &> log0 & first=$!
         SKYPILOT_NODE_RANK=1 ./on host1 {job} &> log1 & second=$!
         await "grep -q 'step 5 done' log0"
-        ip link set port1 down; sleep 15; ip link set port1 up
+        # The chief's replies are lost first, so that one is under way when the network parts.
+        replies="ipproto tcp sport 29811 blackhole"
+        ip -n host0 rule add $replies; sleep 1
+        ip link set port1 down; ip -n host0 rule del $replies
+        sleep 24; ip link set port1 up
         wait $first && wait $second || true
         cat log0 log1
     """

@@ -2,17 +2,19 @@
 
 import pytest
 
-from tests.harness import KERAS_3, cases_fixture, on
+from tests.harness import EXTRAS, KERAS_3, cases_fixture, on
 from tests.training.replicas.test_agreement import assert_same
 
 QUICK = ["random", "normalising", "attention"]
 REST = [
     *("core", "merging", "convolution", "pooling", "recurrent", "more_recurrent"),
-    *("convolutional_recurrent", "encoding", "geometry", "colour", "policies", "local"),
+    *("convolutional_recurrent", "encoding", "geometry", "colour", "policies"),
     *("losses", "metrics", "optimizers"),
 ]
-STATIC = [f"static_{name}" for name in QUICK + REST]
-cases = cases_fixture("sweep", QUICK + REST + STATIC, {"CASE_SECONDS": "600"}, seconds=1500)
+STATIC = [f"static_{name}" for name in [*QUICK, *REST, "elastic"]]
+cases = cases_fixture(
+    "sweep", QUICK + REST + STATIC, {"CASE_SECONDS": "600", **EXTRAS}, seconds=1500
+)
 pytestmark = [
     pytest.mark.skipif(not KERAS_3, reason="it sweeps Keras 3"),
     pytest.mark.timeout(2400),
@@ -23,7 +25,7 @@ pytestmark = [
 def test_the_sweep_has_arguments_for_every_class(cases, setting, case):
     from tests.programs import sweep
 
-    assert sorted(sweep.GROUPS) == sorted(QUICK + REST)
+    assert sorted(sweep.GROUPS) == sorted([*QUICK, *REST, "elastic"])
     (found,) = cases(setting, case)
     assert found.keys() == {"layers", "losses", "metrics", "optimizers"}
     for module, (count, lacking) in found.items():
@@ -34,6 +36,12 @@ def test_the_sweep_has_arguments_for_every_class(cases, setting, case):
 @on(["mirrored3"], QUICK, slow=["mirrored3"])
 def test_a_quick_part_equals_stock_keras(cases, setting, case):
     assert_same(cases(setting, case), cases("stock", case), 1e-5)
+
+
+@on(["mirrored3"], "elastic", slow=["mirrored3"])
+def test_a_layer_that_is_wrong_for_an_unknown_number_of_rows_is_refused(cases, setting, case):
+    (refusal,) = cases(setting, case)
+    assert refusal.startswith("UsageError") and "RandomElasticTransform" in refusal
 
 
 @pytest.mark.exhaustive
