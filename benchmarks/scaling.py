@@ -40,7 +40,7 @@ exec "$@"
 
 
 def measured(peer, model, links, together):
-    """Each of two workers' records. They run at the same time, as a pair or each alone."""
+    """Each of two workers' records. They run at the same time, as a pair or, for memory, alone."""
     stack, module = PEERS[peer]
     with tempfile.TemporaryDirectory() as folder:
         workers = []
@@ -67,8 +67,8 @@ def measured(peer, model, links, together):
 def compare(peer, model, links):
     """Prints a row. Returns the work, and the pair's step time on each link."""
     alone, pair = (measured(peer, model, links, together) for together in (False, True))
-    by_itself = statistics.mean(record["seconds"]["alone"] for record in alone)
-    steps = {link: max(record["seconds"][link] for record in pair) for link in links}
+    by_itself = statistics.mean(record["seconds"]["alone"] for record in pair)
+    steps = {link: statistics.mean(record["seconds"][link] for record in pair) for link in links}
     more = max(record["memory"] for record in pair) - max(record["memory"] for record in alone)
     cells = [f"{by_itself / step:.2f} ({step * 1000:.0f} ms)" for step in steps.values()]
     cells += [f"{more / 1e6:.0f} MB", f"{pair[0]['sent'] / 1e6:.1f} MB"]

@@ -1,5 +1,7 @@
 """A worker of `scaling.py`: our `fit` on Keras 3, or tf-keras's own."""
 
+import contextlib
+import functools
 import os
 import sys
 
@@ -7,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import strategy_utils as su
-from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, STEPS, TOKENS, WIDTH, WORDS, Clock
+from benchmarks.scaling_worker import CHANNELS, ROWS, TOKENS, WIDTH, WORDS, measure
 
 keras, layers = tf.keras, tf.keras.layers
 IS_STOCK = os.environ["TF_USE_LEGACY_KERAS"] == "1"
@@ -45,16 +47,20 @@ def transformer():
     return keras.Model(tokens, layers.Dense(WORDS)(x)), without_padding
 
 
-def main(name):
+def scope(shared):
+    """Alone it is stock Keras's `fit`."""
+    if not shared:
+        return contextlib.nullcontext()
     if IS_STOCK:
-        strategy = tf.distribute.MultiWorkerMirroredStrategy() if CLUSTER else None
-        scope = (strategy or tf.distribute.get_strategy()).scope()
-    else:
-        scope = su.strategy_scope(su.get_strategy("auto"))
-    with scope:
+        return tf.distribute.MultiWorkerMirroredStrategy().scope()
+    return su.strategy_scope(su.get_strategy("auto"))
+
+
+def trainer(name, shared):
+    with scope(shared):
         model, loss = globals()[name]()
         model.compile("adam", loss)
-    shape = (ROWS[name] * (2 if CLUSTER else 1), *model.input_shape[1:])
+    shape = (ROWS[name] * (2 if shared else 1), *model.input_shape[1:])
     random = np.random.default_rng(0)
     if name == "transformer":
         batch = (random.integers(0, WORDS, shape, "int32"),) * 2
@@ -63,11 +69,13 @@ def main(name):
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
-    clock = Clock()
-    timing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: clock.tick())
-    model.fit(data, steps_per_epoch=STEPS, callbacks=[timing], shuffle=False, verbose=0)
-    clock.write(sum(int(np.prod(weight.shape)) for weight in model.trainable_weights))
+
+    def train(steps, after_step):
+        timing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: after_step())
+        model.fit(data, steps_per_epoch=steps, callbacks=[timing], shuffle=False, verbose=0)
+
+    return train, sum(int(np.prod(weight.shape)) for weight in model.trainable_weights)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    measure(functools.partial(trainer, sys.argv[1]))

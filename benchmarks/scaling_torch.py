@@ -1,5 +1,6 @@
 """A worker of `scaling.py`: the same models under PyTorch DDP, with gloo and buckets of 4 MB."""
 
+import functools
 import itertools
 import os
 import sys
@@ -7,7 +8,7 @@ import sys
 import torch
 from torch import nn
 
-from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, STEPS, TOKENS, WIDTH, WORDS, Clock
+from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, TOKENS, WIDTH, WORDS, measure
 
 
 def dense(rows):
@@ -32,24 +33,26 @@ def transformer(rows):
     return stack, tokens, tokens.flatten()
 
 
-def main(name):
+def trainer(name, shared):
     stack, x, y = globals()[name](ROWS[name])
     model = nn.Sequential(*stack)
-    if CLUSTER:
+    if shared:
         os.environ["GLOO_SOCKET_IFNAME"] = "link0"
         address, rank = CLUSTER["cluster"]["worker"][0], CLUSTER["task"]["index"]
         torch.distributed.init_process_group("gloo", f"tcp://{address}", world_size=2, rank=rank)
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4)
     optimizer = torch.optim.Adam(model.parameters())
     loss = nn.CrossEntropyLoss(ignore_index=0 if name == "transformer" else -100)
-    clock = Clock()
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        loss(model(x), y).backward()
-        optimizer.step()
-        clock.tick()
-    clock.write(sum(weight.numel() for weight in model.parameters()))
+
+    def train(steps, after_step):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss(model(x), y).backward()
+            optimizer.step()
+            after_step()
+
+    return train, sum(weight.numel() for weight in model.parameters())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    measure(functools.partial(trainer, sys.argv[1]))
