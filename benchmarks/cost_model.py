@@ -21,5 +21,5 @@ class Work:
         exchange = 2 * (workers - 1) * LATENCY
         sent = 2 * (workers - 1) / workers * self.bytes
         sending = math.ceil(self.bytes / BUCKET) * exchange + sent / bandwidth
-        overlapped = max(self.compute + sent / COPYING, self.compute / 3 + sending)
+        overlapped = max(self.compute + sent / COPYING, self.compute * 2 / 3 + sending)
         return overlapped + 2 * self.batch_norms * exchange
