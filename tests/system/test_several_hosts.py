@@ -57,7 +57,7 @@ def test_open_mpi_on_two_hosts_needs_no_addresses(tmp_path):
     script = f"./on host0 {mpirun} -x PYTHONPATH -H host0:2,host1:1 {sys.executable} meet.py"
     output = on_hosts(tmp_path, 2, script, "mpirun")
     hosts = "['10.9.0.1', '10.9.0.1', '10.9.0.2']"
-    assert sorted(re.findall(r"task (\d) sees (.*)", output)) == [(n, hosts) for n in "012"]
+    assert sorted(re.findall(r"task (\d) sees (\[.*?\])", output)) == [(n, hosts) for n in "012"]
 
 
 @pytest.mark.exhaustive
