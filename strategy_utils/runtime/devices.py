@@ -118,7 +118,7 @@ def share_machine(cluster: Cluster, trainers: list[Any]) -> None:
     if not (
         os.environ.get("TF_NUM_INTRAOP_THREADS") or threading.get_intra_op_parallelism_threads()
     ):
-        allowed, cores = _allowed_cores(), os.cpu_count() or 1
+        allowed, cores = allowed_cores(), os.cpu_count() or 1
         # A scheduler that binds tasks to cores has divided them already.
         bound = cluster.source in ("Slurm", "Open MPI") and allowed < cores
         with contextlib.suppress(RuntimeError):
@@ -130,13 +130,13 @@ def share_machine(cluster: Cluster, trainers: list[Any]) -> None:
 def require_op_threads(count: int) -> None:
     """At least so many ops can run at once. By itself TensorFlow has a thread for each core."""
     threading = tf.config.threading
-    chosen = threading.get_inter_op_parallelism_threads() or _allowed_cores()
+    chosen = threading.get_inter_op_parallelism_threads() or allowed_cores()
     if chosen < count:
         with contextlib.suppress(RuntimeError):  # TensorFlow has started.
             threading.set_inter_op_parallelism_threads(count)
 
 
-def _allowed_cores() -> int:
+def allowed_cores() -> int:
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 

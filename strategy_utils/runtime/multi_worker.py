@@ -17,7 +17,7 @@ from strategy_utils._patches import (
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
-from strategy_utils.runtime import devices, early_sigterm, replicated
+from strategy_utils.runtime import allocator, devices, early_sigterm, replicated
 from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.runtime.joining import (
@@ -47,6 +47,7 @@ def join(
         )
     if cluster is not None and cluster.peers:
         _require_fresh_tensorflow()
+        allocator.limit_arenas(devices.allowed_cores())
     take_devices(cluster, cluster.trainers if cluster else (), num_gpus)
     options = devices.worker_reduction(all_reduce_alg, on_gpus=devices.count_gpus() > 0)
     if cluster is None or not cluster.peers:

@@ -13,9 +13,10 @@ from strategy_utils.training.planning.rounds import in_rounds
 from strategy_utils.training.replicas import local_ops
 from strategy_utils.training.replicas.held import Held, Peers
 
-# While the backward pass goes on, a tensor of this many values is sent as soon as it exists.
-# Smaller ones are copied into a bucket, which is sent once it is full.
-_ALONE, _BUCKET = 1 << 18, 1 << 20
+# While the backward pass goes on, small tensors are copied into a bucket, which is sent once it is
+# full. One that would fill it is sent alone. Nothing overlaps the last bucket, so it should be
+# small, but a ring cuts it into a message for each replica. Both numbers count values.
+_MESSAGE, _LARGEST_BUCKET = 1 << 17, 1 << 22
 
 
 class Replay:
@@ -65,12 +66,13 @@ class Replay:
                 self._send_soon(held, tensor.shape.num_elements() or 0)
 
     def _send_soon(self, held: Held, values: int) -> None:
-        if values >= _ALONE:
+        bucket = min(_MESSAGE * self._peers.group.size, _LARGEST_BUCKET)
+        if values >= bucket:
             self._peers.exchange([held])
             return
         self._due.append(held)
         self._due_values += values
-        if self._due_values >= _BUCKET:
+        if self._due_values >= bucket:
             self._exchange()
 
     def _exchange(self) -> None:
