@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-BUCKET = 4 << 20
+MESSAGE, LARGEST_BUCKET = 512 << 10, 16 << 20
 LATENCY = 0.6e-3  # Seconds for one message between CPU workers.
 COPYING = 400e6  # Bytes a second that one core sends, while it receives as many.
 
@@ -20,6 +20,7 @@ class Work:
         """Seconds, on links of that many bytes a second."""
         exchange = 2 * (workers - 1) * LATENCY
         sent = 2 * (workers - 1) / workers * self.bytes
-        sending = math.ceil(self.bytes / BUCKET) * exchange + sent / bandwidth
+        buckets = math.ceil(self.bytes / min(MESSAGE * workers, LARGEST_BUCKET))
+        sending = buckets * exchange + sent / bandwidth
         overlapped = max(self.compute + sent / COPYING, self.compute * 2 / 3 + sending)
         return overlapped + 2 * self.batch_norms * exchange

@@ -11,12 +11,8 @@ from strategy_utils.training.planning.graph_plan import GraphPlan
 from strategy_utils.training.planning.placements import Choice, How, needs_exchange
 from strategy_utils.training.planning.rounds import in_rounds
 from strategy_utils.training.replicas import local_ops
+from strategy_utils.training.replicas.buckets import Buckets
 from strategy_utils.training.replicas.held import Held, Peers
-
-# While the backward pass goes on, small tensors are copied into a bucket, which is sent once it is
-# full. One that would fill it is sent alone. Nothing overlaps the last bucket, so it should be
-# small, but a ring cuts it into a message for each replica. Both numbers count values.
-_MESSAGE, _LARGEST_BUCKET = 1 << 17, 1 << 22
 
 
 class Replay:
@@ -31,8 +27,7 @@ class Replay:
         self._plan, self._peers, self._is_one_task = plan, peers, is_one_task
         self._held: dict[int, Held] = {}
         self._made: dict[tf.Operation, list[tf.Operation]] = {}
-        self._due: list[Held] = []
-        self._due_values = 0
+        self._buckets = Buckets(peers)
         self._exchanged = plan.exchanged_here()
 
     def run(self, given: Sequence[Held]) -> list[tf.Tensor]:
@@ -43,7 +38,7 @@ class Replay:
         for ops in in_rounds(plan):
             for op in ops:
                 self._run(op, self._peers)
-            self._exchange()
+            self._buckets.finish()
         wanted = zip(plan.outputs, plan.results, strict=True)
         results = [self._peers.brought(self._held[id(x)], placement) for x, placement in wanted]
         watching = (
@@ -62,22 +57,8 @@ class Replay:
     def _keep(self, traced: Sequence[tf.Tensor], found: Sequence[Held]) -> None:
         for tensor, held in zip(traced, found, strict=True):
             self._held[id(tensor)] = held
-            if id(tensor) in self._exchanged and held not in self._due:
-                self._send_soon(held, tensor.shape.num_elements() or 0)
-
-    def _send_soon(self, held: Held, values: int) -> None:
-        bucket = min(_MESSAGE * self._peers.group.size, _LARGEST_BUCKET)
-        if values >= bucket:
-            self._peers.exchange([held])
-            return
-        self._due.append(held)
-        self._due_values += values
-        if self._due_values >= bucket:
-            self._exchange()
-
-    def _exchange(self) -> None:
-        self._peers.exchange(self._due)
-        self._due, self._due_values = [], 0
+            if id(tensor) in self._exchanged:
+                self._buckets.add(held, tensor.shape.num_elements() or 0)
 
     def _run(self, op: tf.Operation, peers: Peers) -> None:
         plan, choice = self._plan, self._plan.choices[op]
