@@ -41,8 +41,7 @@ def measure(documents: int = 30_000, repeats: int = 5) -> dict[str, float]:
         }
         # The first reads warm both up, and show that they do the same work.
         lists, (features, labels, _) = readers["ours"](), readers["peer"]()
-        expected = features.toarray().astype(np.float32)
-        np.testing.assert_array_equal(np.concatenate(list(lists.chunks())), expected)
+        np.testing.assert_array_equal(np.concatenate(list(lists.chunks())), features.toarray())
         np.testing.assert_array_equal(lists.labels, labels)
 
         rates: dict[str, list[float]] = {name: [] for name in readers}

@@ -1,6 +1,7 @@
 """The `strategy-utils` command. Each subcommand is a module with `main(argv) -> int`."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit code."""
     if argv is None:  # The process is ours, so no library's handler changes the form of our lines.
         log.propagate = False
+        gc.set_threshold(50_000)  # Python would spend a second searching TensorFlow's objects.
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="strategy-utils",

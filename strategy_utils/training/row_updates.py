@@ -191,6 +191,15 @@ def _add(variable: Variable, ids: tf.Tensor, values: tf.Tensor) -> None:
     distribute.local_copy(keras_compat.raw(variable)).scatter_add(tf.IndexedSlices(values, ids))
 
 
+def _write(variable: Variable, ids: tf.Tensor, rows: row_optimizers.Rows) -> None:
+    """Each of `ids` once. Where no other task shares the rows, writing is the faster way."""
+    own = distribute.local_copy(keras_compat.raw(variable))
+    if isinstance(own, virtual_variable.VirtualVariable) or "/job:ps" in own.device:
+        _add(variable, ids, rows.now - rows.before)
+    else:
+        own.scatter_update(tf.IndexedSlices(rows.now, ids))
+
+
 def _descend(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
     values = tf.cast(gradient.values, table.dtype)
     _add(table, gradient.indices, -values * tf.cast(optimizer.learning_rate, values.dtype))
@@ -232,4 +241,4 @@ def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable, p
     slots = {name: own for name, own in taken.items() if name}
     row_optimizers.update_rows(optimizer, table, tf.cast(summed, table.dtype), taken[""], slots)
     for name, variable in variables.items():
-        _add(variable, ids, taken[name].now - taken[name].before)
+        _write(variable, ids, taken[name])
