@@ -56,7 +56,7 @@ def timings():
             # The update after a save must copy what the writer still holds.
             _, stopped, _ = seconds(save, update, writer.wait)
             _, written = seconds(save, writer.wait)
-            (compared,) = seconds(functools.partial(consistency.check_ticks, job, model))
+            (compared,) = seconds(functools.partial(consistency.check_after_steps, job, model))
             times.append((stopped - seconds(update)[0], written, compared))
     return [statistics.median(each) for each in zip(*times, strict=True)]
 
