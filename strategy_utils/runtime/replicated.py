@@ -32,10 +32,8 @@ def checksum(variable: Variable) -> int:
         flat = tf.reshape(value, [-1])
         words = tf.reshape(flat[:in_matrix], [-1, per_word] if per_word > 1 else [-1])
         matrix = tf.reshape(tf.bitcast(words, tf.int64), [-1, _COLUMNS])
-        if "CPU" in value.device:  # There TensorFlow sums columns at a tenth of NumPy's speed.
-            columns = np.asarray(matrix).sum(0)
-        else:
-            columns = tf.reduce_sum(matrix, 0)
+        # On a CPU, TensorFlow sums columns at a tenth of NumPy's speed.
+        columns = np.asarray(matrix).sum(0) if "CPU" in value.device else tf.reduce_sum(matrix, 0)
         parts = [columns, tf.reduce_sum(matrix, 1), flat[in_matrix:]]
     return hash(tuple(map(hash_of, parts)))
 
