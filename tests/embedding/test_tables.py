@@ -9,6 +9,7 @@ from tests.harness import cases_fixture, on, program, run, under
 from tests.programs.tables import IDS
 from tests.training.replicas.test_agreement import assert_same
 
+pytestmark = pytest.mark.slow
 cases = cases_fixture("tables", ["equals_embedding"])
 EVERYWHERE = ["off", "workers2", "ps2"]
 

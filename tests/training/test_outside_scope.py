@@ -7,7 +7,10 @@ from tests.harness import KERAS_3, cases_fixture, on
 from tests.programs.common import X, dense
 from tests.training.replicas.test_agreement import assert_same
 
-pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's variables cannot be moved")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not KERAS_3, reason="Keras 2's variables cannot be moved"),
+]
 SCRIPTS = [
     "metrics_and_optimizer_first",
     "adapt_and_compile_again",

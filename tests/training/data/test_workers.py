@@ -5,6 +5,8 @@ import pytest
 
 from tests.harness import KERAS_3, cases_fixture, on
 
+pytestmark = pytest.mark.slow
+
 cases = cases_fixture("inputs")
 
 

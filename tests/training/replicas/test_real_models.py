@@ -1,5 +1,7 @@
 """Dropout, BatchNorm and layers that mix examples give the model of stock Keras on one device."""
 
+import pytest
+
 from tests.harness import KERAS_3, cases_fixture, on
 from tests.training.replicas.test_agreement import assert_agrees
 
@@ -25,6 +27,7 @@ ON_KERAS_3 = [
     "every_kind_of_draw",
 ]
 NAMES = ON_EVERY_KERAS + ON_KERAS_3 if KERAS_3 else ON_EVERY_KERAS
+pytestmark = pytest.mark.slow
 cases = cases_fixture(
     "real_models",
     [

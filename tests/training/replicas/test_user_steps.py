@@ -21,6 +21,7 @@ WRITTEN = [
 if KERAS_3:
     WRITTEN += ["connectionist_loss", "stateful_recurrence", "retrieval_library"]
 GENERATED = [f"generated_{seed}" for seed in range(int(os.environ.get("GENERATED_PROGRAMS", 4)))]
+pytestmark = pytest.mark.slow
 cases = cases_fixture(
     "user_steps", [*WRITTEN, *GENERATED, "small_programs", "what_steps_are_given"]
 )
