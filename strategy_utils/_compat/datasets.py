@@ -62,9 +62,12 @@ def may_reorder(stage: tf.data.Dataset) -> bool:
 
 
 def shuffle_seeds(stage: tf.data.Dataset) -> list[int] | None:
-    """Those of a `shuffle`, which are [0, 0] if the user gave none. None for any other stage."""
-    if kind_of(stage) not in ("Shuffle", "ShuffleAndRepeat"):
-        return None
+    """None for any stage but a `shuffle`."""
+    return seeds_of(stage) if kind_of(stage).startswith("Shuffle") else None
+
+
+def seeds_of(stage: tf.data.Dataset) -> list[int]:
+    """Those of a `shuffle` or a `random`, which are [0, 0] if the user gave none."""
     seeds = [int(private(stage, "_seed")), int(private(stage, "_seed2"))]
     return [0, 0] if seeds[0] == JOB_SEED_MARK else seeds
 

@@ -51,7 +51,6 @@ def test_a_worker_sends_little_more_when_there_are_more_workers(cases, setting, 
         assert second != first
 
 
-@pytest.mark.slow
 @on(["off"], "every_optimizer", core=[], extra=["mirrored2", "workers2", "ps2"])
 def test_every_optimizer_equals_itself_on_a_variable_of_the_touched_rows(cases, setting, case):
     for found in cases(setting, case):
@@ -61,7 +60,6 @@ def test_every_optimizer_equals_itself_on_a_variable_of_the_touched_rows(cases, 
 
 
 @on(["workers2", "ps2"], "saved_whole")
-@pytest.mark.slow
 def test_saving_and_exporting_give_the_whole_table(cases, setting, case):
     for pairs in cases(setting, case):
         assert pairs.shape == (3, 2, len(IDS), 1)
@@ -86,7 +84,6 @@ def test_a_call_on_one_task_raises(cases, setting, case):
 
 
 @on(["workers2"], "slow_input", core=[])
-@pytest.mark.slow
 def test_workers_that_wait_for_decoding_are_shown_an_input_function(cases, setting, case):
     for warnings in cases(setting, case):
         assert warnings.count("context.input_pipeline_id") == 1
@@ -107,9 +104,12 @@ def test_workers_read_their_input_unless_they_cannot(cases, setting, case):
 
 @on(["ps2"], "shuffled_before_the_shard", core=[])
 def test_shards_of_a_shuffle_hold_each_example_once_or_are_refused(cases, setting, case):
-    ((unseeded, seen),) = cases(setting, case)
-    assert "UsageError: The input function shuffles before `shard`" in unseeded
-    np.testing.assert_array_equal(seen, np.ones((2, 23)))
+    ((refused, trained),) = cases(setting, case)
+    assert (len(refused), len(trained)) == (3, 5)
+    for name, error in refused.items():
+        assert "UsageError: The input function shuffles before `shard`" in error, name
+    for name, seen in trained.items():
+        np.testing.assert_array_equal(seen, np.ones((2, 23)), name)
 
 
 @on(["ps2"], "chiefs_traffic", core=[])

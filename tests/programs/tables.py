@@ -285,14 +285,38 @@ def where_input_is_read(c):
 
 
 def shuffled_before_the_shard(c):
-    def trained(seed):
+    """The refusals, and for each other pipeline how often each example was used."""
+    scale = tf.Variable(1.0)
+
+    def in_python(x, y):
+        return tf.ensure_shape(tf.numpy_function(lambda x: x, [x], x.dtype), x.shape), y
+
+    def with_variable(x, y):
+        return x * scale, y
+
+    def sampled(seed):
+        return tf.data.Dataset.sample_from_datasets([pairs().take(9), pairs().skip(9)], seed=seed)
+
+    def trained(make_whole, prepare=lambda x, y: (x, y)):
         def function(context):
-            whole = pairs().shuffle(COUNT, seed)
-            return whole.shard(context.num_input_pipelines, context.input_pipeline_id).batch(4)
+            own = make_whole().shard(context.num_input_pipelines, context.input_pipeline_id)
+            return own.map(prepare).batch(4)
 
-        return c.fit(counter(c), function, epochs=2).history["seen"]
+        return c.fit(model, function, epochs=2).history["seen"]
 
-    return error_of(lambda: trained(None)), trained(7)
+    model, outside = counter(c), pairs().shuffle(COUNT, 7)
+    refused = {
+        "unseeded": error_of(lambda: trained(lambda: pairs().shuffle(COUNT))),
+        "sampled": error_of(lambda: trained(lambda: sampled(None))),
+        "outside, with a variable": error_of(lambda: trained(lambda: outside, with_variable)),
+    }
+    return refused, {
+        "inside": trained(lambda: pairs().shuffle(COUNT, 7)),
+        "inside, with a variable": trained(lambda: pairs().shuffle(COUNT, 7), with_variable),
+        "outside": trained(lambda: outside),
+        "outside, in Python": trained(lambda: outside, in_python),
+        "sampled, in Python": trained(lambda: sampled(7), in_python),
+    }
 
 
 def own_traffic():

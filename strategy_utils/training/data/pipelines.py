@@ -40,6 +40,10 @@ class Pipeline:
         return any("PyFunc" in kind for kind in self.op_types)
 
     @property
+    def reads_variables(self) -> bool:
+        return not self.op_types.isdisjoint({"ReadVariableOp", "ResourceGather"})
+
+    @property
     def shuffle_seeds(self) -> list[list[int]]:
         """[0, 0] for an unseeded shuffle."""
         return list(filter(None, map(dataset_compat.shuffle_seeds, self.stages)))

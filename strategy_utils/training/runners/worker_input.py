@@ -1,5 +1,6 @@
 """Under parameter server: each worker's share of the data, read on that worker where possible."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import DataIterator
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.data import datasets
+from strategy_utils.training.data import datasets, own_shares
 from strategy_utils.training.data.batches import Batch
 from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.data.pipelines import Pipeline
@@ -37,10 +38,10 @@ class WorkerInput:
 
     def show(self) -> list[Batch]:
         """Its first batch, if any. Reading it shows whether the worker can."""
-        kinds = Pipeline(self._dataset).op_types
-        if any("PyFunc" in kind for kind in kinds):
+        pipeline = Pipeline(self._dataset)
+        if pipeline.runs_python:
             self.obstacle = "it runs Python code"
-        elif kinds & {"ReadVariableOp", "ResourceGather"}:
+        elif pipeline.reads_variables:
             self.obstacle = "it reads a variable"
         else:
             try:
@@ -65,8 +66,12 @@ class WorkerInput:
                 self._open()
         return self._iterator
 
+    @functools.cached_property
+    def _local(self) -> tf.data.Dataset:
+        return own_shares.from_first_order(self._dataset)
+
     def _open(self) -> None:
-        copy, dataset = ("worker", self._remote) if self.device else ("chief", self._dataset)
+        copy, dataset = ("worker", self._remote) if self.device else ("chief", self._local)
         assert dataset is not None
         for _ in range(self._passes - self._starts[copy]):  # A shuffle's order follows from these.
             iter(dataset)
