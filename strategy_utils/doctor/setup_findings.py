@@ -15,6 +15,9 @@ from strategy_utils.doctor.finding import Finding
 from strategy_utils.doctor.packages import TENSORFLOWS, Package
 from strategy_utils.doctor.probe import Probe
 
+# A TensorFlow outside the first range needs a NumPy in the second, and its metadata may not say so.
+_UNDECLARED_NUMPY_LIMITS = ((">=2.18.0.dev0", "<2"), (">2.22.1", "<2.6"))
+
 
 def package_findings(packages: Mapping[str, Package], legacy_keras: bool) -> Iterator[Finding]:
     """`legacy_keras` is whether TF_USE_LEGACY_KERAS is on."""
@@ -43,10 +46,11 @@ def package_findings(packages: Mapping[str, Package], legacy_keras: bool) -> Ite
         yield Finding("keras-too-old", refusal, f"Run pip install 'keras>={OLDEST_KERAS_3}'.")
     conflicts = list(_conflicts(packages, versions))
     yield from (_conflict(name, needs, versions) for name, needs in conflicts)
-    # Some releases from before NumPy 2 do not say in their metadata that it breaks them.
-    declared = any(needs.name == "numpy" for _, needs in conflicts)
-    if not declared and _outside(tensorflow, ">=2.18.0.dev0") and _outside(numpy, "<2"):
-        yield _conflict("tensorflow", Requirement("numpy<2"), versions)
+    if not any(needs.name == "numpy" for _, needs in conflicts):
+        for newer_tensorflows, numpys in _UNDECLARED_NUMPY_LIMITS:
+            if _outside(tensorflow, newer_tensorflows) and _outside(numpy, numpys):
+                yield _conflict("tensorflow", Requirement(f"numpy{numpys}"), versions)
+                break
     if legacy_keras and "tf-keras" not in versions:
         yield Finding(
             "tf-keras-missing",

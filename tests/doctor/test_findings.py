@@ -101,6 +101,7 @@ def test_packages_that_agree():
         ),
         ({"tensorflow": Package("2.15.1", ("numpy (<2.0.0)",))}, "version-conflict.*numpy<2"),
         ({"tensorflow": Package("2.16.1")}, "version-conflict.*numpy<2"),
+        ({"numpy": Package("2.6.0")}, "version-conflict.*numpy<2.6, but 2.6.0"),
         ({"tensorflow": Package("2.14.0"), "numpy": Package("1.26")}, "tensorflow-too-old"),
         ({"tensorflow": Package("2.19.0"), "keras": Package("3.9.2")}, "keras-too-old.*3.9.2"),
         ({"tensorflow-cpu": Package("2.19.0")}, "several-tensorflows"),
