@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat.keras import is_keras_3, raw
-from strategy_utils._compat.optimizers import held_by
+from strategy_utils._compat.optimizers import cores, held_by
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import Model, Optimizer, Variable
 from strategy_utils._compat.versions import private
@@ -66,6 +66,36 @@ def _apply_gradients(optimizer: Optimizer, on_update: Callable[..., Any], plain_
             lambda new: original(list(zip(new, variables, strict=True)), *args, **options),
         )
         return optimizer.iterations if result is None else result
+
+    return do_not_convert(apply_gradients)
+
+
+@contextlib.contextmanager
+def alike_in_every_trace(optimizers: list[Optimizer]) -> Iterator[None]:
+    """Keras 2's Nadam counts its updates in Python, and puts that count into the graph.
+
+    So each replica's trace, and each later one, would update differently, or divide by zero.
+    """
+    with contextlib.ExitStack() as stack:
+        for core in (core for optimizer in optimizers for core in cores(optimizer)):
+            if "_u_product_counter" in vars(core):
+                stack.enter_context(patched(core, apply_gradients=_counting_as_stock(core)))
+        yield
+
+
+def _counting_as_stock(nadam: Optimizer) -> Any:
+    original = nadam.apply_gradients
+
+    def apply_gradients(grads_and_vars: Any, *args: Any, **options: Any) -> Any:
+        pairs = list(grads_and_vars)
+        if tf.executing_eagerly():
+            earlier = int(nadam.iterations.numpy())
+        else:
+            # Stock's `fit` runs its second trace. With a single variable, that one gives NaN.
+            updates = sum(gradient is not None for gradient, _ in pairs)
+            earlier = updates if updates > 1 else 0
+        with patched(nadam, _u_product_counter=earlier + 1):
+            return original(pairs, *args, **options)
 
     return do_not_convert(apply_gradients)
 

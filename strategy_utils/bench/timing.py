@@ -151,7 +151,7 @@ def _computing_seconds(loop: Loop, rows: int, steps: int) -> float | None:
             replica.alone(step.model),
             variable_access.written_locally(touched),
             model_calls.own_global_seeds(step.model, step),
-            step.by_rows(),
+            step.updating(),
         ):
             step(batch)
         return tf.constant(1)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -118,9 +117,14 @@ class Step:
                     "with drop_remainder=True."
                 )
 
-    def by_rows(self) -> AbstractContextManager[Any]:
-        """A context around the real traces, in which embedding tables cost what a batch touches."""
-        return row_updates.by_rows(self.model, self.optimizers)
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around the real traces: all update alike, and a table costs what a batch touches."""
+        with (
+            optimizer_updates.alike_in_every_trace(self.optimizers),
+            row_updates.by_rows(self.model, self.optimizers),
+        ):
+            yield
 
     def build_untraced(self, sample: batches.Batch) -> None:
         """For a step that only runs eagerly: the weights, and the compiled optimizer's slots."""

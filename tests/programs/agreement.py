@@ -1,8 +1,11 @@
 """Cases whose result must be that of stock Keras on one device."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
+import strategy_utils as su
 from tests.programs.common import (
     BATCH,
     CLASSES,
@@ -88,12 +91,37 @@ def masked_sequences_sparse_gradients(c):
     model = compiled(
         c,
         make,
-        # Keras 2's Nadam counts how often it is traced, so it equals nothing, itself included.
-        lambda: (optimizers.Nadam if KERAS_3 else optimizers.Adam)(0.05, epsilon=1e-3),
+        lambda: optimizers.Nadam(0.05, epsilon=1e-3),
         loss=losses.SparseCategoricalCrossentropy(from_logits=True),
         weighted_metrics=["accuracy"],
     )
     return trained(c, model, TOKENS, TAGS)
+
+
+@same_as_stock()
+def every_optimizer_of_keras_2(c):
+    """`sweep.py` has those of Keras 3."""
+    found = {}
+    for module in (optimizers, optimizers.legacy):
+        for name, kind in vars(module).items():
+            if isinstance(kind, type) and name != "Optimizer":
+                # A large epsilon keeps them from magnifying the rounding of a sum.
+                steady = {"epsilon": 1e-2} if "epsilon" in kind().get_config() else {}
+                model = compiled(c, optimizer=functools.partial(kind, 0.05, **steady))
+                found[f"{module.__name__}.{name}"] = trained(c, model, X, Y)
+    assert len(found) > 15
+    return found
+
+
+@same_as_stock(declared=True)
+def nadam_in_a_declared_step(c):
+    """Each replica traces this step, and Keras 2's Nadam counts its traces."""
+
+    def make():
+        return su.per_example(dense(layers.Lambda(lambda x: tf.map_fn(tf.tanh, x), (3,))))
+
+    model = compiled(c, make, lambda: optimizers.Nadam(0.05, epsilon=1e-2))
+    return trained(c, model, X, Y)
 
 
 def batch_correlation(y_true, y_pred):

@@ -111,7 +111,13 @@ class Shaping(keras.Sequential):
 
 
 def eager(c):
-    return trained(c, compiled(c, run_eagerly=True, metrics=["mae"]), X, Y)
+    model = compiled(
+        c,
+        optimizer=lambda: keras.optimizers.Nadam(0.05, epsilon=1e-2),
+        run_eagerly=True,
+        metrics=["mae"],
+    )
+    return trained(c, model, X, Y)
 
 
 def multiplying_devices(action):

@@ -34,7 +34,7 @@ def test_what_can_go_on_is_a_warning(cases, setting, case):
         assert expected in warnings
 
 
-@on(["mirrored3"], ["eager", "unknown_rank"])
+@on(["mirrored3"], ["eager", "unknown_rank"], core_names=["eager"], extra=["mirrored2"])
 def test_eager_steps_and_unusual_shapes_equal_stock_keras(cases, setting, case):
     assert_same(cases(setting, case), cases("stock", case), 1e-5)
 

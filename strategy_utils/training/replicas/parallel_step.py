@@ -110,7 +110,7 @@ class ParallelStep:
                 return self._run(me, part)
 
         self._top_level = graphs.current_graph()
-        with self.step.by_rows(), self._tracing(), self._compiling():
+        with self.step.updating(), self._tracing(), self._compiling():
             return self._on_replicas(replica_step, parts)
 
     def _tracing(self) -> AbstractContextManager[Any]:

@@ -208,7 +208,7 @@ class CoordinatorRunner:
         with (
             optimizer_updates.atomic_updates(self._model),
             replica.alone(self._model),
-            self.step.by_rows(),
+            self.step.updating(),
             outputs_weighted_by_rows(self._model, lambda: batches.rows(batch)),
         ):
             return self.step(batch)

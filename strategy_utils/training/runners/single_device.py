@@ -133,7 +133,7 @@ class SingleDeviceRunner:
     def _step_alone(self, batch: batches.Batch) -> Nest:
         with (
             self._alone(),
-            self.step.by_rows(),
+            self.step.updating(),
             outputs_weighted_by_rows(self._model, lambda: batches.rows(batch)),
         ):
             return self.step.noting_logs(batch) if tf.executing_eagerly() else self.step(batch)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 
 from tests.harness import HAS_TF_RANKING, KERAS_3, cases_fixture, on
 
@@ -23,10 +24,14 @@ CORE = [
     "vocabulary_own_logs_and_seeded_shuffle",
     "steering_callbacks",
 ]
-CORE += ["masked_batch_norm", "accumulation"] if KERAS_3 else ["ragged_inputs"]
+CORE += (
+    ["masked_batch_norm", "accumulation"]
+    if KERAS_3
+    else ["ragged_inputs", "nadam_in_a_declared_step"]
+)
 if KERAS_3 or HAS_TF_RANKING:
     CORE.append("ranking_library")
-cases = cases_fixture("agreement", CORE)
+cases = cases_fixture("agreement", [*CORE, "every_optimizer_of_keras_2"])
 
 
 def assert_same(ours, stock, tolerance, where="result"):
@@ -74,4 +79,10 @@ def assert_shared(task):
     slow=["mirrored2"],
 )
 def test_equals_stock_keras(cases, setting, case):
+    assert_agrees(cases, setting, case)
+
+
+@pytest.mark.skipif(KERAS_3, reason="the sweep has Keras 3's")
+@on([], "every_optimizer_of_keras_2", extra=["off", "mirrored3", "workers2"])
+def test_every_optimizer_of_keras_2_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
