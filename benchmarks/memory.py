@@ -1,7 +1,7 @@
 """Peak resident memory of `train`, and of `evaluate` and `predict` on the same file.
 
 Run as `python -m benchmarks.memory [text|csv|parquet] [DOCUMENTS ...]`. Text has 136 features and
-is trained for an epoch; a million documents need 2.5 GB of temporary disk. A table has four
+is trained for an epoch; a million documents need 4 GB of temporary disk. A table has four
 numbers, one of 2,000 ids and its title in each row, and 50 rows in a list. All of it is read and
 encoded, and then trained for 200 steps.
 """
