@@ -28,9 +28,9 @@ def timings():
     strategy = su.get_strategy("auto")
     import tensorflow as tf
 
+    from strategy_utils.checkpoint import files, saver
     from strategy_utils.runtime.jobs import job_of
     from strategy_utils.training import consistency
-    from strategy_utils.training.checkpoint import files, saver
 
     with su.strategy_scope(strategy):
         wide = [tf.keras.layers.Dense(2236, use_bias=False) for _ in range(10)]

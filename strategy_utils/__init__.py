@@ -14,7 +14,7 @@ from strategy_utils.errors import (
     StrategyUtilsError,
     UsageError,
 )
-from strategy_utils.runtime.names import MIRRORED_STRATEGY, MWMS_STRATEGY, PS_STRATEGY, TPU_STRATEGY
+from strategy_utils.startup.names import MIRRORED_STRATEGY, MWMS_STRATEGY, PS_STRATEGY, TPU_STRATEGY
 from strategy_utils.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from absl import flags
 from strategy_utils.bench.trial import Trial
 from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.errors import UsageError
-from strategy_utils.runtime.names import alone_in_cluster, short_name
+from strategy_utils.startup.names import alone_in_cluster, short_name
 
 if TYPE_CHECKING:
     import tensorflow as tf

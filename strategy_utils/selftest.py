@@ -18,8 +18,8 @@ from strategy_utils.api.functions import evaluate, fit, predict
 from strategy_utils.embedding.layer import ShardedEmbedding
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.runtime.one_machine import default_strategy
 from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.startup.one_machine import default_strategy
 from strategy_utils.strategies import strategy_scope
 
 keras, layers = tf.keras, tf.keras.layers

@@ -13,12 +13,13 @@ from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
-from strategy_utils.runtime import devices, joining, multi_worker, one_machine, parameter_server
+from strategy_utils.runtime import devices
 from strategy_utils.runtime.context import cluster_of
 from strategy_utils.runtime.jobs import job_of, note_choice
-from strategy_utils.runtime.names import ONE_MACHINE, alone_in_cluster, short_name
-from strategy_utils.runtime.one_machine import DeviceOptions
 from strategy_utils.runtime.tpu import connect as connect_tpu
+from strategy_utils.startup import joining, multi_worker, one_machine, parameter_server
+from strategy_utils.startup.names import ONE_MACHINE, alone_in_cluster, short_name
+from strategy_utils.startup.one_machine import DeviceOptions
 
 Partitioner = Any  # One of `tf.distribute.experimental.partitioners`, or None.
 

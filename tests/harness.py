@@ -19,7 +19,7 @@ import pytest
 ROOT = Path(__file__).absolute().parent.parent
 DATA = Path(os.environ.get("STRATEGY_UTILS_DATA", ROOT.parent / "shared" / "data")).absolute()
 CLI = [sys.executable, "-m", "strategy_utils"]
-EXTRAS = {"TEST_EXTRAS": "1"}  # See startup/sitecustomize.py.
+EXTRAS = {"TEST_EXTRAS": "1"}  # See site/sitecustomize.py.
 HAS_TF_RANKING = importlib.util.find_spec("tensorflow_ranking") is not None
 KERAS_3 = not HAS_TF_RANKING and importlib.util.find_spec("tf_keras") is None
 
@@ -75,7 +75,7 @@ class Process:
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         environment = {
             **os.environ,
-            "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/startup'}",
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/site'}",
             "PYTHONUNBUFFERED": "1",
             "TEST_PROCESS_MARK": self._mark,
             **(env or {}),

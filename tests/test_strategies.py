@@ -13,8 +13,9 @@ from absl import flags
 import strategy_utils as su
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.spec import Cluster
-from strategy_utils.runtime import devices, joining
+from strategy_utils.runtime import devices
 from strategy_utils.runtime.jobs import job_of
+from strategy_utils.startup import joining
 from tests.harness import addresses, needs_tf_ranking, run, tf_config
 
 pytestmark = pytest.mark.stack

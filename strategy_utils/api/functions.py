@@ -8,7 +8,7 @@ from strategy_utils._compat.types import Callback, History, Logs, Model, Nest
 from strategy_utils._patches import adoption, model_dispatch
 from strategy_utils.bench.timing import time_fit
 from strategy_utils.bench.trial import Trial
-from strategy_utils.training.data.arguments import DataArguments
+from strategy_utils.data.arguments import DataArguments
 from strategy_utils.training.evaluate import run_evaluation
 from strategy_utils.training.fit import run_fit
 from strategy_utils.training.options import FitOptions

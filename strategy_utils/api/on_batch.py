@@ -12,12 +12,12 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Logs, Model, Nest, Spec
 from strategy_utils._patches import adoption
 from strategy_utils._patches.eager_context import outside_scope
+from strategy_utils.data import batches
+from strategy_utils.data.arguments import DataArguments
+from strategy_utils.data.sources import Source, untuned
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job, job_of
 from strategy_utils.training import checks, consistency
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.arguments import DataArguments
-from strategy_utils.training.data.sources import Source, untuned
 from strategy_utils.training.evaluate import agreed_logs
 from strategy_utils.training.loop import BatchCallbacks, Loop
 from strategy_utils.training.predict import run_prediction

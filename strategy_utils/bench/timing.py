@@ -12,11 +12,11 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import DataIterator, Model
 from strategy_utils._patches import model_calls, variable_access
 from strategy_utils.bench.trial import BENCH_VARIABLE, FORMAT_VERSION, Trial
+from strategy_utils.data import batches
+from strategy_utils.data.sources import Source
 from strategy_utils.logs import log
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import checks, replica
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.sources import Source
 from strategy_utils.training.fit import open_data, training_context
 from strategy_utils.training.loop import BatchCallbacks, Loop
 from strategy_utils.training.options import FitOptions

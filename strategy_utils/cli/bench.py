@@ -13,7 +13,7 @@ from strategy_utils.bench.candidates import Candidate, read_record, run_trial
 from strategy_utils.cli.arguments import at_least, split_command
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
-from strategy_utils.runtime.names import short_name
+from strategy_utils.startup.names import short_name
 
 _DEFAULT = ["off", "mirrored", "multi_worker_mirrored", "parameter_server"]
 _BUILT_IN = [sys.executable, "-m", "strategy_utils", "train"]

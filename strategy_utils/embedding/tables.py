@@ -16,8 +16,8 @@ from strategy_utils.embedding.routing import Route
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import marks, replica
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.replicas import operations
+from strategy_utils.training.shards import Shard
 
 _HOST = "/device:CPU:0"
 

@@ -7,10 +7,10 @@ from strategy_utils import storage
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_callbacks
 from strategy_utils._compat.types import Model
+from strategy_utils.checkpoint.files import Checkpoints
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.callbacks import listed
-from strategy_utils.training.checkpoint.files import Checkpoints
 from strategy_utils.training.options import FitOptions
 
 _KERAS_FILES = ("latest.weights.h5", "training_metadata.json")

@@ -10,13 +10,13 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Strategy, Variable
+from strategy_utils.data.cursor import Cursor
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.logs import log, not_yet_said
 from strategy_utils.runtime import jobs
 from strategy_utils.runtime.devices import require_even_hierarchy
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import row_updates
-from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.planning.plan import Plan, Way
 from strategy_utils.training.step import Step
 from strategy_utils.training.tpu_rules import check_tpu_input, check_tpu_step

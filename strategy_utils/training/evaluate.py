@@ -12,12 +12,12 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_metrics, keras_trainer
 from strategy_utils._compat.types import Callback, Logs, Model
 from strategy_utils._patches.eager_context import outside_scope
+from strategy_utils.data.arguments import DataArguments, source_of
+from strategy_utils.data.cursor import require_end
 from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.data.arguments import DataArguments, source_of
-from strategy_utils.training.data.cursor import require_end
 from strategy_utils.training.loop import Loop
 from strategy_utils.training.runners.selection import built, runner_for
 

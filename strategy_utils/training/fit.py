@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from strategy_utils._compat.types import History, Logs, Model
 from strategy_utils._patches import model_calls
 from strategy_utils._patches.eager_context import outside_scope
+from strategy_utils.checkpoint.saved import setting_damage_aside
+from strategy_utils.data.arguments import DataArguments, source_of
+from strategy_utils.data.cursor import require_end
+from strategy_utils.data.sources import Source
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training import checks, consistency, sidecar_evaluator
 from strategy_utils.training.backup import Backup
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.checkpoint.saved import setting_damage_aside
-from strategy_utils.training.data.arguments import DataArguments, source_of
-from strategy_utils.training.data.cursor import require_end
-from strategy_utils.training.data.sources import Source
 from strategy_utils.training.evaluate import Evaluation, OwnValidation, validates_itself
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.runners.base import Runner

@@ -10,9 +10,9 @@ import numpy as np
 
 from strategy_utils import logs
 from strategy_utils._compat.types import Logs
+from strategy_utils.data.agreement import compare_digests
+from strategy_utils.data.cursor import Cursor
 from strategy_utils.errors import BAD_INPUT, InputError
-from strategy_utils.training.data.agreement import compare_digests
-from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.runners.base import LoopResult, Runner
 from strategy_utils.training.runners.pace import MAX_STEPS, pace_of
 from strategy_utils.training.signals import Interrupted, pending_signal

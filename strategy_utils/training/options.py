@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Container, Mapping
 from typing import Any
 
+from strategy_utils.data import batches
+from strategy_utils.data.arguments import DataArguments
 from strategy_utils.errors import UsageError
 from strategy_utils.training import checks
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.arguments import DataArguments
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from strategy_utils._compat.types import Callback, Model, Nest
 from strategy_utils._patches.eager_context import outside_scope
+from strategy_utils.data.arguments import DataArguments, source_of
+from strategy_utils.data.cursor import require_end
+from strategy_utils.data.predictions import Predictions
+from strategy_utils.data.sources import Source
 from strategy_utils.training import checks, consistency
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.data.arguments import DataArguments, source_of
-from strategy_utils.training.data.cursor import require_end
-from strategy_utils.training.data.predictions import Predictions
-from strategy_utils.training.data.sources import Source
 from strategy_utils.training.loop import Loop
 from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.runners.selection import built, runner_for

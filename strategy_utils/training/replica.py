@@ -20,7 +20,7 @@ from strategy_utils._compat.types import Model, Nest
 from strategy_utils._patches import replica_context
 from strategy_utils._patches.attributes import patched
 from strategy_utils.runtime.collectives import Group
-from strategy_utils.training.data.shards import Shard
+from strategy_utils.training.shards import Shard
 
 _thread = threading.local()  # Each replica is traced on a thread of its own.
 

@@ -10,17 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat.types import Model
+from strategy_utils.checkpoint import files
+from strategy_utils.checkpoint.progress import Progress
+from strategy_utils.checkpoint.saved import DamagedCheckpoint, Saved
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.heartbeat import Heartbeat, lost_message
 from strategy_utils.errors import ClusterError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.checkpoint import files
-from strategy_utils.training.checkpoint.model_state import ModelState
-from strategy_utils.training.checkpoint.progress import Progress
-from strategy_utils.training.checkpoint.saved import DamagedCheckpoint, Saved
 from strategy_utils.training.evaluate import Evaluation
+from strategy_utils.training.resuming.model_state import ModelState
 from strategy_utils.training.step import Step
 
 _POLL_SECONDS = 1.5  # A store charges for each listing.

@@ -30,9 +30,9 @@ from strategy_utils._patches import (
     virtual_variable,
 )
 from strategy_utils._patches.attributes import patched
+from strategy_utils.data import batches
 from strategy_utils.errors import unsupported
 from strategy_utils.training import replica, row_updates
-from strategy_utils.training.data import batches
 
 
 class Step:

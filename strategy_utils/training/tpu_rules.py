@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
+from strategy_utils.data import batches
+from strategy_utils.data.cursor import Cursor
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.runtime.tpu import is_remote
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.step import Step
 
 

@@ -8,24 +8,26 @@ from typing import Any
 
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import History, Logs
+from strategy_utils.checkpoint import history, random_state
+from strategy_utils.checkpoint.files import Checkpoints
+from strategy_utils.checkpoint.saved import Saved, stored_progress
+from strategy_utils.checkpoint.saver import Saver
+from strategy_utils.checkpoint.schedule import SaveSchedule
+from strategy_utils.data.sources import Source
 from strategy_utils.errors import Preempted, StrategyUtilsError
 from strategy_utils.logs import log
 from strategy_utils.runtime import servers
 from strategy_utils.training import consistency
 from strategy_utils.training.callbacks import Callbacks
-from strategy_utils.training.checkpoint import calls, history, random_state, resuming
-from strategy_utils.training.checkpoint.files import Checkpoints
-from strategy_utils.training.checkpoint.model_state import (
+from strategy_utils.training.loop import BatchCallbacks, Loop
+from strategy_utils.training.options import FitOptions
+from strategy_utils.training.resuming import calls
+from strategy_utils.training.resuming.model_state import (
     ModelState,
     require_known_optimizers,
     variable_groups,
 )
-from strategy_utils.training.checkpoint.saved import Saved, stored_progress
-from strategy_utils.training.checkpoint.saver import Saver
-from strategy_utils.training.checkpoint.schedule import SaveSchedule
-from strategy_utils.training.data.sources import Source
-from strategy_utils.training.loop import BatchCallbacks, Loop
-from strategy_utils.training.options import FitOptions
+from strategy_utils.training.resuming.start import Start, note_end
 from strategy_utils.training.runners.base import LoopResult, Runner
 from strategy_utils.training.runners.pace import MAX_STEPS
 from strategy_utils.training.runners.selection import built
@@ -40,7 +42,7 @@ class Trainer:
     ) -> None:
         self.model, self.job, self.options = runner.step.model, runner.job, options
         self.store = store
-        self._start = start = resuming.Start(runner, source, options, self.store)
+        self._start = start = Start(runner, source, options, self.store)
         if store and not start.progress.why_finished(options.epochs):
             self.job.communicator.on_chief("checking model_dir", store.require_writable)
         cursor = runner.cursor(source)
@@ -73,7 +75,7 @@ class Trainer:
                 optimizer_compat.finalize_optimizer(self.model)
             callbacks.list.on_train_end(logs or None if self.options.like_keras else logs)
         if self.store:
-            resuming.note_end(self.model, self.store)
+            note_end(self.model, self.store)
         return self.model.history
 
     def get_state(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils.training.checkpoint import bundles, files, schedule
+from strategy_utils.checkpoint import bundles, files, schedule
 from tests.programs.common import Messages, X, Y, compiled, dense, error_of, keras
 from tests.programs.operating import flat
 from tests.programs.resuming import Crash

@@ -5,9 +5,9 @@ import signal
 import pytest
 import tensorflow as tf
 
+from strategy_utils.data.arrays import ArraySource
+from strategy_utils.data.cursor import Cursor
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training.data.arrays import ArraySource
-from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.loop import BatchCallbacks, Loop
 from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.signals import Interrupted, signals_deferred

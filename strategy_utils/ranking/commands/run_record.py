@@ -6,13 +6,13 @@ import os
 import tensorflow as tf
 
 from strategy_utils._compat.types import Logs, Strategy
+from strategy_utils.checkpoint.files import Checkpoints
 from strategy_utils.errors import CheckpointError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.outputs import output_path
 from strategy_utils.ranking.schema import Json
 from strategy_utils.ranking.settings import SETTINGS_BEFORE_FORMAT_3, check_unchanged, check_version
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.checkpoint.files import Checkpoints
 
 _NAME = "settings.json"
 

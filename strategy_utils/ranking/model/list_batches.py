@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat.types import AnyTensor, Nest
+from strategy_utils.data.sources import Source, untuned
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.data.lists import padded
 from strategy_utils.ranking.settings import Settings
-from strategy_utils.training.data.sources import Source, untuned
 
 # The numbers of rows that the model computes on, eight for each doubling: oneDNN compiles its
 # kernels anew for each shape, which takes longer than a step.

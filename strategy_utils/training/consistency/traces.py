@@ -10,10 +10,10 @@ import tensorflow as tf
 from strategy_utils._compat import distribute, graph_contents, graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.graph_contents import Node
+from strategy_utils.data import hashes
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import replicated
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.data import hashes
 from strategy_utils.training.step import Step
 
 _CAUSES = {

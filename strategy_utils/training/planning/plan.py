@@ -10,9 +10,9 @@ import tensorflow as tf
 from strategy_utils._compat import distribute, keras_metrics
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Metric
+from strategy_utils.data import batches
 from strategy_utils.errors import UsageError
 from strategy_utils.training import batch_statistics, declarations
-from strategy_utils.training.data import batches
 from strategy_utils.training.planning import op_kinds
 from strategy_utils.training.planning.analysis import Analysis
 from strategy_utils.training.planning.graph_plan import GraphPlan

@@ -10,11 +10,11 @@ import tensorflow as tf
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils._patches.attributes import patched
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.shards import Shard
+from strategy_utils.data import batches
 from strategy_utils.training.replica import Replica
 from strategy_utils.training.replicas import operations
 from strategy_utils.training.replicas.nests import gather_nest
+from strategy_utils.training.shards import Shard
 
 
 @dataclasses.dataclass

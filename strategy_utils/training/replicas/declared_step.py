@@ -19,14 +19,14 @@ from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import AnyTensor, Gradient, Loss, Nest, Optimizer, Variable
 from strategy_utils._patches import compiled_losses, optimizer_updates
 from strategy_utils._patches.attributes import patched
+from strategy_utils.data import batches
 from strategy_utils.training import batch_statistics, replica
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning.plan import Plan
 from strategy_utils.training.replicas import operations, running_state
 from strategy_utils.training.replicas.declared_replica import DeclaredReplica, with_gradient_times
 from strategy_utils.training.replicas.nests import gather_nest
 from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, state_of
+from strategy_utils.training.shards import Shard
 from strategy_utils.training.step import outputs_weighted_by_rows
 
 

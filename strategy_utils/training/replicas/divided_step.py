@@ -14,9 +14,9 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Gradient, Nest, Optimizer, Variable
 from strategy_utils._patches import optimizer_updates
 from strategy_utils._patches.virtual_variable import VirtualVariable
+from strategy_utils.data import batches
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import batch_statistics, marks, replica
-from strategy_utils.training.data import batches
 from strategy_utils.training.planning.placements import WHOLE, Fact, Length, Rows, is_divided
 from strategy_utils.training.planning.plan import divide
 from strategy_utils.training.replicas.held import Held, Peers

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from strategy_utils.runtime.collectives import Group, TPUGroup
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning.placements import (
     Division,
     Fact,
@@ -24,6 +23,7 @@ from strategy_utils.training.planning.placements import (
 )
 from strategy_utils.training.replicas import operations, runs
 from strategy_utils.training.replicas.nests import gather_nest
+from strategy_utils.training.shards import Shard
 
 _WIDE = 16  # Values in a row, from which rows are gathered by themselves, and so sent only once.
 

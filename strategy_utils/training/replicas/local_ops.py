@@ -10,11 +10,11 @@ import tensorflow as tf
 from strategy_utils._compat import graphs
 from strategy_utils.runtime.collectives import TPUGroup
 from strategy_utils.training import marks
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning import sizes
 from strategy_utils.training.planning.placements import WHOLE, Division, Fact, How, Length, Rows
 from strategy_utils.training.replicas import runs
 from strategy_utils.training.replicas.held import Held, Peers
+from strategy_utils.training.shards import Shard
 
 _Value = tf.compat.v1.AttrValue
 

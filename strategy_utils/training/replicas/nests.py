@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import AnyTensor, Nest
+from strategy_utils.data import batches
+from strategy_utils.data.reader import Reader, StepInput
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.reader import Reader, StepInput
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.replicas import operations
+from strategy_utils.training.shards import Shard
 
 _Rebuild = Callable[[Iterator[tf.Tensor]], Any]
 

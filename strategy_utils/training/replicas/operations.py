@@ -17,9 +17,9 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat.types import Gradient
+from strategy_utils.data import batches
 from strategy_utils.runtime.collectives import Group
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.shards import Shard
+from strategy_utils.training.shards import Shard
 
 
 def summed(group: Group, values: Sequence[Gradient]) -> list[Gradient]:

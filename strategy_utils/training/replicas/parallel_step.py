@@ -15,13 +15,13 @@ from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import Logs, Metric, Nest, Variable
 from strategy_utils._patches import model_calls, replica_context, tracing, variable_access
+from strategy_utils.data import batches
 from strategy_utils.runtime.collectives import Group, InstanceKeys, MergingGroup, TPUGroup
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import replica
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning.plan import Plan
 from strategy_utils.training.replicas import running_state
+from strategy_utils.training.shards import Shard
 from strategy_utils.training.step import Step
 
 # XLA would lay a draw out otherwise. A function, a branch or a loop may hold one, or a collective.

@@ -14,8 +14,8 @@ from strategy_utils._compat.types import Model, Variable
 from strategy_utils._patches import variable_access
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.context import TaskContext
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.replicas import operations
+from strategy_utils.training.shards import Shard
 
 _AGGREGATION = tf.VariableAggregation
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from strategy_utils._compat.types import Count
-from strategy_utils.training.data.shards import Shard
 from strategy_utils.training.planning import sizes
 from strategy_utils.training.planning.placements import Division, Length, Rows, Value
+from strategy_utils.training.shards import Shard
 
 
 def own_count(shard: Shard) -> Count:

@@ -8,9 +8,9 @@ import tensorflow as tf
 from strategy_utils._compat import distribute
 from strategy_utils._compat.types import Nest
 from strategy_utils._patches import replica_context, variable_access
+from strategy_utils.data import batches
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import replica
-from strategy_utils.training.data import batches
 from strategy_utils.training.planning.plan import Plan
 from strategy_utils.training.replicas import running_state
 from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from strategy_utils._compat.types import Logs, Nest
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.data.sources import Source
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.sources import Source
 from strategy_utils.training.step import Step
 
 

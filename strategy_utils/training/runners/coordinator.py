@@ -16,14 +16,14 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import DataIterator
 from strategy_utils._patches import optimizer_updates
+from strategy_utils.data import batches
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.data.datasets import DatasetSource
+from strategy_utils.data.sources import Source
 from strategy_utils.errors import BAD_INPUT
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import checks, replica
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.datasets import DatasetSource
-from strategy_utils.training.data.sources import Source
 from strategy_utils.training.runners import graph_loop, packing
 from strategy_utils.training.runners.base import LoopResult, as_python
 from strategy_utils.training.runners.pace import pace_of

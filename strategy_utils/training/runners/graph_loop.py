@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from strategy_utils._compat.types import Count, Logs, Spec
-from strategy_utils.training.data import batches
+from strategy_utils.data import batches
 from strategy_utils.training.runners.base import LoopResult, as_python
 from strategy_utils.training.step import Step
 

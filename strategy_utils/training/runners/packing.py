@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from strategy_utils._compat.types import DataIterator, Spec
-from strategy_utils.training.data import batches
+from strategy_utils.data import batches
 
 _MAX_BYTES = 32 << 20
 _MAX_RANK = 16

@@ -7,11 +7,11 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model
 from strategy_utils._patches import adoption
+from strategy_utils.data.cursor import Cursor
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.devices import local_device
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import declarations
-from strategy_utils.training.data.cursor import Cursor
 from strategy_utils.training.runners.base import Runner
 from strategy_utils.training.runners.coordinator import CoordinatorRunner
 from strategy_utils.training.runners.single_device import SingleDeviceRunner

@@ -12,12 +12,12 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import DataIterator, Logs, Nest
 from strategy_utils._compat.versions import raise_if_moved
 from strategy_utils._patches import variable_access
+from strategy_utils.data import batches
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.data.reader import Reader
+from strategy_utils.data.sources import Source
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import checks, replica
-from strategy_utils.training.data import batches
-from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.reader import Reader
-from strategy_utils.training.data.sources import Source
 from strategy_utils.training.replicas import running_state
 from strategy_utils.training.replicas.nests import global_batch
 from strategy_utils.training.runners import graph_loop

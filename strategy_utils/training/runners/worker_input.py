@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import DataIterator
+from strategy_utils.data import datasets, own_shares
+from strategy_utils.data.batches import Batch
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.data.pipelines import Pipeline
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.data import datasets, own_shares
-from strategy_utils.training.data.batches import Batch
-from strategy_utils.training.data.cursor import Cursor
-from strategy_utils.training.data.pipelines import Pipeline
 
 
 class WorkerInput:

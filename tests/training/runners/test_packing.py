@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from strategy_utils.training.data import batches
+from strategy_utils.data import batches
 from strategy_utils.training.runners import packing
 
 pytestmark = pytest.mark.stack

@@ -1,0 +1,108 @@
+"""One checkpoint, as every task sees it. Only the chief touches the files."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils import storage
+from strategy_utils.checkpoint import files
+from strategy_utils.checkpoint.progress import Progress
+from strategy_utils.data.cursor import Place
+from strategy_utils.errors import StrategyUtilsError
+from strategy_utils.runtime.jobs import Job
+
+_PLACE = ("seed", "passes", "position", "pauses")  # They are stored with the progress.
+
+
+def stored_progress(progress: Progress, place: Place) -> dict[str, Any]:
+    """The part of a checkpoint from which `Saved` reads these two."""
+    numbers = {name: getattr(place, name) for name in _PLACE}
+    return {"progress": {**vars(progress), **numbers}, "data": place.iterators}
+
+
+class DamagedCheckpoint(StrategyUtilsError):
+    """Damage that shows only while a large checkpoint is restored."""
+
+    def __init__(self, path: str, damage: str) -> None:
+        super().__init__(
+            f"{path} is damaged: {damage}. Part of it is in the model by now. Run the same command "
+            "again to resume from the checkpoint before it."
+        )
+        self.path, self.damage = path, damage
+
+
+@contextlib.contextmanager
+def setting_damage_aside(store: files.Checkpoints) -> Iterator[None]:
+    """So that the next run does not try that checkpoint again."""
+    try:
+        yield
+    except DamagedCheckpoint as error:
+        store.set_aside(error.path, error.damage)
+        raise
+
+
+class Saved:
+    """The checkpoint at `path` in the chief's `store`. Every task makes each call."""
+
+    def __init__(self, store: files.Checkpoints, path: str, job: Job) -> None:
+        self.path, self._job, self._communicator = path, job, job.communicator
+        self._stored = None if job.context.rank else store.open(path)
+        self.state = job.communicator.on_chief("resuming", lambda: store.open(path).state)
+        self.version = self.state["format_version"]
+
+    def close(self) -> None:
+        """Frees the arrays that have been read."""
+        if self._stored:
+            self._stored.close()
+
+    def progress(self) -> Progress:
+        return Progress.from_state(self.get("progress"))
+
+    def place(self) -> Place:
+        """Where the data was. Its iterators serve only as many tasks as saved them."""
+        fields, iterators = self.state["progress"], self.get("data")
+        place = Place(**{name: fields[name] for name in _PLACE})
+        if iterators and len(iterators) == self._job.context.size:
+            return dataclasses.replace(place, iterators=iterators)
+        return place
+
+    def get(self, key: str) -> Any:
+        """A part of the state, with its arrays."""
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, dict) and "__array__" in value:
+                return self._array(value["__array__"])
+            if isinstance(value, dict):
+                return {name: filled(item) for name, item in value.items()}
+            return list(map(filled, value)) if isinstance(value, list) else value
+
+        return filled(self.state.get(key))
+
+    def pieces(self, stored: dict[str, int]) -> Iterator[tf.Tensor]:
+        """The runs of rows of a variable in the state."""
+        own = self._stored.pieces(stored["__array__"]) if self._stored else iter(())
+        while True:
+            with self._reading():
+                sent = [*itertools.islice(own, 1)]
+            piece = self._communicator.all_gather_tensors("resuming", sent)[0]
+            if not piece:
+                return
+            self._job.health.progress()
+            yield piece[0]
+
+    def _array(self, number: int) -> np.ndarray:
+        with self._reading():
+            array = self._stored.array(number) if self._stored else None
+        return self._communicator.broadcast("resuming", array)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except files.DAMAGE as error:
+            raise DamagedCheckpoint(self.path, storage.cause_of(error)) from None

@@ -1,0 +1,157 @@
+"""Workers that each read the whole dataset take their steps on the same global batches.
+
+Mostly they read equal batches, and hashes that travel with each call of steps confirm it. Where
+they may not, each batch is compared before its step. Batches that differ are either the same data
+with other randomness, and then all workers use the chief's, or other data, which is refused.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils._compat.types import Spec
+from strategy_utils.data import batches, hashes
+from strategy_utils.data.batches import Batch
+from strategy_utils.data.sources import Randomness, Source
+from strategy_utils.errors import UsageError
+from strategy_utils.logs import log
+from strategy_utils.runtime.global_generators import generators_of
+from strategy_utils.runtime.jobs import Job
+
+_MAX_BATCHES, _MAX_BYTES = 32, 4 << 20  # That are compared at once.
+_LABELLED_ROWS, _LONGEST_CYCLE = 256, 16  # For judging whether labels show an order.
+
+
+class BatchAgreement:
+    """For one cursor. Every task makes each call.
+
+    Attributes:
+        is_comparing: Whether the next batches must go through `agree`.
+        limit: How many it should be given at once.
+    """
+
+    def __init__(self, source: Source, job: Job, spec: Spec) -> None:
+        self._source, self._job, self._spec = source, job, spec
+        kinds = job.communicator.all_gather_object("reading data", source.randomness())
+        self._kind = Randomness(*map(any, zip(*kinds, strict=True)))
+        self.is_comparing, self.limit = True, 1
+        self._has_differed = False
+        self._relies_on_labels = False
+
+    def before_reading(self, is_new_pass: bool) -> None:
+        """Before each call of steps. Callbacks may have drawn random numbers on one task alone."""
+        if is_new_pass or not self._kind.reads_ahead:
+            self._align_generators()
+
+    def end_pass(self) -> None:
+        """Before the source's own end of a pass, at which it may shuffle."""
+        self._align_generators()
+        # A task that looks at a shuffled dataset alone has another order from then on.
+        if self._kind.shuffles and not self.is_comparing:
+            self.is_comparing, self.limit = True, 1
+
+    def _align_generators(self) -> None:
+        # During validation, the training data may have been read further ahead on one task.
+        if self._kind.is_opaque and self._source.is_for_training:
+            generators_of(self._job).take_chiefs()
+
+    def agree(self, own: list[Batch], upcoming: Iterable[Batch]) -> list[Batch]:
+        """The batches that all tasks use in place of `own`. `upcoming` shows the next ones."""
+        labels = [batches.unpack(batch)[1] for batch in own]
+        size = _size_in_bytes(own[:1])
+        mine = [hashes.of_values(own), hashes.of_values(labels), size]
+        everyones = self._job.communicator.all_gather_object("comparing batches", mine)
+        values, label_hashes, sizes = zip(*everyones, strict=True)
+        self.limit = int(np.clip(_MAX_BYTES // max(1, *sizes), 1, _MAX_BATCHES))
+        if len(set(values)) == 1:
+            self.is_comparing = self._kind.is_random or self._has_differed
+            return own
+        has_same_labels = len(set(label_hashes)) == 1
+        if not self._has_differed or (self._relies_on_labels and not has_same_labels):
+            self._require_same_data(_who(self._job, values), has_same_labels, own, upcoming)
+        if not self._has_differed and self._job.context.is_chief:
+            log.info("The workers' input is random in different ways, so the chief sends its own.")
+        self._has_differed = True
+        sent = list(map(batches.components, own)) if self._job.context.is_chief else []
+        chiefs = self._job.communicator.all_gather_tensors("sending batches", sent)[0]
+        return [batches.from_components(self._spec, parts) for parts in chiefs]
+
+    def _require_same_data(
+        self, who: str, has_same_labels: bool, own: list[Batch], upcoming: Iterable[Batch]
+    ) -> None:
+        gather = self._job.communicator.all_gather_object
+        descriptions = gather("comparing data", self._source.describe())
+        for name in dict.fromkeys(itertools.chain(*descriptions)):
+            if len({each.get(name) for each in descriptions}) > 1:
+                raise different_data(f"the datasets of {who} differ in {name}")
+        if not self._kind.is_opaque:
+            if not (self._kind.is_random or self._kind.shuffles):
+                raise different_data(f"{who} read different batches")
+            return
+        shows_order = has_same_labels and _shows_order(itertools.chain(own, upcoming))
+        self._relies_on_labels = all(gather("comparing data", shows_order))
+        if self._relies_on_labels:
+            return
+        examples = gather("comparing data", self._source.examples_hash())
+        if None in examples or len(set(examples)) > 1:
+            raise different_data(
+                f"the Python code of {who} made different batches",
+                " If it is the same data, let that code draw from NumPy's global generator, or "
+                "give its own generator one seed on every worker.",
+            )
+
+
+def _size_in_bytes(batch: Batch) -> int:
+    size = 0
+    for part in batches.components(batch):
+        if part.dtype == tf.string:
+            size += int(tf.reduce_sum(tf.strings.length(part)))
+        else:
+            size += part.shape.num_elements() * part.dtype.size
+    return size
+
+
+def _shows_order(read: Iterator[Batch]) -> bool:
+    """Whether equal labels mean equal examples.
+
+    Two shards of the same data have equal labels too, if those are constant, sorted by class, or
+    go round in a cycle. Such labels are too like themselves a few rows further on.
+    """
+    found: list[np.ndarray] = []
+    for batch in read:
+        if not (labels := batches.leaves(batches.unpack(batch)[1])):
+            return False
+        found.append(hashes.of_rows(labels))
+        if sum(map(len, found)) >= _LABELLED_ROWS:
+            break
+    rows = np.concatenate(found)
+    shares = np.unique(rows, return_counts=True)[1] / len(rows)
+    by_chance = 1 - np.sum(shares**2)  # That two rows have different labels.
+    for shift in range(1, min(_LONGEST_CYCLE, len(rows) // 2) + 1):
+        differs = rows[shift:] != rows[:-shift]
+        if differs.sum() < 4 or differs.mean() < 0.6 * by_chance:
+            return False
+    return len(rows) >= 8
+
+
+def compare_digests(job: Job, digests: Sequence[int]) -> None:
+    """Those of the batches that each task has used in a call of steps."""
+    if len(set(digests)) > 1:
+        raise different_data(f"{_who(job, digests)} read different batches")
+
+
+def _who(job: Job, values: Sequence[int]) -> str:
+    other = next(rank for rank, value in enumerate(values) if value != values[0])
+    return f"{job.context.name(0)} and {job.context.name(other)}"
+
+
+def different_data(what: str, advice: str = "") -> UsageError:
+    return UsageError(
+        f"The workers do not agree on the data: {what}, so examples would be dropped. Give every "
+        "worker all of the data, with its rows and columns in one order, and do not shard it: "
+        "each takes its own rows of every batch. To let each read a shard, pass an input "
+        "function: lambda context: dataset.shard(context.num_input_pipelines, "
+        f"context.input_pipeline_id).batch(per_replica_batch_size).{advice}"
+    )

@@ -1,0 +1,230 @@
+"""From the data arguments of `fit`, `evaluate` and `predict` to a `Source`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_data
+from strategy_utils._compat.tensorflow import do_not_convert
+from strategy_utils._compat.types import AnyTensor, Model
+from strategy_utils.data import arrays, batches, datasets, generators, own_shares, sources
+from strategy_utils.errors import UsageError, unsupported
+from strategy_utils.runtime.global_generators import generators_of
+from strategy_utils.runtime.jobs import job_of
+
+
+@dataclasses.dataclass(frozen=True)
+class DataArguments:
+    """The arguments as the user gave them."""
+
+    x: Any
+    y: Any = None
+    sample_weight: Any = None
+    batch_size: int | None = None
+    shuffle: bool | str = False
+    class_weight: Mapping[int, float] | None = None
+    like_keras: bool = False
+
+    @property
+    def is_arrays(self) -> bool:
+        x = self.x
+        streams = (tf.data.Dataset, sources.Source, Iterator, tf.distribute.DistributedDataset)
+        is_loader = keras_data.is_py_dataset(x) or keras_data.is_foreign_dataset(x)
+        return not (isinstance(x, streams) or is_loader or callable(x))
+
+    def labels_digest(self) -> list[int] | None:
+        """For dense arrays: the sum of a hash of each label, and their number."""
+        if self.y is None or not self.is_arrays:
+            return None
+        parts = batches.leaves(_nest(self.y))
+        if any(
+            hasattr(part, "tocoo") or hasattr(part, "indices") or hasattr(part, "row_splits")
+            for part in parts
+        ):
+            return None
+        total, count = 0, len(parts[0])
+        with tf.device("/device:CPU:0"):
+            for part in map(np.asarray, parts):
+                rows = max(1, (1 << 22) // max(1, part[:1].size))
+                for start in range(0, count, rows):
+                    own = batches.to_tensor(part[start : start + rows], "float32")
+                    own = own if own.dtype == tf.string else tf.cast(own, tf.float32) + 0.0
+                    hashes = tf.fingerprint(tf.reshape(own, [len(own), -1])).numpy()
+                    total += int(hashes.view(np.uint32)[:, 0].sum(dtype=np.uint64))
+        return [total, count]
+
+    def split(self, fraction: float) -> tuple["DataArguments", "DataArguments"]:
+        """The first rows for training and the last `fraction` for validation."""
+        if not self.is_arrays:
+            raise UsageError("validation_split needs arrays. Pass validation_data instead.")
+        parts = _nest((self.x, self.y, self.sample_weight))
+        count = batches.leaves(parts)[0].shape[0]
+        at = math.floor(count * (1 - fraction))
+        if not 0 < at < count:
+            raise UsageError(f"validation_split={fraction} of {count} rows leaves one side empty.")
+        halves = []
+        for start, stop in ((0, at), (at, count)):
+            x, y, weight = batches.map_parts(functools.partial(_rows, start, stop), parts)
+            halves.append(dataclasses.replace(self, x=x, y=y, sample_weight=weight))
+        return halves[0], DataArguments(halves[1].x, halves[1].y, halves[1].sample_weight)
+
+
+def are_same_labels(digest: list[int], other: list[int]) -> bool:
+    """In any order, and however often each example is repeated, as by augmenting."""
+    return digest[0] * other[1] == other[0] * digest[1]
+
+
+def _rows(start: int, stop: int, part: AnyTensor) -> Any:
+    return batches.slice_rows(part.tocsr() if hasattr(part, "tocsr") else part, start, stop)
+
+
+def _nest(value: Any) -> Any:
+    """Lists of numbers become arrays and other lists tuples, which is what tf.data needs."""
+    if isinstance(value, Mapping):
+        return {key: _nest(item) for key, item in value.items()}
+    if type(value) not in (list, tuple):
+        return value
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, (int, float, str, bytes, np.generic, list)):
+        return np.asarray(value)
+    return tuple(_nest(item) for item in value)
+
+
+def source_of(
+    model: Model,
+    data: DataArguments,
+    steps: int | None,
+    pipelines: list[tf.distribute.InputContext],
+) -> sources.Source:
+    """`pipelines` are the input pipelines that this task reads, should `x` be a function."""
+    x, keras = data.x, keras_compat.keras_of(model)
+    float_type = keras.backend.floatx()
+
+    def weigh(*batch: Any) -> Any:
+        return _with_class_weight(batch, data.class_weight or {}, float_type)
+
+    def prepare(batch: Any) -> Any:
+        """What stock Keras makes of arrays, or of one batch from Python code."""
+        is_packed_anew = data.is_arrays or not keras_compat.is_keras_3(model)
+        with tf.device("/device:CPU:0"):
+            is_bare = isinstance(batch, np.ndarray) and keras_data.is_py_dataset(x)
+            batch = (batch,) if is_bare else batch
+            batch = _nest(tuple(batch) if type(batch) is list else batch)
+            to_type = float_type if is_packed_anew else None
+            batch = batches.map_parts(lambda part: batches.to_tensor(part, to_type), batch)
+            if data.class_weight:
+                return weigh(*batches.unpack(batch))
+            return (
+                keras.utils.pack_x_y_sample_weight(*batches.unpack(batch))
+                if is_packed_anew
+                else batch
+            )
+
+    if x is None:
+        raise UsageError("x is None. Pass arrays, a tf.data.Dataset or an input function.")
+    if data.is_arrays:
+        y, weight = _nest(data.y), _nest(data.sample_weight)
+        is_for_all = weight is not None and tf.nest.is_nested(y) and not tf.nest.is_nested(weight)
+        if is_for_all and keras_compat.is_keras_3(model):
+            weight = tf.nest.map_structure(lambda _: weight, y)
+        whole = prepare((x, y, weight))
+        size = data.batch_size or (math.ceil(int(batches.rows(whole)) / steps) if steps else 32)
+        return arrays.ArraySource(whole, int(size) or 1, data.shuffle)
+
+    for name in ("y", "sample_weight", "batch_size"):
+        if getattr(data, name) is not None:
+            raise UsageError(
+                f"{name} applies to arrays only. With a {type(x).__name__}, the batches "
+                "themselves decide it; leave the argument out."
+            )
+    if isinstance(x, sources.Source):
+        return x
+    if isinstance(x, tf.distribute.DistributedDataset):
+        raise unsupported("Pass the dataset or input function itself, not a distributed dataset.")
+    job = job_of(keras_compat.strategy_of(model))
+    if keras_data.is_py_dataset(x) or isinstance(x, Iterator):
+        generators_of(job).take_chiefs()
+    loose = not keras_compat.is_keras_3(model) and model.built
+    if keras_data.is_py_dataset(x):
+        source = generators.PyDatasetSource(x, bool(data.shuffle), prepare, loose)
+        if data.like_keras:
+            x.on_epoch_end()  # Keras 3 begins so, and datasets that shuffle there rely on it.
+        return source
+    if isinstance(x, Iterator):
+        return generators.GeneratorSource(x, prepare, loose)
+
+    x = keras_data.foreign_dataset(x) if keras_data.is_foreign_dataset(x) else x
+    if isinstance(x, tf.data.Dataset):
+        is_divided = pipelines[0].num_replicas_in_sync > 1
+        shared = datasets.DatasetSource(
+            _checked(x, is_divided, data, weigh), is_read_to_its_end=steps is None
+        )
+        if job.context.size > 1 and shared.randomness().is_opaque:
+            generators_of(job).take_chiefs()
+        return shared
+    generators_of(job).set_apart()
+    shares = [x(pipeline) for pipeline in pipelines]
+    if not isinstance(shares[0], tf.data.Dataset):
+        kind = type(shares[0]).__name__
+        raise UsageError(f"The input function must return a tf.data.Dataset, not {kind}.")
+    if job.context.size > 1:
+        own_shares.set_layers_apart(shares[0], job)
+        own_shares.compare_vocabularies(shares[0], job)
+    if len(shares) > 1:
+        own_shares.require_one_order(shares)
+    shares = [_checked(share, False, data, weigh) for share in shares]
+    return datasets.DatasetSource(_in_turns(shares), shares)
+
+
+def _checked(
+    dataset: tf.data.Dataset, is_divided: bool, data: DataArguments, weigh: Any
+) -> tf.data.Dataset:
+    """The dataset as we read it."""
+    x, *_ = batch = batches.unpack(dataset.element_spec)
+    if all(part.shape.rank == 0 for part in batches.leaves(x)):
+        raise unsupported("The dataset is not batched. End it with .batch(global_batch_size).")
+    if any(getattr(part, "name", None) for part in batches.leaves(batch)):
+        dataset = tf.data.Dataset.zip((dataset,)).map(do_not_convert(lambda nameless: nameless))
+    if is_divided:
+        if any(part.shape.rank == 0 for part in batches.leaves(batch)):
+            raise unsupported("A batch holds a scalar, which cannot be divided among replicas.")
+        options = tf.data.Options()
+        options.deterministic = True
+        dataset = dataset.with_options(options)
+    return dataset.map(do_not_convert(weigh)) if data.class_weight else dataset
+
+
+def _in_turns(shares: list[tf.data.Dataset]) -> tf.data.Dataset:
+    if len(shares) == 1:
+        return shares[0]
+    mixed = tf.data.Dataset.from_tensor_slices(shares).interleave(
+        do_not_convert(lambda dataset: dataset), cycle_length=len(shares)
+    )
+    return mixed.repeat() if any(map(datasets.never_ends, shares)) else mixed
+
+
+def _with_class_weight(batch: Any, class_weight: Mapping[int, float], float_type: str) -> Any:
+    x, y, sample_weight = batches.unpack(batch)
+    if sample_weight is not None:
+        raise UsageError("Give class_weight or sample weights, not both.")
+    if y is None or tf.nest.is_nested(y):
+        raise UsageError("class_weight needs labels for a single output. Use sample_weight.")
+    if y.shape.rank > 1 and y.shape[-1] != 1:
+        classes = tf.argmax(y, axis=-1)
+    else:
+        labels = tf.cast(y[..., 0] if y.shape.rank > 1 else y, tf.float64)
+        classes = tf.cast(tf.round(labels), tf.int64)
+    by_class = {int(key): float(value) for key, value in class_weight.items()}
+    table = tf.constant(
+        [by_class.get(k, 1.0) for k in range(max(by_class) + 1)] + [1.0], float_type
+    )
+    listed = (classes >= 0) & (classes <= max(by_class))
+    return x, y, tf.gather(table, tf.where(listed, classes, max(by_class) + 1))

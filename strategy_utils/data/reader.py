@@ -1,0 +1,112 @@
+"""A step's input, read on the host: the global batch, or the batches of this task's replicas."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from strategy_utils._compat.types import DataIterator
+from strategy_utils.data import batches
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.data.datasets import DatasetSource
+from strategy_utils.data.padding import Padding
+from strategy_utils.runtime.jobs import Job
+
+HOST = "/device:CPU:0"
+
+
+class StepInput(NamedTuple):
+    """One step's input.
+
+    Attributes:
+        more: Whether any task had a batch left. If not, the rest means nothing.
+        batches: The global batch, or with an input function one for each of this task's replicas.
+            A replica whose data has ended has an empty one.
+        total: The examples in the step, over all tasks.
+        digest: A hash of a global batch that several tasks read.
+        counts: With an input function, the examples of each replica of the job.
+        seconds: The wait for it, if each of those tasks had to decode it.
+    """
+
+    more: tf.Tensor
+    batches: list[batches.Batch]
+    total: tf.Tensor
+    digest: tf.Tensor
+    counts: tf.Tensor | None = None
+    seconds: tf.Tensor | None = None
+
+
+class Reader:
+    """For the cursors of one kind of data."""
+
+    def __init__(self, cursor: Cursor, job: Job, same_shapes: bool) -> None:
+        """`same_shapes`: the replicas need batches of one width, or one and the same batch."""
+        source, self._tasks = cursor.source, job.communicator.group
+        self._is_timed = self._tasks.size > 1 and source.decodes and not source.per_replica
+        self._stalls = job.health.stalls
+        self.per_replica, self._width, self._shapes = (
+            source.per_replica,
+            cursor.width,
+            cursor.shapes,
+        )
+        self._has_end = source.per_replica or (source.length is None and not source.endless)
+        varies = not all(part.shape.is_fully_defined() for part in batches.components(cursor.spec))
+        self._compares = self._tasks.size > 1 and (self._has_end or (same_shapes and varies))
+        self.padding = None
+        is_joined = self._tasks.size * cursor.width > 1 and same_shapes
+        if is_joined and isinstance(source, DatasetSource) and source.shares:
+            self.padding = Padding(batches.with_ranks(cursor.spec, cursor.shapes), source.shares[0])
+
+    def read(self, iterator: DataIterator) -> StepInput:
+        if not self._is_timed:
+            return self._read(iterator)
+        start = tf.timestamp()
+        with tf.control_dependencies([start]):
+            read = self._read(iterator)
+        with tf.control_dependencies(batches.components(read.batches)[:1]):
+            return read._replace(seconds=tf.cast(tf.timestamp() - start, tf.float32))
+
+    def _read(self, iterator: DataIterator) -> StepInput:
+        if self._has_end:
+            optionals = [iterator.get_next_as_optional() for _ in range(self._width)]
+            own = [batches.value_or_empty(optional, self._shapes) for optional in optionals]
+            more = tf.reduce_any([optional.has_value() for optional in optionals])
+        else:
+            own, more = [iterator.get_next()], tf.constant(True)
+        own = [batches.with_ranks(batch, self._shapes) for batch in own]
+        total, digest = tf.add_n(list(map(batches.rows, own))), tf.constant(0, tf.int64)
+        if self._tasks.size > 1 and not self.per_replica:
+            digest = batches.fingerprint(own[0])
+        if self._tasks.size > 1:
+            with tf.control_dependencies([total, *batches.components(own)[:1]]):
+                self._stalls.count_batch()
+        if self.per_replica:
+            return self._joined(more, own, digest)
+        if not self._compares:
+            return StepInput(more, own, total, digest)
+        shapes = [tf.shape(part, tf.int64) for part in batches.components(own)]
+        mine = [tf.cast(more, tf.int64), tf.cast(total, tf.int64), batches.fingerprint(shapes)]
+        everyones = self._everyones(tf.stack(mine))
+        agree = tf.reduce_all(everyones == everyones[:1])
+        return StepInput(more & agree, own, total, tf.where(agree, digest, self._tasks.index + 1))
+
+    def _joined(self, more: tf.Tensor, own: list[batches.Batch], digest: tf.Tensor) -> StepInput:
+        """An input function's batches, as runs of one batch."""
+        rows = list(map(batches.rows, own))
+        shapes = [self.padding.shapes(batch) if self.padding else [] for batch in own]
+        widest = [
+            tf.reduce_max(tf.where(tf.stack(rows)[:, None] > 0, tf.stack(each), 0), 0)
+            for each in zip(*shapes, strict=True)
+        ]
+        mine = [tf.cast(more, tf.int32)[None], tf.stack(rows), *widest]
+        everyones = tf.cast(self._everyones(tf.cast(tf.concat(mine, 0), tf.int64)), tf.int32)
+        mores, counts, *widest = tf.split(everyones, [part.shape[0] for part in mine], 1)
+        if self.padding:
+            widest = [tf.reduce_max(each, 0) for each in widest]
+            own = [self.padding.fitted(batch, widest) for batch in own]
+        counts = tf.reshape(counts, [-1])
+        return StepInput(tf.reduce_any(mores > 0), own, tf.reduce_sum(counts), digest, counts)
+
+    def _everyones(self, mine: tf.Tensor) -> tf.Tensor:
+        """A row for each task."""
+        slots = tf.one_hot(self._tasks.index, self._tasks.size, dtype=tf.int64)[:, None] * mine
+        return tf.reshape(self._tasks.sum(tf.reshape(slots, [-1])), [self._tasks.size, -1])

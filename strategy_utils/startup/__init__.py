@@ -1,0 +1,1 @@
+"""Making each kind of strategy, and joining its cluster."""

@@ -1,0 +1,143 @@
+"""The variables of a model and of its step, as a part of a checkpoint."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import distribute
+from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.types import Model, Optimizer, Variable
+from strategy_utils._patches import adoption
+from strategy_utils._patches.virtual_variable import VirtualVariable
+from strategy_utils.checkpoint.bundles import FORMAT_VERSION
+from strategy_utils.checkpoint.saved import Saved
+from strategy_utils.errors import CheckpointError, UsageError
+from strategy_utils.logs import log
+from strategy_utils.runtime import variable_io
+from strategy_utils.training.step import Step
+
+
+class ModelState:
+    """Four groups of variables: "weights", "optimizer", "metrics", and "others", which the step
+    uses and the model does not hold, as a global optimizer's. Every task makes each call."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def get_state(self) -> dict[str, Any]:
+        return {"model": describe(self._step), **variable_groups(self._step)}
+
+    def set_state(self, saved: Saved, groups: Iterable[str]) -> None:
+        for group in groups:
+            if group not in saved.state:
+                continue
+            if group in ("metrics", "others") and self.difference(saved, group):
+                what = "metrics" if group == "metrics" else "step's own variables"
+                log.warning("The %s have changed, so they start from here.", what)
+                continue
+            variables = variable_groups(self._step, saved.version)[group]
+            for variable, stored in zip(variables, saved.state[group], strict=True):
+                _write(variable, saved.pieces(stored))
+
+    @contextlib.contextmanager
+    def counters_unchanged(self) -> Iterator[None]:
+        """Undoes what the block does to the metrics, and to scalars such as a learning rate."""
+        groups = variable_groups(self._step)
+        metrics = groups.pop("metrics")
+        scalars = [v for variables in groups.values() for v in variables if v.shape.rank == 0]
+        held = [(v, list(variable_io.read_pieces(v))) for v in (*scalars, *metrics)]
+        yield
+        for variable, pieces in held:
+            _write(variable, pieces)
+
+    def difference(self, saved: Saved, *aspects: str) -> str | None:
+        """How the model differs from the saved one in `aspects` of `describe`, if it does."""
+        then, now = saved.state["model"], describe(self._step, saved.version)
+        for aspect in aspects:
+            there, here = then.get(aspect, []), now[aspect]
+            for old, new in [(len(there), len(here)), *zip(there, here, strict=False)]:
+                if old != new:
+                    return f"its {aspect} differ ({old} there, {new} here)"
+        return None
+
+    def check(self, saved: Saved, *aspects: str, hint: str = "") -> None:
+        """Refuses a model that differs in one of `aspects`."""
+        if difference := self.difference(saved, *aspects):
+            raise CheckpointError(
+                f"{saved.path} is of a different model: {difference}. It is left as it is. Use "
+                f"another model_dir, or the model that wrote it.{hint}"
+            )
+
+
+def _write(variable: Variable, pieces: Iterable[tf.Tensor]) -> None:
+    start = 0
+    for piece in pieces:
+        variable_io.write_piece(variable, start, piece)
+        start += len(piece) if piece.shape.rank else 0
+
+
+def variable_groups(step: Step, version: int = FORMAT_VERSION) -> dict[str, list[Variable]]:
+    model = step.model
+    slots = (v for each in _optimizers(model, version) for v in optimizer_compat.variables_of(each))
+    groups = {
+        "weights": keras_compat.model_variables(model),
+        "optimizer": list(slots),
+        "metrics": keras_compat.metric_variables(model),
+    }
+    held = [variable for variables in groups.values() for variable in variables]
+    shards = [shard for variable in (*held, *step.variables) for shard in _shards(variable)]
+    covered = set(map(id, held + shards))
+    # What a step only reads, a callback may change between steps.
+    used = step.variables if version > 2 else step.written
+    return {**groups, "others": [v for v in used if id(v) not in covered]}
+
+
+def _shards(variable: Variable) -> list[Variable]:
+    """Those that hold its values, if it does not."""
+    if isinstance(variable, VirtualVariable):
+        return variable.held_shards()
+    return [part for part in distribute.partitions_of(variable) if part is not variable]
+
+
+def require_known_optimizers(step: Step) -> None:
+    """A step's own variables are found in its graph, so without one they cannot be saved."""
+    held = set(map(id, optimizer_compat.held_by(step.model)))
+    is_traced = bool(step.variables)
+    if not is_traced and not held.issuperset(map(id, adoption.named_optimizers(step.model))):
+        raise UsageError(
+            "train_step runs only eagerly, and uses an optimizer that the model does not hold, so "
+            "a checkpoint would lack its state. Compile the model with that optimizer, or train "
+            "without model_dir and BackupAndRestore."
+        )
+
+
+def _optimizers(model: Model, version: int) -> list[Optimizer]:
+    return optimizer_compat.in_use(model) if version > 1 else optimizer_compat.held_by(model, False)
+
+
+def describe(step: Step, version: int = FORMAT_VERSION) -> dict[str, Any]:
+    """What must be the same to resume. Not names, which Keras numbers as it goes."""
+    model, groups = step.model, variable_groups(step, version)
+    trainable = set(map(id, keras_compat.trainable_variables(model)))
+    layers = [
+        f"{type(layer).__name__}({getattr(vars(layer).get('activation'), '__name__', '')})"
+        for layer in keras_compat.layers(model)[1:]
+        if type(layer).__name__ != "InputLayer"
+    ]
+    optimizers = map(optimizer_compat.inner, _optimizers(model, version))
+    return {
+        "layers": layers,
+        "weights": list(map(_layout, groups["weights"])),
+        "trainable weights": [i for i, v in enumerate(groups["weights"]) if id(v) in trainable],
+        "optimizer": [type(optimizer).__name__ for optimizer in optimizers],
+        "optimizer variables": list(map(_layout, groups["optimizer"])),
+        "metrics": list(map(_layout, groups["metrics"])),
+        "others": list(map(_layout, groups["others"])),
+    }
+
+
+def _layout(variable: Variable) -> str:
+    return f"{tf.as_dtype(variable.dtype).name}{list(variable.shape)}"

@@ -1,0 +1,250 @@
+"""Where a `fit` starts: from nothing, from a checkpoint, or at the beginning of a new phase."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import random
+import weakref
+
+import numpy as np
+
+from strategy_utils import storage
+from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import Model
+from strategy_utils.checkpoint import ownership
+from strategy_utils.checkpoint.files import Checkpoints, Stored
+from strategy_utils.checkpoint.ownership import Call, Record
+from strategy_utils.checkpoint.progress import Progress
+from strategy_utils.checkpoint.saved import Saved
+from strategy_utils.data.arguments import DataArguments, are_same_labels
+from strategy_utils.data.cursor import Place
+from strategy_utils.data.sources import Source
+from strategy_utils.errors import CheckpointError
+from strategy_utils.logs import log
+from strategy_utils.runtime.jobs import Job
+from strategy_utils.training.options import FitOptions
+from strategy_utils.training.resuming import calls
+from strategy_utils.training.resuming.model_state import ModelState, describe
+from strategy_utils.training.runners.base import Runner
+from strategy_utils.training.step import Step
+
+# For each model, the folder in which its last `fit` in this process came to an end.
+_ended_in: "weakref.WeakKeyDictionary[Model, str]" = weakref.WeakKeyDictionary()
+
+
+def note_end(model: Model, store: Checkpoints) -> None:
+    """A `fit` has ended, so the model holds the state that is in `store`."""
+    _ended_in[model] = store.folder
+
+
+class Start:
+    """A decision, which `Trainer` carries out. Every task makes each call.
+
+    Attributes:
+        saved: The checkpoint to go on from, if any.
+        is_new_phase: `initial_epoch` follows a finished `fit`, and the model is trained anew from
+            there: with its optimizer as it is now, and with fresh callbacks.
+        progress, place: Where training and the data begin.
+        call: What the chief knows of this one, if it has a folder of checkpoints.
+    """
+
+    def __init__(
+        self, runner: Runner, source: Source, options: FitOptions, store: Checkpoints | None
+    ) -> None:
+        self._job, self._options, self._model = runner.job, options, runner.step.model
+        context, first = runner.input_contexts()[0], options.initial_epoch
+        self.saved: Saved | None = None
+        self.call: Call | None = None
+        self.is_new_phase = self._holds_state = False
+        if store:
+            self._look_in(store, runner, source)
+        self._stored = stored = self.saved.progress() if self.saved else Progress()
+        width = context.num_replicas_in_sync if source.per_replica else 0
+        self._order = json.loads(json.dumps([source.order(), width]))
+        # With an input function each worker has its own order; the chief's decides.
+        is_same = self._order == stored.order
+        self._is_same_order = self._job.communicator.all_gather_object("starting", is_same)[0]
+        rate = optimizer_compat.learning_rate(self._model.optimizer)
+        self._fresh = Progress(
+            first, total=stored.total, order=self._order, phase=first, compiled_rate=rate
+        )
+        progress, self.place = self._starting_point(source)
+        self.progress = dataclasses.replace(progress, epochs=options.epochs, labels=None)
+        if progress.why_finished(options.epochs):
+            self.place = Place(self.place.seed, pauses=self.place.pauses)
+
+    def _look_in(self, store: Checkpoints, runner: Runner, source: Source) -> None:
+        self._holds_state = _ended_in.get(self._model) == store.folder
+        if self._job.context.is_chief:
+            data = calls.fingerprint_of(source, runner.input_contexts()[0].num_input_pipelines)
+            call = calls.call_of(runner.step, int(self._options.initial_epoch), data)
+            self.call = calls.as_first_made(call, self._model.optimizer)
+        path, self.is_new_phase = self._job.communicator.on_chief(
+            "looking for a checkpoint", lambda: self._choose(store, runner.step)
+        )
+        if path:
+            self.saved = Saved(store, path, self._job)
+        else:
+            _warn_of_other_disks(store, self._job)
+
+    def _choose(self, store: Checkpoints, step: Step) -> tuple[str | None, bool]:
+        """On the chief: the checkpoint, and `is_new_phase`. A refusal leaves every file alone."""
+        assert self.call
+        call, epochs = self.call, self._options.epochs
+        records = own = candidates = list(map(_record_of, store.readable()))
+        if store.is_shared:
+            own = [record for record in records if not ownership.why_not_own(record, call)]
+            candidates = own or [record for record in records if ownership.precedes(record, call)]
+        by_path = {each.path: each for each in ownership.by_preference(candidates, call, epochs)}
+        path = store.newest_whole(list(by_path))
+        is_new_phase = path is not None and self._begins_phase(store.open(path), step)
+        if path and not is_new_phase:
+            self._check_labels(by_path[path])
+            if news := ownership.require_same_run(by_path[path], call, epochs):
+                log.info("%s was trained %s.", path, news)
+        elif records and not candidates:
+            log.warning(
+                "%s is left alone: it is the backup of a call with %s. This call starts anew.",
+                records[-1].path,
+                ownership.why_not_own(records[-1], call),
+            )
+        store.take_over([record.path for record in own], has_found_one=path is not None)
+        return path, is_new_phase
+
+    def _begins_phase(self, stored: Stored, step: Step) -> bool:
+        progress, first = _record_of(stored).progress, self._options.initial_epoch
+        if first <= progress.phase or not progress.why_finished(progress.epochs or first):
+            return False
+        then, now = stored.state["model"], describe(step)
+        rate = optimizer_compat.learning_rate(self._model.optimizer)
+        return (
+            self._holds_state
+            or progress.compiled_rate not in (None, rate)
+            or then["optimizer"][:1] != now["optimizer"][:1]
+            or (self._model.built and then["trainable weights"] != now["trainable weights"])
+        )
+
+    def _starting_point(self, source: Source) -> tuple[Progress, Place]:
+        stored, options = self._stored, self._options
+        if not self.saved:
+            seed = self._job.communicator.all_gather_object("choosing a seed", _seed(self._model))
+            return self._fresh, Place(seed[0])
+        place = self.saved.place()
+        if self.is_new_phase:
+            # Arrays are shuffled by the number of the pass, which therefore goes on counting.
+            passes = [0] * len(place.passes) if source.batch_size else []
+            pinned = [*stored.earlier_phases, os.path.basename(self.saved.path)]
+            progress = dataclasses.replace(self._fresh, earlier_phases=pinned)
+            return progress, Place(place.seed, passes)
+        if stored.epoch < options.initial_epoch:
+            kept = {
+                name: getattr(stored, name) for name in ("phase", "earlier_phases", "compiled_rate")
+            }
+            return dataclasses.replace(self._fresh, **kept), Place(place.seed)
+        progress = dataclasses.replace(stored, order=self._order)
+        if not self._is_same_order:
+            if place.position:
+                log.warning(
+                    "The data is not in the order that it had (another batch size, worker count, "
+                    "length or seed), so epoch %d reads it from the start.",
+                    progress.epoch + 1,
+                )
+                if not options.steps_per_epoch:
+                    progress = dataclasses.replace(progress, step=0)
+            place = Place(place.seed, [0] * len(place.passes), pauses=place.pauses)
+        return progress, place
+
+    def _check_labels(self, record: Record) -> None:
+        """Format 2 knows only the labels of its data."""
+        stored, options = record.progress, self._options
+        labels = stored.labels and DataArguments(options.x, options.y).labels_digest()
+        if not stored.labels or not labels or are_same_labels(stored.labels, labels):
+            return
+        if stored.why_finished(self._options.epochs):
+            raise CheckpointError(
+                f"{record.path} is a finished run on other data: the labels differ. Its model "
+                "is not returned for this data. Give each run, such as each fold, a model_dir of "
+                "its own; or to train that model further on this data, ask for more epochs."
+            )
+        log.info("The labels are not those that %s was trained on.", record.path)
+
+    def settle(self, step: Step, batch_size: int | None) -> None:
+        """Once the model is built: checks it against the checkpoint."""
+        saved, state = self.saved, ModelState(step)
+        if self.call:
+            self.call = self.call.including(calls.call_of(step, self.call.initial_epoch, None))
+        sizes = {"batch size": batch_size, "steps_per_epoch": self._options.steps_per_epoch}
+        self.progress = dataclasses.replace(self.progress, sizes=sizes)
+        if saved:
+            state.check(saved, "layers", "weights")
+        if not saved or self.is_new_phase:
+            return
+        hint = " To begin another phase after it has finished, pass initial_epoch."
+        state.check(saved, "trainable weights", "optimizer", "optimizer variables", hint=hint)
+        for name, then in (self._stored.sizes or {}).items():
+            if then != sizes[name] and (name != "batch size" or (then and sizes[name])):
+                log.warning(
+                    "Resuming with another %s: it was %s, and is %s.", name, then, sizes[name]
+                )
+
+    def announce(self) -> None:
+        """Says what the call does, unless it simply trains from the beginning."""
+        progress, finished = self.progress, self.progress.why_finished(self._options.epochs)
+        if finished and self.saved and not self.is_new_phase:
+            log.warning(
+                "Nothing is trained. Training in %s is finished: %s. The model is the one saved "
+                "there. Give more epochs to go on, or another model_dir for another run.",
+                self._options.model_dir,
+                finished,
+            )
+        elif finished:
+            log.warning("Nothing is trained: initial_epoch is not below epochs.")
+        elif self.is_new_phase:
+            epoch = progress.epoch + 1
+            log.info("A new phase begins with epoch %d, as the model is now compiled.", epoch)
+        elif self.saved:
+            where = (self.saved.path, progress.epoch + 1, progress.total)
+            log.info("Resuming from %s: epoch %d, step %d.", *where)
+
+    def groups_to_restore(self) -> list[str]:
+        """Of `ModelState`, if there is a checkpoint."""
+        if self.is_new_phase:
+            return [] if self._holds_state else ["weights"]
+        groups = ["weights", "optimizer", "others"]
+        if self.progress.is_within_steps:
+            groups.append("metrics")
+        return groups
+
+
+def _record_of(stored: Stored) -> Record:
+    call = stored.state.get("call")
+    progress = Progress.from_state(stored.state["progress"])
+    return Record(stored.path, progress, Call.from_state(call) if call else None)
+
+
+def _warn_of_other_disks(store: Checkpoints, job: Job) -> None:
+    """Without a shared disk, the machine that was the chief last time may now be another task."""
+    if job.context.size == 1:
+        return
+    has_some = False
+    with contextlib.suppress(*storage.ERRORS):
+        has_some = bool(store.paths())
+    everyones = job.communicator.all_gather_object("starting", has_some)
+    if any(everyones) and not everyones[0]:
+        log.warning(
+            "%s has checkpoints and the chief has none, so training starts from the beginning. "
+            "Only the chief's model_dir is used: to resume, stop the job and copy them there, or "
+            "put model_dir on storage that every machine sees.",
+            job.context.name(everyones.index(True)),
+        )
+
+
+def _seed(model: Model) -> int:
+    """For shuffling: from the global seed if there is one, and new for each further `fit`."""
+    seed = tf_compat.global_seed()
+    if seed is None:
+        return random.SystemRandom().getrandbits(31)
+    steps = int(np.asarray(model.optimizer.iterations)) if model.optimizer else 0
+    return random.Random(f"{seed} {steps}").getrandbits(31)
