@@ -172,17 +172,18 @@ def main(names):
     if unknown := set(names) - {*BENCHMARKS, "time"}:
         raise SystemExit(f"No benchmark is called {min(unknown)}.")
     logging.getLogger("strategy_utils").setLevel(logging.WARNING)
-    print("| Data | Ours | Lowest and highest seed | Reference | |\n|---|--:|--:|--:|---|")
+    print("| Data | Ours | Lowest and highest seed | Widest gap in a fold | Reference | |")
+    print("|---|--:|--:|--:|--:|---|")
     for name in filter(BENCHMARKS.get, names or BENCHMARKS):
         splits, title, reference = BENCHMARKS[name]
         with tempfile.TemporaryDirectory() as folder:
-            *seeds, theirs = np.mean(
-                [[*(ours(s, seed) for seed in SEEDS), reference(s)] for s in splits(Path(folder))],
-                0,
+            folds = np.array(
+                [[*(ours(s, seed) for seed in SEEDS), reference(s)] for s in splits(Path(folder))]
             )
+        *seeds, theirs = folds.mean(0)
         print(
             f"| {name} | {np.mean(seeds):.4f} | {min(seeds):.4f}, {max(seeds):.4f} | "
-            f"{theirs:.4f} | {title} |",
+            f"{np.ptp(folds[:, :-1], axis=1).max():.4f} | {theirs:.4f} | {title} |",
             flush=True,
         )
     if not names or "time" in names:

@@ -1,7 +1,7 @@
 """What a model's columns are: the one description that reading, the model and the export share."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from strategy_utils.errors import UsageError
@@ -53,6 +53,9 @@ class Schema:
       ignore_columns: Left out on purpose.
       query_scope: Whether a query's id holds across "all" files or within its "file", if known.
       left_out: What else the training data had, which a request may therefore have too.
+      twins: The folded names that the training data had in several letter cases.
+      is_verbatim: Whether cells are read as the weights of a model of format 3 or earlier need
+        them: no cell is a list, no backslash escapes a quote, and Unicode forms are told apart.
     """
 
     count: int
@@ -72,6 +75,8 @@ class Schema:
     ignore_columns: tuple[str, ...] = ()
     query_scope: str | None = None
     left_out: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    twins: tuple[str, ...] = ()
+    is_verbatim: bool = False
 
     @property
     def width(self) -> int:
@@ -103,17 +108,21 @@ class Schema:
         values = ((role, getattr(self, role) or ()) for role in ROLES)
         return [(r, n) for r, v in values for n in ([v] if isinstance(v, str) else v)]
 
-    def check_roles(self) -> None:
-        """Refuses a column with two roles that exclude each other."""
+    def key(self, name: str) -> str:
+        """What all spellings of one column have in common. Letter case tells `twins` apart."""
+        return name.strip() if folded(name) in self.twins else folded(name)
+
+    def check_roles(self, key: Callable[[str], str] = str.strip) -> None:
+        """Refuses a column with two roles that exclude each other. `key` identifies a column."""
         seen: dict[str, str] = {}
         for role, name in self.roles:
-            earlier = seen.get(folded(name))
+            earlier = seen.get(key(name))
             if earlier and not (earlier in _KEYS and role in _ALSO_FOR_KEYS):
                 raise UsageError(
                     f"The column {name!r} is named by --{earlier} and again by "
                     f"--{role}. Give it one role."
                 )
-            seen[folded(name)] = role
+            seen[key(name)] = role
 
     def without(self, *roles: str) -> "Schema":
         """For data in which the columns with these roles are not needed, and may be absent."""

@@ -9,11 +9,15 @@ import numpy as np
 from strategy_utils.errors import CheckpointError, UsageError, unknown_choice
 from strategy_utils.ranking.schema import QUERY_SCOPES, ROLES, Json
 
-FORMAT_VERSION = 3  # Of settings.json, metrics.json and an export's ranker.json.
+FORMAT_VERSION = 4  # Of settings.json, metrics.json and an export's ranker.json.
 METRICS = ("ndcg_1", "ndcg_5", "ndcg_10", "mrr", "map")
 OPTIMIZERS = ("adam", "adamw", "adagrad", "adadelta", "adamax", "nadam", "ftrl", "rmsprop", "sgd")
-# What formats 1 and 2 did, in the flags that they lacked.
+# What earlier formats did, in the flags that they lacked or whose default was another.
 SETTINGS_BEFORE_FORMAT_3: Json = {"patience": 0, "valid_fraction": 0.0, "query_scope": "all"}
+SETTINGS_BEFORE_FORMAT_4: Json = {"decay_learning_rate": False, "train_batch_size": 16}
+_LONGEST_PASS = (
+    1000  # Steps. With more lists than that takes, larger batches are faster and no worse.
+)
 
 
 def _setting(default: Any, text: str, fixed: bool = True) -> Any:
@@ -45,11 +49,16 @@ class Settings:
     batch_norm_moment: float = _setting(0.9, "Momentum of its moving statistics.")
     loss: str = _setting("softmax_loss", "One of TF-Ranking's loss keys.")
     optimizer: str = _setting("adam", f"One of {', '.join(OPTIMIZERS)}.")
-    learning_rate: float = _setting(0.003, "The optimizer's learning rate.")
+    learning_rate: float = _setting(0.003, "The optimizer's first learning rate.")
+    decay_learning_rate: bool = _setting(
+        True, "Lower it to 1/2, 1/3 and so on as training goes on."
+    )
     mixed_precision: str = _setting(
         "off", "float16 or bfloat16. Alone: float16 on a GPU, else bfloat16."
     )
-    train_batch_size: int = _setting(16, "Lists in a step, over all replicas.")
+    train_batch_size: int | None = _setting(
+        None, "Lists in a step, over all replicas. Unset: 16, 32 or 64, by their number."
+    )
     valid_batch_size: int = _setting(32, "Lists in a validation step.", False)
     num_epochs: int = _setting(30, "Validation and a checkpoint follow each.", False)
     num_train_steps: int | None = _setting(
@@ -69,7 +78,7 @@ class Settings:
     position_column: str | None = _setting(None, "Where the row was shown: its bias is removed.")
     categorical_columns: tuple[str, ...] = _setting((), "Ids and categories, strings or numbers.")
     text_columns: tuple[str, ...] = _setting((), "Free text.")
-    tag_columns: tuple[str, ...] = _setting((), "Several values in a cell, divided at , ; or |.")
+    tag_columns: tuple[str, ...] = _setting((), "A list in a cell, or values divided at , ; or |.")
     query_text_column: str | None = _setting(None, "The query's text column. Unset: inferred.")
     query_scope: str | None = _setting(None, "A query's id holds in all files, or in its file.")
     ignore_columns: tuple[str, ...] = _setting((), "Left out.", False)
@@ -124,6 +133,11 @@ class Settings:
         """What `Schema` takes from the flags. An empty flag gives no column."""
         names = (*ROLES, "query_scope")
         return {name: getattr(self, name) or getattr(Settings, name) for name in names}
+
+    def batch_size(self, queries: int) -> int:
+        """The lists in a step, for training on `queries` of them."""
+        enough = (size for size in (16, 32) if queries <= size * _LONGEST_PASS)
+        return self.train_batch_size or next(enough, 64)
 
     def labels(self, given: np.ndarray) -> np.ndarray:
         """The data's labels, as the model is trained and judged on them."""

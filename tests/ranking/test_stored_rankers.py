@@ -25,7 +25,7 @@ def test_a_run_of_format_1_ends_as_it_would_have(stored, tmp_path, caplog):
     for epochs in (2, 4):  # The second time, the record is of the present format.
         assert main(["train", "--flagfile=flags.txt", f"--num_epochs={epochs}"]) == 0
     assert "data.txt.weight is not used" in caplog.text
-    assert json.loads((tmp_path / "model/settings.json").read_text())["format_version"] == 3
+    assert json.loads((tmp_path / "model/settings.json").read_text())["format_version"] == 4
     np.testing.assert_allclose(
         ranking.predict("model", "data.txt"), np.loadtxt("scores.txt"), atol=1e-5
     )
@@ -82,8 +82,30 @@ def test_a_run_started_from_format_2_reads_blanks_times_and_accents_as_its_weigh
     np.testing.assert_allclose(now, then, atol=0.05 * then.std())
 
 
+@pytest.mark.stack
+def test_an_export_of_format_3_scores_and_starts_a_run(stored, caplog):
+    """Its table has lists in its tag column, a category in two Unicode forms, and a \\" in one."""
+    stored("format3-ranker")
+    expected = np.loadtxt("scores-2.txt")
+    np.testing.assert_allclose(ranking.predict("export", "data.csv"), expected, atol=1e-5)
+    assert "The column 'tags' holds lists" in caplog.text
+    flags = {"train_input_pattern": "data.csv", "learning_rate": 1e-9, "num_epochs": 1}
+    ranking.train(init_from="export", model_dir="next", **flags)
+    np.testing.assert_allclose(ranking.predict("next", "data.csv"), expected, atol=1e-5)
+
+
+@pytest.mark.skipif(not KERAS_3, reason="the checkpoint is of a Keras 3 model")
+def test_a_run_of_format_3_with_default_flags_ends_as_it_would_have(stored):
+    stored("format3-ranker")
+    for epochs in (2, 6):  # The second time, the record is of the present format.
+        command = ["train", "--flagfile=flags.txt", "--model_dir=run", f"--num_epochs={epochs}"]
+        assert main(command) == 0
+        expected = np.loadtxt(f"scores-{epochs}.txt")
+        np.testing.assert_allclose(ranking.predict("run", "data.csv"), expected, atol=1e-5)
+
+
 def test_a_later_format_is_refused(stored, tmp_path):
     stored("format2-ranker")
-    (tmp_path / "export/assets.extra/ranker.json").write_text('{"format_version": 4}')
+    (tmp_path / "export/assets.extra/ranker.json").write_text('{"format_version": 5}')
     with pytest.raises(CheckpointError, match="Upgrade strategy_utils"):
         ranking.predict("export", "data.csv")

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from strategy_utils.ranking.formats.input_files import Input, Path, is_pattern
 from strategy_utils.ranking.formats.side_files import read_numbers
 from strategy_utils.ranking.limits import MAX_FEATURES
 from strategy_utils.ranking.model.metrics import counts, list_weights, measure_lists, metrics_for
-from strategy_utils.ranking.schema import Json, Schema, folded
+from strategy_utils.ranking.schema import Json, Schema
 from strategy_utils.ranking.serving.stored_export import StoredExport
 from strategy_utils.ranking.settings import FORMAT_VERSION, METRICS
 
@@ -46,7 +47,10 @@ def compare(
     schemas = [_to_judge(export.schema, roles) for export in exports]
     scope = query_scope or first.schema.query_scope
     schemas = [dataclasses.replace(schema, query_scope=scope) for schema in schemas]
-    lists = read_lists(source, schema=schemas[0], side_files=())
+    read = functools.partial(
+        read_lists, source, allow_counts=first.has_binary_labels, side_files=()
+    )
+    lists = read(schema=schemas[0])
     if lists.weights is not None and not lists.weights.any():
         raise InputError(f"Every weight in --weight_column={roles['weight_column']} is 0.")
     labels = np.sign(lists.labels) if first.has_binary_labels else lists.labels
@@ -66,7 +70,7 @@ def compare(
         if schema == lists.schema:
             return lists
         schema = dataclasses.replace(schema, ignore_columns=unread)
-        return read_lists(source, schema=schema, side_files=())
+        return read(schema=schema)
 
     other_scores = None if scores is None else _given_scores(scores, lists)
     for model_dir, export, schema in zip(model_dirs, exports, schemas, strict=True):
@@ -143,11 +147,11 @@ def _given_scores(scores: Path | ArrayLike, lists: Lists) -> np.ndarray:
 def _with_feature(lists: Lists, given: str) -> tuple[str, Schema]:
     """The feature's name, and a schema that has it: the model's, unless that leaves it out."""
     schema = lists.schema
-    known = {folded(name): name for name, _ in schema.features}
+    known = {schema.key(name): name for name, _ in schema.features}
     for spelling in (given, schema.prefix + given):
-        if folded(spelling) in known:
-            return known[folded(spelling)], schema
-    if folded(given) in map(folded, schema.strings):
+        if schema.key(spelling) in known:
+            return known[schema.key(spelling)], schema
+    if schema.key(given) in map(schema.key, schema.strings):
         raise UsageError(f"--baseline_feature={given} is categorical or text. Name a number.")
     number = given.removeprefix(schema.prefix)
     if number.isdecimal() and (schema.count or lists.is_unnamed):
@@ -159,7 +163,7 @@ def _with_feature(lists: Lists, given: str) -> tuple[str, Schema]:
         )
     if lists.is_unnamed:
         raise UsageError(f"--baseline_feature={given}: LETOR text has no names. Give a number.")
-    ignored = tuple(name for name in schema.ignore_columns if folded(name) != folded(given))
+    ignored = tuple(name for name in schema.ignore_columns if schema.key(name) != schema.key(given))
     return given, dataclasses.replace(
         schema, named=(*schema.named, (given, 1)), ignore_columns=ignored
     )

@@ -1,7 +1,9 @@
 """The data of `train`: what the flags name, and the queries held out of it for validation."""
 
 import dataclasses
+import functools
 import hashlib
+import operator
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,7 +15,7 @@ from strategy_utils.ranking.commands.refusals import has_order
 from strategy_utils.ranking.data import Lists, read_lists
 from strategy_utils.ranking.formats.input_files import DataFrame
 from strategy_utils.ranking.model.list_batches import synthetic_lists
-from strategy_utils.ranking.schema import Schema, folded
+from strategy_utils.ranking.schema import Schema
 from strategy_utils.ranking.settings import Settings
 
 _FEWEST_HELD_OUT = 10  # Queries. Fewer would choose an epoch by chance.
@@ -41,6 +43,9 @@ class TrainingInputs:
             for name in ("train", "valid", "test")
             if getattr(settings, f"{name}_input_pattern")
         }
+        self._read_lists = functools.partial(
+            read_lists, allow_counts=settings.convert_labels_to_binary
+        )
         self._held_out: np.ndarray | None = None
         if self._sources:
             self.lists = self._read(schema, recipe or Recipe())
@@ -78,47 +83,49 @@ class TrainingInputs:
     def in_columns_of(self, part: str, schema: Schema) -> Lists:
         """The same documents as `lists[part]`, with the features of another model."""
         own = self.lists[part].schema
-        if (own.features, own.strings, own.tag_columns) == (
-            (schema.features, schema.strings, schema.tag_columns)
-        ):
+        aspects = operator.attrgetter("features", "strings", "tag_columns", "is_verbatim")
+        if aspects(own) == aspects(schema):
             return self.lists[part]
         if not self._sources:
+            if own.features == schema.features and not schema.strings:
+                return self.lists[part]
             raise InputError("The synthetic data has other features.")
-        used = set(map(folded, [*dict(schema.features), *schema.strings]))
+        used = set(map(own.key, [*dict(schema.features), *schema.strings]))
         names = [*dict(own.named), *(name for _, name in own.roles)]
         schema = dataclasses.replace(
             schema.without("id_column", "weight_column", "position_column"),
-            ignore_columns=tuple(name for name in names if folded(name) not in used),
+            ignore_columns=tuple(name for name in names if own.key(name) not in used),
             selected=True,  # Features that it never saw are left out.
             **{
                 n: getattr(own, n) for n in ("query_column", "label_column", "label", "query_scope")
             },
         )
         if part == "valid" and self._held_out is not None:
-            lists = read_lists(self._sources["train"], schema=schema, side_files=())
+            lists = self._read_lists(self._sources["train"], schema=schema, side_files=())
             return lists.selected(self._held_out)
-        return read_lists(self._sources[part], schema=schema, side_files=())
+        return self._read_lists(self._sources[part], schema=schema, side_files=())
 
     def _read(self, schema: Schema | None, recipe: Recipe) -> dict[str, Lists]:
         settings = self._settings
-        train = read_lists(
+        train = self._read_lists(
             self._sources["train"],
             schema=schema,
             num_features=settings.num_features,
             label_feature=settings.label_feature,
             feature_prefix=settings.feature_prefix,
             side_files=recipe.side_files(self._sources["train"]),
+            is_verbatim=recipe.is_verbatim,
             **settings.roles,
         )
         data, unweighted = {"train": train}, train.schema.without("id_column", "weight_column")
         if "valid" in self._sources:
             side_files = {".position"}.intersection(recipe.kinds_of_side_file)
-            data["valid"] = read_lists(
+            data["valid"] = self._read_lists(
                 self._sources["valid"], schema=unweighted, side_files=side_files
             )
         if "test" in self._sources:
             own = unweighted.without("position_column")
-            data["test"] = read_lists(self._sources["test"], schema=own, side_files=())
+            data["test"] = self._read_lists(self._sources["test"], schema=own, side_files=())
             if not data["test"].labels.any():
                 log.warning("Every label of the test data is 0, so nothing in it is relevant.")
         for name, lists in data.items():

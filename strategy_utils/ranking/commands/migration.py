@@ -15,7 +15,12 @@ from strategy_utils.ranking.features.scaling import Scaling
 from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.formats import input_files
 from strategy_utils.ranking.schema import Json
-from strategy_utils.ranking.settings import METRICS, SETTINGS_BEFORE_FORMAT_3, Settings
+from strategy_utils.ranking.settings import (
+    METRICS,
+    SETTINGS_BEFORE_FORMAT_3,
+    SETTINGS_BEFORE_FORMAT_4,
+    Settings,
+)
 
 
 def recipe_of(record: Json | None) -> Recipe:
@@ -23,18 +28,28 @@ def recipe_of(record: Json | None) -> Recipe:
     if record is None:
         return Recipe()
     began_in = record.get("first_format_version", record["format_version"])
-    return next(own for own in (_Format1, _Format2, Recipe) if own.format_version == began_in)()
+    recipes = _Format1, _Format2, _Format3, Recipe
+    return next(recipe for recipe in recipes if recipe.format_version == began_in)()
 
 
-class _Format2(Recipe):
+class _Format3(Recipe):
+    """It keeps one learning rate, reads no cell as a list, and tells Unicode forms apart."""
+
+    format_version = 3
+    is_verbatim = True
+    defaults = SETTINGS_BEFORE_FORMAT_4
+
+    def settings(self, settings: Settings, given: Collection[str]) -> Settings:
+        then = {name: value for name, value in self.defaults.items() if name not in given}
+        return dataclasses.replace(settings, **then)
+
+
+class _Format2(_Format3):
     """It trains every epoch on all rows, in float32, with 0 for a blank and with accents kept."""
 
     format_version = 2
     kinds_of_side_file: tuple[str, ...] = (".weight",)
-
-    def settings(self, settings: Settings, given: Collection[str]) -> Settings:
-        then = {name: own for name, own in SETTINGS_BEFORE_FORMAT_3.items() if name not in given}
-        return dataclasses.replace(settings, **then)
+    defaults = SETTINGS_BEFORE_FORMAT_3 | SETTINGS_BEFORE_FORMAT_4
 
     def side_files(self, source: input_files.Input) -> tuple[str, ...]:
         if input_files.is_pattern(source):

@@ -43,7 +43,9 @@ def score_files(
     if output_format != "trec":
         unneeded += ["query_column", "id_column"]
     schema = export.schema.without(*unneeded)
-    lists = read_lists(input_pattern, schema=schema, require_labels=False, side_files=())
+    lists = read_lists(
+        input_pattern, schema=schema, require_labels=False, allow_counts=True, side_files=()
+    )
     export.check(lists, "the input")
     scores = score_lists(export, lists)
     in_order = scores if lists.order is None else scores[np.argsort(lists.order)]
@@ -90,15 +92,26 @@ def trec_lines(lists: Lists, scores: np.ndarray) -> Iterator[str]:
     """`query Q0 document rank score tag`, best first, with white space in an id percent-encoded.
 
     Evaluators ignore the rank and break ties by document name. So a tied score is lowered by the
-    smallest float32 step, which makes them see the ranks as written.
+    smallest float32 step, which makes them see the ranks as written. A run may name a document
+    once for each query, so one that a list repeats is written at its best rank alone.
     """
-    names = map(_one_word, lists.document_ids())
+    names, repeats = map(_one_word, lists.document_ids()), 0
     for query, start, size in zip(lists.query_ids, lists.starts, lists.sizes, strict=True):
         own, documents = scores[start : start + size], list(itertools.islice(names, size))
         query, score = _one_word(query), np.float32(np.inf)
-        for rank, place in enumerate(np.argsort(-own, kind="stable"), 1):
-            score = min(own[place], np.nextafter(score, np.float32(-np.inf)))
-            yield f"{query} Q0 {documents[place]} {rank} {score:.9g} strategy_utils\n"
+        best: dict[str, np.float32] = {}
+        for place in np.argsort(-own, kind="stable"):
+            best.setdefault(documents[place], own[place])
+        repeats += size - len(best)
+        for rank, (document, highest) in enumerate(best.items(), 1):
+            score = min(highest, np.nextafter(score, np.float32(-np.inf)))
+            yield f"{query} Q0 {document} {rank} {score:.9g} strategy_utils\n"
+    if repeats:
+        log.warning(
+            "%d rows repeat a document of their query. A TREC run may hold each pair once, so it "
+            "has only the one with the best score. To keep all, give each row an id of its own.",
+            repeats,
+        )
 
 
 def _one_word(name: str) -> str:

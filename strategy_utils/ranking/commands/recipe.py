@@ -21,6 +21,7 @@ class Recipe:
     """
 
     format_version = FORMAT_VERSION
+    is_verbatim = False  # See `Schema`.
     kinds_of_side_file: tuple[str, ...] = (".weight", ".position")
 
     def settings(self, settings: Settings, given: Collection[str]) -> Settings:

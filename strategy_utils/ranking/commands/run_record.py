@@ -11,7 +11,12 @@ from strategy_utils.errors import CheckpointError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.outputs import output_path
 from strategy_utils.ranking.schema import Json
-from strategy_utils.ranking.settings import SETTINGS_BEFORE_FORMAT_3, check_unchanged, check_version
+from strategy_utils.ranking.settings import (
+    SETTINGS_BEFORE_FORMAT_3,
+    SETTINGS_BEFORE_FORMAT_4,
+    check_unchanged,
+    check_version,
+)
 from strategy_utils.runtime.jobs import Job
 
 _NAME = "settings.json"
@@ -76,7 +81,8 @@ def read_record(model_dir: str) -> Json | None:
     except tf.errors.OpError as error:
         raise _unusable(model_dir, error) from None
     check_version(stored, path)
-    return stored | {"settings": SETTINGS_BEFORE_FORMAT_3 | stored["settings"]}
+    earlier = SETTINGS_BEFORE_FORMAT_3 | SETTINGS_BEFORE_FORMAT_4
+    return stored | {"settings": earlier | stored["settings"]}
 
 
 def _unusable(model_dir: str, error: tf.errors.OpError) -> UsageError:

@@ -15,7 +15,7 @@ from strategy_utils.ranking.features.encoder import FeatureSet
 from strategy_utils.ranking.features.scaling import Scaling
 from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.model.network import Ranker, value_of
-from strategy_utils.ranking.schema import ROLES, Json, folded
+from strategy_utils.ranking.schema import ROLES, Json
 from strategy_utils.ranking.serving.stored_export import StoredExport
 from strategy_utils.ranking.settings import Settings, as_flag
 
@@ -76,7 +76,7 @@ class WarmStart:
         self.settings = self._merged(settings, description["settings"], given)
         roles = self.settings.roles
         self.schema = dataclasses.replace(schema, label=self.settings.label_feature, **roles)
-        self.schema.check_roles()
+        self.schema.check_roles(self.schema.key)
         self.features = FeatureSet(
             schema,
             export.columns,
@@ -84,8 +84,8 @@ class WarmStart:
             tuple(map(tuple, description["matches"])),
         )
         self._scaling = Scaling.from_json(description["scaling"], state["mean"], state["factor"])
-        asking = {folded(query) for query, _ in self.features.matches}
-        if settings.query_text_column and folded(settings.query_text_column) not in asking:
+        asking = {schema.key(query) for query, _ in self.features.matches}
+        if settings.query_text_column and schema.key(settings.query_text_column) not in asking:
             raise UsageError(
                 f"--init_from={source} does not match {settings.query_text_column!r} against the "
                 "documents. Leave out --query_text_column, or train without --init_from."

@@ -10,6 +10,7 @@ from strategy_utils.errors import InputError
 from strategy_utils.logs import log
 from strategy_utils.ranking.data.lists import Lists
 from strategy_utils.ranking.data.spool import RaggedSpool, Spool
+from strategy_utils.ranking.formats import list_cells
 from strategy_utils.ranking.formats.blocks import (
     DocumentBlock,
     QueryKey,
@@ -109,7 +110,8 @@ class Collector:
             self.add_positions(checked_positions(block.shown, block.where))
         self._names.extend(block.names)
         for name, cells in block.strings.items():
-            self._strings[name].extend(cells)
+            is_tags = name in self._columns.schema.tag_columns
+            self._strings[name].extend(self._checked_tags(block, name) if is_tags else cells)
 
     def add_weights(self, weights: np.ndarray) -> None:
         """Adds float32 weights for the documents that have none yet."""
@@ -155,6 +157,25 @@ class Collector:
             is_unnamed=self._columns.met_text,
             typed_as_numbers=frozenset(self._columns.typed_as_numbers),
         )
+
+    def _checked_tags(self, block: DocumentBlock, name: str) -> list[bytes]:
+        """The cells of a tag column, with an empty list as an empty cell."""
+        cells = block.strings[name]
+        kinds = list_cells.classify(cells)
+        if self._columns.schema.is_verbatim:
+            if kinds["is_list"].any():
+                self._columns.warn_once(
+                    f"<lists in {name}>",
+                    f"The column {name!r} holds lists. This model goes back to an earlier release, "
+                    "so it takes their brackets and quotes for parts of the tags. Train a new one, "
+                    "without --init_from, to end that.",
+                )
+            return cells
+        for cell, text in kinds.filter("is_broken").select("cell", "text").iter_rows():
+            cause = f"in the column {name!r}, {text[:40]!r} {list_cells.UNREADABLE}"
+            raise block.error(cells.index(cell), cause)
+        empty = set(kinds.filter("is_empty")["cell"])
+        return [b"" if cell in empty else cell for cell in cells] if empty else cells
 
     def _group(self, block: DocumentBlock) -> None:
         row = 0

@@ -21,7 +21,7 @@ from strategy_utils.ranking.formats.lines import read_lines
 from strategy_utils.ranking.formats.partitions import with_partitions
 from strategy_utils.ranking.formats.side_files import read_positions, read_weights
 from strategy_utils.ranking.formats.tabular import read_table
-from strategy_utils.ranking.limits import MAX_FEATURES
+from strategy_utils.ranking.limits import LABEL_BOUND, MAX_FEATURES
 from strategy_utils.ranking.schema import Schema
 
 PROGRESS_SECONDS = 5.0
@@ -35,6 +35,7 @@ def read_lists(
     label_feature: str = "utility",
     feature_prefix: str = "custom_features_",
     require_labels: bool = True,
+    allow_counts: bool = False,
     side_files: Collection[str] = (".weight", ".position"),
     **roles: Any,
 ) -> Lists:
@@ -50,6 +51,7 @@ def read_lists(
       label_feature: The name of the ELWC label.
       feature_prefix: ELWC's name for feature N is this followed by N.
       require_labels: If false, a missing label is 0, and a table's labels are not read.
+      allow_counts: Whether labels may be too large for a gain, because they will be made binary.
       side_files: The kinds that are read, where they lie beside a data file.
       **roles: `query_column`, `text_columns` and the other roles of a `Schema`, and `query_scope`.
 
@@ -74,7 +76,10 @@ def read_lists(
     )
     if schema is None:
         start.check_roles()
-    columns = ColumnLayout(start, fixed=schema is not None, labelled=require_labels)
+    bound = np.inf if allow_counts else LABEL_BOUND
+    columns = ColumnLayout(
+        start, fixed=schema is not None, labelled=require_labels, label_bound=bound
+    )
     collector = Collector(columns)
     if input_files.is_pattern(patterns):
         name = os.fspath(patterns)
@@ -136,8 +141,14 @@ def _blocks(path: str, columns: ColumnLayout) -> Iterator[DocumentBlock]:
         elif source.head.startswith(frames.PARQUET_MAGIC):
             with frames.open_parquet(source) as table:
                 yield from read_table(with_partitions(table, columns), columns)
+        elif packing := source.packing:
+            raise InputError(
+                f"{path} is {packing}, which cannot be read. Give its table as CSV or Parquet, "
+                "unpacked or gzipped."
+            )
         elif first := next(rest := read_lines(source), None):
             lines = itertools.chain([first], rest)
+            delimited.refuse_spaces(path, first[1], columns.schema)
             if delimited.is_table(path, first[1]):
                 table = delimited.read_delimited(path, lines, columns.schema)
                 yield from read_table(with_partitions(table, columns), columns)
@@ -153,4 +164,4 @@ def _labels(block: DocumentBlock, columns: ColumnLayout) -> np.ndarray:
             name = columns.schema.label
             cause = f"the label {name!r} is missing. If it has another name, set label_feature."
         raise block.error(np.argmax(missing), cause)
-    return checked_labels(np.where(missing, 0, block.labels), block.where)
+    return checked_labels(np.where(missing, 0, block.labels), block.where, columns.label_bound)

@@ -11,15 +11,19 @@ from strategy_utils.ranking.data.spool import RaggedSpool, Spool
 from strategy_utils.ranking.features import matching
 from strategy_utils.ranking.features.host import HOST, on_host
 from strategy_utils.ranking.features.query_text import Matches, find_matches
-from strategy_utils.ranking.features.tokenizers import rows_of, tokenize
+from strategy_utils.ranking.features.ragged import rows_of
+from strategy_utils.ranking.features.tokenizers import tokenize
 from strategy_utils.ranking.features.vocabulary import Vocabulary
 from strategy_utils.ranking.schema import Schema
 
 
 def tokenizers_of(schema: Schema, words: str = "words") -> list[str]:
     """That of each of the schema's `strings`."""
-    by_name = dict.fromkeys(schema.text_columns, words) | dict.fromkeys(schema.tag_columns, "tags")
-    return [by_name.get(name, "category") for name in schema.strings]
+    category, tags = "decomposed_category", "tags_or_list"
+    if schema.is_verbatim:
+        category, tags = "category", "tags"
+    by_name = dict.fromkeys(schema.text_columns, words) | dict.fromkeys(schema.tag_columns, tags)
+    return [by_name.get(name, category) for name in schema.strings]
 
 
 @dataclasses.dataclass(frozen=True)

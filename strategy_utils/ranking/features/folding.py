@@ -6,9 +6,12 @@ TensorFlow cannot normalise Unicode, so an export holds a table of what each cha
 import functools
 import re
 import unicodedata
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
+
+from strategy_utils.ranking.features.ragged import rows_of
 
 # The marks that writers often leave out: accents, Hebrew and Arabic vowels, and selectors of a
 # glyph. With them goes the soft hyphen. The marks of Indic scripts, Thai and kana are letters.
@@ -35,10 +38,31 @@ _CODE_POINTS = (*range(0x3400), *range(0xA000, 0x20000), *range(0x2F800, 0x2FA20
 
 def fold(cells: tf.Tensor) -> tf.Tensor:
     """Strings [N] in lower case, decomposed, and without accents."""
-    is_ascii = tf.strings.regex_full_match(cells, "[[:ascii:]]*")
-    others = tf.where(~is_ascii)
-    characters = tf.strings.unicode_decode(tf.gather_nd(cells, others), "UTF-8")
-    changed, splits, replacements = map(tf.constant, _table())
+    others = tf.where(~tf.strings.regex_full_match(cells, "[[:ascii:]]*"))
+    folded = tf.strings.unicode_encode(_replaced(tf.gather_nd(cells, others), _folded), "UTF-8")
+    return tf.tensor_scatter_nd_update(tf.strings.lower(cells), others, folded)
+
+
+def decompose(cells: tf.Tensor) -> tf.Tensor:
+    """Strings [N] in Unicode's form NFD. Bytes that are not UTF-8 stay as they are."""
+    is_text = tf.strings.unicode_transcode(cells, "UTF-8", "UTF-8") == cells
+    others = tf.where(is_text & ~tf.strings.regex_full_match(cells, "[[:ascii:]]*"))
+    characters = _replaced(tf.gather_nd(cells, others), _decomposed)
+    # The marks on one letter are sorted by their combining class.
+    marks, classes = map(tf.constant, _combining_classes())
+    codes = characters.values
+    places = tf.minimum(tf.searchsorted(marks, codes), tf.size(marks) - 1)
+    ranks = tf.where(tf.gather(marks, places) == codes, tf.gather(classes, places), 0)
+    letters = tf.cumsum(tf.cast(ranks == 0, tf.int64)) + rows_of(characters)
+    order = tf.math.top_k(-256 * letters - ranks, tf.size(codes)).indices
+    decomposed = tf.strings.unicode_encode(characters.with_values(tf.gather(codes, order)), "UTF-8")
+    return tf.tensor_scatter_nd_update(cells, others, decomposed)
+
+
+def _replaced(cells: tf.Tensor, replace: Callable[[str], str]) -> tf.RaggedTensor:
+    """The code points of each of `cells`, with `replace` applied to each character."""
+    characters = tf.strings.unicode_decode(cells, "UTF-8")
+    changed, splits, replacements = map(tf.constant, _table(replace))
     codes = characters.values
     places = tf.minimum(tf.searchsorted(changed, codes), tf.size(changed) - 1)
     # A character that the table lacks stands for itself, after the table's own.
@@ -48,22 +72,32 @@ def fold(cells: tf.Tensor) -> tf.Tensor:
     )
     stops = tf.where(is_changed, tf.gather(splits, places + 1), starts + 1)
     picks = tf.ragged.range(starts, stops)
-    folded = tf.RaggedTensor.from_row_splits(
+    return tf.RaggedTensor.from_row_splits(
         tf.gather(tf.concat([replacements, codes], 0), picks.values),
         tf.gather(picks.row_splits, characters.row_splits),
         validate=False,
     )
-    encoded = tf.strings.unicode_encode(folded, "UTF-8")
-    return tf.tensor_scatter_nd_update(tf.strings.lower(cells), others, encoded)
 
 
 @functools.cache
-def _table() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _table(replace: Callable[[str], str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The code points that change, where each one's replacement starts, and those end to end."""
-    table = {code: own for code in _CODE_POINTS if (own := _folded(chr(code))) != chr(code)}
+    table = {code: own for code in _CODE_POINTS if (own := replace(chr(code))) != chr(code)}
     splits = np.cumsum([0, *map(len, table.values())], dtype=np.int32)
     replacements = np.array(list(map(ord, "".join(table.values()))), np.int32)
     return np.array(list(table), np.int32), splits, replacements
+
+
+@functools.cache
+def _combining_classes() -> tuple[np.ndarray, np.ndarray]:
+    """The code points that have one, and theirs."""
+    marks = "".join(filter(unicodedata.combining, map(chr, _CODE_POINTS)))
+    classes = np.array(list(map(unicodedata.combining, marks)), np.int64)
+    return np.array(list(map(ord, marks)), np.int32), classes
+
+
+def _decomposed(character: str) -> str:
+    return unicodedata.normalize("NFD", character)
 
 
 def _folded(character: str) -> str:

@@ -5,7 +5,7 @@ Words are compared by spelling, so those outside the vocabulary match too.
 
 import tensorflow as tf
 
-from strategy_utils.ranking.features.tokenizers import rows_of
+from strategy_utils.ranking.features.ragged import rows_of
 
 FEATURES = ("bm25", "coverage", "prefix_coverage", "length")
 K1, B = 1.2, 0.75

@@ -10,7 +10,7 @@ from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.features.tokenizers import tokenize
-from strategy_utils.ranking.schema import Schema, folded
+from strategy_utils.ranking.schema import Schema
 
 _LISTS_TO_INSPECT = 1000
 _DOCUMENTS_TO_INSPECT = 200  # Of each list.
@@ -25,7 +25,7 @@ def find_matches(lists: Lists, named: str | None = None) -> Matches:
     of_query = [name for name in names if describes_query(_folded_cells(lists, name))]
     if not named:
         return paired(schema, of_query, of_query)
-    if not (chosen := [name for name in names if folded(name) == folded(named)]):
+    if not (chosen := [name for name in names if schema.key(name) == schema.key(named)]):
         raise UsageError(f"--query_text_column={named} must be named in --text_columns too.")
     return paired(schema, chosen, [*chosen, *of_query])
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from strategy_utils.ranking.features.folding import fold
+from strategy_utils.ranking.features.folding import decompose, fold
+from strategy_utils.ranking.features.list_items import with_bars
 from strategy_utils.ranking.schema import TAG_SEPARATORS
 
 _SPACES = r"[\t-\r\x{85}\pZ]+"
@@ -15,13 +16,6 @@ _SPELLED_WITHOUT_SPACES = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]\pM*)"
 def tokenize(cells: tf.Tensor, tokenizer: str) -> tf.RaggedTensor:
     """The tokens of each of `cells`, by one of `_TOKENIZERS`."""
     return _traced(tokenizer)(cells)
-
-
-def rows_of(tokens: tf.RaggedTensor) -> tf.Tensor:
-    """`tokens.value_rowids()`, in far fewer operations to trace, save and load."""
-    return tf.searchsorted(
-        tokens.row_splits[1:], tf.range(tf.size(tokens.values, tf.int64)), "right", tf.int64
-    )
 
 
 @functools.cache
@@ -71,8 +65,10 @@ def _split(text: tf.Tensor) -> tf.RaggedTensor:
 
 
 _TOKENIZERS: dict[str, Callable[[tf.Tensor], tf.RaggedTensor]] = {
-    "category": _category,
+    "decomposed_category": lambda values: _category(decompose(values)),
     "words": _words,
+    "tags_or_list": lambda values: _tags(with_bars(values)),
+    "category": _category,  # Format 3's, as is the next.
     "tags": _tags,
     "lower_case_words": lambda values: _split(tf.strings.lower(values, "utf-8")),  # Format 2's.
 }

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.features.host import on_host
-from strategy_utils.ranking.features.tokenizers import rows_of, tokenize
+from strategy_utils.ranking.features.ragged import rows_of
+from strategy_utils.ranking.features.tokenizers import tokenize
 
 MIN_COUNT = 2  # Documents. Rarer values share one embedding with unseen ones, and so train it.
 MAX_SIZE = 5_000_000

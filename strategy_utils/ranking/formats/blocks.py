@@ -48,16 +48,21 @@ class DocumentBlock:
         return InputError(f"{self.where(int(row))}: {cause}")
 
 
-def checked_labels(labels: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
+def checked_labels(
+    labels: np.ndarray, where: Callable[[int], str], bound: float = LABEL_BOUND
+) -> np.ndarray:
     """`labels` as float32. Those that a ranking loss or metric would misread are refused."""
     with np.errstate(over="ignore"):
         narrow = labels.astype(np.float32) + np.float32(0)  # Adding 0 turns -0 into 0.
-    if (bad := np.flatnonzero(~((narrow >= 0) & (narrow < LABEL_BOUND)))).size:
+    if (bad := np.flatnonzero(~((narrow >= 0) & (narrow < bound)))).size:
         label = labels[bad[0]]
         if label < 0:
             cause = "is negative, and negative labels mark padding. Make the lowest grade 0"
         elif label > 0:
-            cause = f"is too large: the gain 2^label overflows. Use grades below {LABEL_BOUND}"
+            cause = (
+                f"is too large: the gain 2^label overflows. Use grades below {LABEL_BOUND}, or "
+                "train on finite counts with --convert_labels_to_binary"
+            )
         else:
             cause = "is not a number"
         raise InputError(f"{where(int(bad[0]))}: the label {label:g} {cause}.")

@@ -1,5 +1,6 @@
 """Which column each feature goes to, while a schema is being inferred or applied."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ import numpy as np
 from strategy_utils.errors import InputError
 from strategy_utils.logs import log
 from strategy_utils.ranking.formats.blocks import DocumentBlock
-from strategy_utils.ranking.limits import MAX_FEATURES
+from strategy_utils.ranking.limits import LABEL_BOUND, MAX_FEATURES
 from strategy_utils.ranking.schema import Schema, folded, listed
 
 _CELLS_AT_ONCE = 4 << 20
@@ -21,7 +22,7 @@ def natural_order(name: str) -> list[str | int]:
     """A sort key that ignores letter case, and puts f2 before f10."""
     parts = re.split("([0-9]{1,18})", folded(name))
     key: list[str | int] = [int(part) if place % 2 else part for place, part in enumerate(parts)]
-    return [*key, -1, folded(name)]
+    return [*key, -1, folded(name), name]
 
 
 def absent_rows(count: int, slots: np.ndarray) -> np.ndarray:
@@ -36,11 +37,18 @@ class ColumnLayout:
     never changes: its index if it is numbered, and a negative number for each value of a named one.
     """
 
-    def __init__(self, schema: Schema, *, fixed: bool, labelled: bool = True) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        *,
+        fixed: bool,
+        labelled: bool = True,
+        label_bound: float = LABEL_BOUND,
+    ) -> None:
         """With `fixed`, data must fit `schema`. Otherwise the schema grows to fit the data."""
         self._schema = schema
         self.fixed = fixed
-        self.labelled = labelled
+        self.labelled, self.label_bound = labelled, label_bound
         self._met: set[str] = set()  # The features and the columns with a role that the data has.
         self._first_table: tuple[str, set[str]] | None = None
         self._is_nonzero = np.zeros(MAX_FEATURES + 2, bool)  # For each numbered feature.
@@ -112,6 +120,12 @@ class ColumnLayout:
         self._left_out.add(name)
         self.warn_once(name, f"The feature {name!r} is left out: {cause}.")
 
+    def note_header(self, header: list[str]) -> None:
+        """Records the names that a table has in several letter cases, which must match exactly."""
+        uses = collections.Counter(folded(name) for name in set(map(str.strip, header)))
+        twins = {*self._schema.twins, *(name for name, count in uses.items() if count > 1)}
+        self._schema = dataclasses.replace(self._schema, twins=tuple(sorted(twins)))
+
     def note_role(self, name: str) -> None:
         """Records that the data has this column, which a role names."""
         self._met.add(name)
@@ -122,22 +136,23 @@ class ColumnLayout:
 
     def admit_table(self, table: str, names: list[str]) -> list[str]:
         """Those of a table's columns without a role that are to be read as numeric features."""
+        key = self._schema.key
         if self.fixed:
-            known = {folded(name) for name, _ in self._schema.features}
-            used = [name for name in names if folded(name) in known]
+            known = {key(name) for name, _ in self._schema.features}
+            used = [name for name in names if key(name) in known]
             if known and not used:
                 raise InputError(
                     f"{table} has none of the model's features, such as "
                     f"{self._schema.features[0][0]!r}. Name the columns as those."
                 )
-            present = set(map(folded, used))
-            if absent := [n for n, _ in self._schema.features if folded(n) not in present]:
+            present = set(map(key, used))
+            if absent := [n for n, _ in self._schema.features if key(n) not in present]:
                 some = listed(absent, 5)
                 self.warn_once(some, f"{table} lacks the model's {some}: taken as 0.")
-            if others := ", ".join(repr(name) for name in names if folded(name) not in known):
+            if others := ", ".join(repr(name) for name in names if key(name) not in known):
                 self.warn_once(others, f"{table}: the model never saw {others}. Left out.")
             return used
-        own = set(map(folded, names))
+        own = set(map(key, names))
         first, expected = self._first_table = self._first_table or (table, own)
         if own != expected:
             raise InputError(
@@ -148,11 +163,11 @@ class ColumnLayout:
 
     def slots_of_column(self, name: str, width: int) -> np.ndarray | None:
         """As `slots_of_name`, for a column of a table, in any letter case."""
-        key = folded(name)
-        if number := re.fullmatch(re.escape(folded(self._schema.prefix)) + "([0-9]+)", key):
+        key = self._schema.key
+        if number := re.fullmatch(re.escape(folded(self._schema.prefix)) + "([0-9]+)", key(name)):
             name = self._schema.prefix + number[1]
         elif name not in self._named:
-            name = next((known for known in self._named if folded(known) == key), name)
+            name = next((known for known in self._named if key(known) == key(name)), name)
         return self.slots_of_name(name, "float_list", width)
 
     def slots_of_indices(self, indices: np.ndarray) -> np.ndarray:

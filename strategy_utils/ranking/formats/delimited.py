@@ -17,6 +17,7 @@ from strategy_utils.ranking.schema import Schema, folded
 
 _SEPARATORS = ",\t;|"
 _QUOTED = r'"(?:[^"]|"")*"'
+_ESCAPED = r'"(?:[^"\\]|\\.)*"'  # As Spark and R's write.table quote a cell.
 _LETOR = re.compile(rb"^(?:[-+.\d]+\s+)?\d+:\S|(?:^|\s)qid:")
 _HEADER_WITHIN = 20  # Lines.
 
@@ -38,7 +39,6 @@ def is_table(path: str, lines: list[bytes]) -> bool:
 def read_delimited(path: str, blocks: LineBlocks, schema: Schema) -> InputTable:
     """The header is the first line that names the most of `schema`'s columns."""
     _, lines = next(blocks)
-    wanted = {folded(name) for name in (*dict(schema.named), *(n for _, n in schema.roles))}
     candidates = [
         (place, mark, _cells(line.decode(errors="replace"), mark))
         for place, line in enumerate(lines[:_HEADER_WITHIN])
@@ -47,14 +47,35 @@ def read_delimited(path: str, blocks: LineBlocks, schema: Schema) -> InputTable:
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         place, _, cells = candidate
-        return len(wanted & set(map(folded, cells))), len(cells) > 1, -place, len(cells)
+        return _known(cells, schema), len(cells) > 1, -place, len(cells)
 
     place, mark, header = max(candidates, key=merit)
     if any(line.strip(f" {mark}".encode()) for line in lines[:place]):
         log.warning("%s: the header is in row %d. What is above it is left out.", path, place + 1)
     _decoded(lines[place : place + 1], path, place + 1)
     rest = itertools.chain([lines[place + 1 :]], (lines for _, lines in blocks))
-    return InputTable(path, header, _Rows(path, mark, len(header), place + 2).chunks(rest))
+    rows = _Rows(path, mark, len(header), place + 2, reads_escapes=not schema.is_verbatim)
+    return InputTable(path, header, rows.chunks(rest))
+
+
+def refuse_spaces(path: str, lines: list[bytes], schema: Schema) -> None:
+    """Refuses a file that starts with `lines`, if it is a table with spaces between its cells."""
+    top = [line.decode(errors="replace") for line in lines[:_HEADER_WITHIN]]
+    if re.search(f"[#{_SEPARATORS}]", top[0]) or any(map(_LETOR.search, lines[:2])):
+        return
+    otherwise = max(_known(_cells(line, mark), schema) for line in top for mark in _SEPARATORS)
+    is_quoted = re.fullmatch(r'"[^"]*"( "[^"]*")+', top[0])
+    if _known(_cells(top[0], " "), schema) + bool(is_quoted) > otherwise:
+        raise InputError(
+            f"{path} has spaces between its cells, as R's write.table leaves them. Separate them "
+            "with commas or tabs, as write.csv(row.names = FALSE) does."
+        )
+
+
+def _known(cells: list[str], schema: Schema) -> int:
+    """How many of the schema's columns are among `cells`."""
+    names = (*dict(schema.named), *(name for _, name in schema.roles))
+    return len(set(map(folded, names)) & set(map(folded, cells)))
 
 
 def _cells(line: str, mark: str) -> list[str]:
@@ -79,8 +100,9 @@ def _decoded(lines: list[bytes], path: str, first_row: int) -> list[str]:
 class _Rows:
     """polars parses the rows. It would misread an irregular one, so those are rewritten first."""
 
-    def __init__(self, path: str, mark: str, width: int, row: int) -> None:
+    def __init__(self, path: str, mark: str, width: int, row: int, reads_escapes: bool) -> None:
         self._path, self._mark, self._width = path, mark, width
+        self._reads_escapes, self._first_row = reads_escapes, row
         self._row = row  # The number of the next one, as a spreadsheet counts them.
         self._warned = False
         cell = f'(?:{_QUOTED}|[^"{mark}]*)'
@@ -114,6 +136,10 @@ class _Rows:
             if place < done:
                 continue
             rows += lines[done:place]
+            if cells := self._unescaped(lines[place]):
+                rows.append(self._rewritten(cells, self._row + len(rows)))
+                done = place + 1
+                continue
             following = (lines[at] + "\n" for at in range(place, len(lines)))
             reader = csv.reader(following, delimiter=self._mark, skipinitialspace=True, strict=True)
             try:
@@ -126,6 +152,18 @@ class _Rows:
                 self._warn_if_rows(lines[place:done], self._row + len(rows))
             rows.append(self._rewritten(cells, self._row + len(rows)))
         return rows + lines[done:], []
+
+    def _unescaped(self, line: str) -> list[str] | None:
+        """The cells of a whole row in which a backslash comes before each quote inside a cell."""
+        if not self._reads_escapes or '\\"' not in line:
+            return None
+        cell = f'({_ESCAPED}|[^"{self._mark}]*)[{self._mark}]'
+        if not re.fullmatch(f"(?:{cell}){{{self._width}}}", line + self._mark):
+            return None
+        return [
+            re.sub(r'\\(["\\])', r"\1", text[1:-1]) if text.startswith('"') else text
+            for text in re.findall(cell, line + self._mark)
+        ]
 
     def _warn_if_rows(self, lines: list[str], row: int) -> None:
         """In a file that quotes nothing, a text that starts with a quote takes in later rows."""
@@ -150,6 +188,10 @@ class _Rows:
             advice = "Is it cut short, or not a row of the table?"
             if len(cells) > self._width:
                 advice = f"Quote a cell that holds {self._mark!r}, and write decimals with a point."
+            if len(cells) == self._width + 1 and row == self._first_row:
+                advice += " If the first is a row name, as R writes one, set row.names = FALSE."
+            elif any('\\"' in cell for cell in cells):
+                advice = 'Write a quote inside a quoted cell as "": in Spark, set escape to ".'
             raise InputError(
                 f"{self._path}, row {row}: it has {len(cells)} cells, and the header has "
                 f"{self._width}. {advice}"

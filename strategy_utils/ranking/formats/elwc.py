@@ -1,7 +1,6 @@
 """TF-Ranking's ExampleListWithContext (ELWC) records, parsed many at a time."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,13 +10,12 @@ from google.protobuf.message import DecodeError
 
 from strategy_utils.errors import InputError
 from strategy_utils.logs import log
-from strategy_utils.ranking.formats import protos
+from strategy_utils.ranking.formats import list_cells, protos
 from strategy_utils.ranking.formats.blocks import DocumentBlock, QueryKey
 from strategy_utils.ranking.formats.column_layout import ColumnLayout
 from strategy_utils.ranking.formats.input_files import InputFile
 from strategy_utils.ranking.formats.tfrecords import read_records
 from strategy_utils.ranking.limits import MAX_LIST_SIZE
-from strategy_utils.ranking.schema import TAG_SEPARATORS
 
 BLOCK_BYTES = 4 << 20
 
@@ -178,7 +176,7 @@ class _Decoder:
             self._columns.typed_as_numbers.add(name)
         items = [value if isinstance(value, bytes) else b"%d" % value for value in values]
         if len(items) > 1 and name in self._schema.tag_columns:
-            self._strings.append(b"|".join(re.sub(TAG_SEPARATORS.encode(), b" ", i) for i in items))
+            self._strings.append(list_cells.joined(items, self._schema.is_verbatim))
         else:
             self._strings.append(b" ".join(items))
         return len(self._strings) - 1

@@ -23,7 +23,15 @@ Input: TypeAlias = "Path | DataFrame"  # A path may be several globs, separated 
 _NOT_DATA = re.compile(
     r"\..+|_SUCCESS|_(committed|started)_.*|_(common_|spark_)?metadata|_temporary"
 )
-_HEAD_BYTES = 12
+_HEAD_BYTES = 262  # Up to the mark of a tar archive.
+_PACKINGS = {
+    rb"PK\x03\x04": "a zip archive or an Excel workbook",
+    rb"BZh[1-9]1AY&SY": "compressed with bzip2",
+    rb"\xfd7zXZ\x00": "compressed with xz",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    rb"7z\xbc\xaf\x27\x1c": "a 7z archive",
+    rb"[^\n]{99}\x00.{157}ustar": "a tar archive",
+}
 # With the byte of extra flags, which tells it from a TFRecord whose length begins the same.
 _GZIP_HEADER = re.compile(rb"\x1f\x8b\x08.{5}[\x00\x02\x04]", re.DOTALL)
 
@@ -40,7 +48,13 @@ class InputFile:
     @property
     def is_tfrecord(self) -> bool:
         """Whether it starts with a record's length: eight bytes, of which the last four are 0."""
-        return self.head[4:8] == bytes(4)
+        return self.head[4:8] == bytes(4) and not self.packing
+
+    @property
+    def packing(self) -> str | None:
+        """The kind of archive or compression that it has, other than gzip, as a message says it."""
+        kinds = (kind for mark, kind in _PACKINGS.items() if re.match(mark, self.head, re.DOTALL))
+        return next(kinds, None)
 
 
 def is_pattern(source: object) -> TypeGuard[Path]:

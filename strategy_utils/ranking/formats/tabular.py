@@ -13,7 +13,8 @@ from strategy_utils.errors import InputError
 from strategy_utils.logs import log
 from strategy_utils.ranking.formats.blocks import DocumentBlock, QueryKey
 from strategy_utils.ranking.formats.column_layout import ColumnLayout, natural_order
-from strategy_utils.ranking.schema import TAG_SEPARATORS, folded, listed
+from strategy_utils.ranking.formats.list_cells import OPENING
+from strategy_utils.ranking.schema import TAG_SEPARATORS, listed
 
 _WORDS = {"true": "1", "false": "0"} | dict.fromkeys(
     ("", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n"), "nan"
@@ -48,27 +49,30 @@ def read_table(table: InputTable, columns: ColumnLayout) -> Iterator[DocumentBlo
 
 class _TableParser:
     def __init__(self, table: InputTable, columns: ColumnLayout) -> None:
+        columns.note_header(table.header)
         self._table, self._columns, self._schema = table, columns, columns.schema
+        self._key = self._schema.key
+        if not columns.fixed:
+            self._schema.check_roles(self._key)
         self._places: dict[str, int] = {}
         for place, name in enumerate(table.header):
-            if name.strip() and self._places.setdefault(folded(name), place) != place:
+            if name.strip() and self._places.setdefault(self._key(name), place) != place:
                 raise InputError(
-                    f"{table.name}: the header has the column {name.strip()!r} twice, letter case "
-                    "aside. Rename one."
+                    f"{table.name}: the header has the column {name.strip()!r} twice. Rename one."
                 )
         optional = {"ignore_columns", "position_column"}
         if not columns.labelled:
             optional.add("label_column")
         for role, name in self._schema.roles:
-            if folded(name) in self._places:
+            if self._key(name) in self._places:
                 columns.note_role(name)
             elif role not in optional:
                 raise self._absent(name, f"--{role} names")
         for name, _ in self._schema.named:
-            if columns.fixed and folded(name) not in self._places:
+            if columns.fixed and self._key(name) not in self._places:
                 raise self._absent(name, "the training data has")
-        taken = {folded(name) for _, name in self._schema.roles}
-        taken -= {folded(name) for name, _ in self._schema.named if columns.fixed}
+        taken = {self._key(name) for _, name in self._schema.roles}
+        taken -= {self._key(name) for name, _ in self._schema.named if columns.fixed}
         others = [table.header[p].strip() for name, p in self._places.items() if name not in taken]
         for name in list(filter(_INDEX_OF_PANDAS.fullmatch, others)):
             columns.warn_once(name, f"{table.name}: {name!r} is pandas's index, and is left out.")
@@ -83,16 +87,16 @@ class _TableParser:
             return f"{self._table.name}, row {chunk.rows[row]}"
 
         def cells(name: str) -> _Cells:
-            place = self._places[folded(name)]
+            place = self._places[self._key(name)]
             return _Cells(chunk.frame[:, place], self._table.header[place].strip(), where)
 
         def numbers(name: str | None) -> np.ndarray | None:
-            return cells(name).required() if name and folded(name) in self._places else None
+            return cells(name).required() if name and self._key(name) in self._places else None
 
         def strings(name: str) -> list[bytes]:
             if (own := cells(name)).holds_numbers:
                 self._columns.typed_as_numbers.add(name)
-            return own.tags() if name in schema.tag_columns else own.strings()
+            return own.tags(schema.is_verbatim) if name in schema.tag_columns else own.strings()
 
         self._warn_of_unnamed(chunk.frame)
         queries: list[QueryKey]
@@ -152,12 +156,14 @@ class _Cells:
         """As text. The items of a list are joined by spaces, and a missing value is empty."""
         return self._text().cast(pl.Binary).to_list()
 
-    def tags(self) -> list[bytes]:
+    def tags(self, is_verbatim: bool) -> list[bytes]:
         """As text in which bars divide the items of a list, and nothing divides an item."""
         cells = self._cells
         if isinstance(cells.dtype, (pl.List, pl.Array)) and not cells.dtype.inner.is_nested():
             whole = pl.element().str.replace_all(TAG_SEPARATORS, " ")
             cells = cells.cast(pl.List(pl.String)).list.eval(whole).list.join("|")
+            if not is_verbatim:  # A first tag such as "[new]" must not open a list.
+                cells = cells.str.replace(OPENING, "|$0")
         return _Cells(cells, self._name, self._where).strings()
 
     @property

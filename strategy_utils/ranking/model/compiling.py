@@ -1,6 +1,6 @@
 """The ranker with its optimizer, loss and metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -13,6 +13,9 @@ from strategy_utils.ranking.settings import METRICS, Settings
 from strategy_utils.runtime import devices
 from strategy_utils.strategies import strategy_scope
 from strategy_utils.training.declarations import per_example
+
+_SHORTEST_STAGE = 500  # Steps at one learning rate. Few lists need them all at the first.
+_STAGES_IN_A_PASS = 3  # At most, or the rate would be spent before many lists are all seen.
 
 
 def build_model(
@@ -31,7 +34,8 @@ def build_model(
         offsets, has_positions = lists.token_offsets.tolist(), lists.shown is not None
         model = Ranker(settings, lists.schema.width, precision, static, offsets, has_positions)
         kinds = {name.lower(): name for name in dir(tf.keras.optimizers) if name[0].isupper()}
-        optimizer = getattr(tf.keras.optimizers, kinds[settings.optimizer])(settings.learning_rate)
+        rate = _learning_rate(settings, len(lists))
+        optimizer = getattr(tf.keras.optimizers, kinds[settings.optimizer])(rate)
         if precision == "float16":
             optimizer = tf.keras.mixed_precision.LossScaleOptimizer(optimizer)
         model.compile(
@@ -42,6 +46,20 @@ def build_model(
             jit_compile=False,  # Compiling takes seconds, and the default model gains nothing.
         )
     return per_example(model)  # Its packing of documents hides that it keeps lists apart.
+
+
+def _learning_rate(settings: Settings, queries: int) -> float | Callable[[tf.Tensor], tf.Tensor]:
+    """In the nth stage it is 1/n of the first, whatever the number of epochs.
+
+    At a constant rate the weights follow the noise of the last few batches. Noisy labels, such as
+    clicks, hide that from validation, so the seed would decide how good the exported epoch is.
+    """
+    if not settings.decay_learning_rate:
+        return settings.learning_rate
+    stage = max(_SHORTEST_STAGE, queries // settings.batch_size(queries) // _STAGES_IN_A_PASS)
+    return tf.keras.optimizers.schedules.InverseTimeDecay(
+        settings.learning_rate, stage, decay_rate=1.0, staircase=True
+    )
 
 
 class _ListLoss(tf.keras.losses.Loss):

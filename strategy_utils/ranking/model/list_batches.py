@@ -36,7 +36,7 @@ class ListBatches(Source):
     ) -> None:
         """`static` pads every batch to one length, for a TPU."""
         self._lists, self._settings, self._training = lists, settings, training
-        self._size = settings.train_batch_size if training else settings.valid_batch_size
+        self._size = settings.batch_size(len(lists)) if training else settings.valid_batch_size
         self._list_size = settings.list_size if training else None
         self._weights = lists.weights if training else None
         longest = int(lists.sizes.max())

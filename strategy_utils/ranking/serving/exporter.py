@@ -164,20 +164,21 @@ def input_names(columns: list[str]) -> list[str]:
     """The columns' own names, as far as a signature allows: its inputs are ASCII identifiers.
 
     Where underscores would leave nothing of a name, or the same of two, code points stand in.
+    TensorFlow cannot save two inputs that differ only in letter case, so the later gets a `_`.
     """
     plain = [re.sub(r"\W", "_", column, flags=re.ASCII) for column in columns]
-    uses, originals = collections.Counter(plain), set(columns)
-    names: dict[str, None] = {}
+    uses, originals = collections.Counter(plain), set(map(str.lower, columns))
+    names: dict[str, str] = {}
     for column, name in zip(columns, plain, strict=True):
         if uses[name] > 1 or not re.search("[A-Za-z]", name):
             spelled = "".join(c if c.isascii() else f"u{ord(c):04x}" for c in column)
             name = re.sub(r"\W", "_", spelled)
         if not name[0].isalpha() or keyword.iskeyword(name) or name == "self":
             name = f"arg_{name}"
-        while name != column and (name in originals or name in names):
+        while name.lower() in names or (name != column and name.lower() in originals):
             name += "_"
-        names[name] = None
-    return list(names)
+        names[name.lower()] = name
+    return list(names.values())
 
 
 def _inputs(shape: list[int | None], dtype: tf.DType) -> tf.TensorSpec:

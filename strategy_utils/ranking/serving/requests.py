@@ -188,6 +188,8 @@ def _cells(features: tf.Tensor, schema: Schema) -> list[tf.Tensor]:
         )
         for separator in "| "
     )
+    # The first of several tags, such as "[new]", must not open a list.
+    as_tags = tf.where(tf.reshape(counts[0] > 1, tf.shape(features)), "|" + as_tags, as_tags)
     wrong = tf.gather(names, tf.where(counts[1] > 0)[:, 0] % len(names))
     message = "These features must hold bytes or int64, not floats:"
     return tf.unstack(_unless(wrong, message, tf.where(is_tags, as_tags, as_words)), len(names), 1)

@@ -46,8 +46,9 @@ class StoredExport:
         except (tf.errors.OpError, OSError) as error:
             raise _unopened(model_dir, error) from None
         self.description["schema"].pop("integers", None)  # Formats 1 and 2 have it.
-        self.schema = Schema.from_json(self.description["schema"])
         version = self.description["format_version"]
+        self.description["schema"].setdefault("is_verbatim", version <= 3)
+        self.schema = Schema.from_json(self.description["schema"])
         if version == 1:
             self._translate_format_1(model_dir)
         else:

@@ -1,10 +1,13 @@
 """CSV, TSV, Parquet and DataFrames, as people save them."""
 
+import bz2
 import csv
 import datetime
 import gzip
 import io
+import lzma
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -194,6 +197,37 @@ def test_the_items_of_a_list_of_tags_stay_whole():
     assert cells(lists, "tags") == ["Washington  D.C.|c++", "", ""]
 
 
+@pytest.mark.parametrize(("kind", "cause"), [("zip", "a zip archive"), ("gztar", "a tar archive")])
+def test_an_archive_is_refused_as_one(tmp_path, kind, cause):
+    (tmp_path / "table.csv").write_bytes(CLEAN)
+    path = shutil.make_archive(str(tmp_path / "packed"), kind, tmp_path, "table.csv")
+    with pytest.raises(InputError, match=f"is {cause}.* unpacked"):
+        read_lists(path, **ROLES)
+
+
+def test_a_backslash_escapes_a_quote_as_in_spark_but_may_also_end_a_cell(write):
+    expected = {
+        r'"a \"b\", c"': 'a "b", c',
+        r'"27\""': '27"',
+        r'"[\"a\",\"b\\\"c\"]"': r'["a","b\"c"]',
+        r'"C:\"': "C:\\",
+        r'"a\"", b"': r"a\", b",
+    }
+    data = "".join(f"1,{cell},0\n" for cell in expected)
+    lists = read_lists(write(f"qid,title,label\n{data}".encode()), text_columns=("title",))
+    assert cells(lists, "title") == list(expected.values())
+
+
+def test_names_that_differ_only_in_case_are_matched_exactly(write):
+    path = write(b"qid,label,Label,id,ID\n1,1,x,d1,5\n")
+    lists = read_lists(path, id_column="id", categorical_columns=("Label",))
+    assert (lists.schema.named, cells(lists, "Label")) == ((("ID", 1),), ["x"])
+    assert list(lists.document_ids()) == ["d1"]
+    assert read_lists(path, ignore_columns=("id", "Label")).schema.named == (("ID", 1),)
+    with pytest.raises(InputError, match="has no column 'Id'"):
+        read_lists(path, id_column="Id")
+
+
 def test_a_cut_parquet_file_is_refused(tmp_path):
     typed().write_parquet(path := tmp_path / "table")
     path.write_bytes(path.read_bytes()[:-20])
@@ -239,7 +273,12 @@ def test_a_broken_row_is_refused_with_its_place_and_cause(write, row, cause):
         (CLEAN, {"weight_column": "price"}, "row 4: the weight is -3"),
         (CLEAN, {"weight_column": "Label"}, "--label_column and again by --weight_column"),
         (CLEAN, {"query_column": "label"}, "--query_column and again by --label_column"),
-        (CLEAN.replace(b"f10", b"F2"), {}, "the column 'f2' twice"),
+        (CLEAN.replace(b"f10", b"f2 "), {}, "the column 'f2' twice"),
+        (b'"qid" "label" "x"\n"1" 7 1 0.5\n', {}, "spaces between its cells, as R's write.table"),
+        (b"qid label x\n7 1 0.5\n", {}, "spaces between its cells"),
+        (b'"qid","label","shop","title"\n"1",7,1,"a","b"\n', {}, "set row.names = FALSE"),
+        (bz2.compress(CLEAN), {}, "is compressed with bzip2"),
+        (lzma.compress(CLEAN), {}, "is compressed with xz"),
         (written(ROWS[1:]), {}, "no column 'qid'"),
         (written(ROWS[:1]), {}, "no documents"),
         (b"1 qid:1 1:2\n", {}, "LETOR text, which cannot hold the column 'shop'"),
