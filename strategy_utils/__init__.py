@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from strategy_utils.flags import define_flags, get_strategy_from_flags
     from strategy_utils.launcher.function import launch
     from strategy_utils.outputs import get_output_filepath, is_chief, output_path
+    from strategy_utils.runtime.replica import all_gather, own_rows
     from strategy_utils.strategies import NullContextManager, get_strategy, strategy_scope
     from strategy_utils.tf_ranking import patch_tensorflow_ranking
     from strategy_utils.training.declarations import per_example, per_replica
-    from strategy_utils.training.replica import all_gather, own_rows
 
 _MODULES = {
     "api.functions": ["evaluate", "fit", "predict"],
@@ -37,7 +37,7 @@ _MODULES = {
     "strategies": ["NullContextManager", "get_strategy", "strategy_scope"],
     "tf_ranking": ["patch_tensorflow_ranking"],
     "training.declarations": ["per_example", "per_replica"],
-    "training.replica": ["all_gather", "own_rows"],
+    "runtime.replica": ["all_gather", "own_rows"],
 }
 
 __all__ = [

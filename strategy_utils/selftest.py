@@ -24,18 +24,29 @@ from strategy_utils.strategies import strategy_scope
 
 keras, layers = tf.keras, tf.keras.layers
 _VALUES = 1 << 22  # In the timed all-reduce.
+_WIDE = 16  # Narrower rows travel as a sum, and would not try the gather.
+_IDS = 64
 
 
 def _largest_errors(y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return tf.reduce_logsumexp(tf.square(y - y_pred))
 
 
+def _mixing() -> list[Any]:
+    """Returns layers in which each example gets the earlier ones' sum, from a gather."""
+    return [
+        layers.Dense(_WIDE, "tanh"),
+        layers.Lambda(lambda x: tf.sin(tf.cumsum(x) / 8), (_WIDE,)),
+    ]
+
+
 _CASES: dict[str, tuple[Callable[[], list[Any]], Any]] = {
     "Dense layers": (lambda: [layers.Dense(8, "tanh")], "mse"),
     "BatchNorm": (lambda: [layers.Dense(8), layers.BatchNormalization()], "mse"),
-    "Embedding": (lambda: [layers.Embedding(9, 4), layers.Flatten()], "mse"),
-    "ShardedEmbedding": (lambda: [ShardedEmbedding(9, 4), layers.Flatten()], "mse"),
+    "Embedding": (lambda: [layers.Embedding(_IDS, _WIDE), layers.Flatten()], "mse"),
+    "ShardedEmbedding": (lambda: [ShardedEmbedding(_IDS, _WIDE), layers.Flatten()], "mse"),
     "A loss over the whole batch": (lambda: [layers.Dense(8, "tanh")], _largest_errors),
+    "A layer that mixes examples": (_mixing, "mse"),
 }
 
 
@@ -67,7 +78,7 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
     if not is_tpu(strategy):
         size += 1  # So that the replicas get unequal shares.
     random = np.random.default_rng(0)
-    x = random.integers(0, 9, (2 * size + 3, 3)).astype("float32")  # The last batch is short.
+    x = random.integers(0, _IDS, (2 * size + 3, 3)).astype("float32")  # The last batch is short.
     y = random.normal(size=(len(x), 1)).astype("float32")
     # With a batch hook, even a parameter-server job takes one step at a time.
     in_order = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
@@ -77,8 +88,11 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
     ) -> np.ndarray:
         middle, loss = _CASES[case]
         with strategy_scope(None if is_reference else strategy):
-            model = keras.Sequential([keras.Input((3,)), *middle(), layers.Dense(1)])
-            model.compile(keras.optimizers.SGD(0.01), loss, jit_compile=False)
+            scaling = [] if "Embedding" in case else [layers.Rescaling(8 / _IDS)]
+            model = keras.Sequential([keras.Input((3,)), *scaling, *middle(), layers.Dense(1)])
+            model.compile(
+                keras.optimizers.SGD(0.1 if "Embedding" in case else 0.01), loss, jit_compile=False
+            )
         start = np.random.default_rng(1)
         for weight in model.trainable_weights:
             weight.assign(start.uniform(-0.3, 0.3, weight.shape).astype("float32"))
@@ -110,15 +124,15 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
 
 
 def _back_end(strategy: tf.distribute.Strategy | None) -> str:
-    """What sums the gradients. A collective op heeds the hint "nccl" only on GPUs that have it."""
+    """Returns words for what sums the gradients, as far as that can be known."""
     if strategy is None or distribute.replica_count(strategy) == 1 or is_tpu(strategy):
         return ""
     if distribute.has_own_reduction(strategy):
         return f" by {type(distribute.reduction_of(strategy)).__name__}"
     on_gpus = "GPU" in strategy.extended.worker_devices[0]
-    has_nccl = on_gpus and tf.sysconfig.get_build_info().get("is_cuda_build")
-    wants_nccl = distribute.collective_group(strategy, 0)[2] == "nccl"
-    return " by NCCL" if wants_nccl and has_nccl else " by TensorFlow's ring"
+    if on_gpus and distribute.collective_group(strategy, 0)[2] == "nccl":
+        return " by TensorFlow's collectives, which may use NCCL and do not say if they did"
+    return " by TensorFlow's ring"
 
 
 def _all_reduce_speed(strategy: tf.distribute.Strategy | None) -> str:

@@ -16,6 +16,8 @@ import portpicker
 import psutil
 import pytest
 
+from tests import simulated_gpus
+
 ROOT = Path(__file__).absolute().parent.parent
 DATA = Path(os.environ.get("STRATEGY_UTILS_DATA", ROOT.parent / "shared" / "data")).absolute()
 CLI = [sys.executable, "-m", "strategy_utils"]
@@ -25,6 +27,8 @@ KERAS_3 = not HAS_TF_RANKING and importlib.util.find_spec("tf_keras") is None
 
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"no ranking data at {DATA}")
 needs_tf_ranking = pytest.mark.skipif(not HAS_TF_RANKING, reason="needs the ranking stack")
+NO_GPUS = simulated_gpus.why_unavailable()
+needs_gpus = pytest.mark.skipif(bool(NO_GPUS), reason=str(NO_GPUS))
 
 # Name: flags for launch, flags for the script.
 SETTINGS = {
@@ -37,19 +41,14 @@ SETTINGS = {
     "workers3": (["--workers=3"], ["--strategy=multi_worker_mirrored"]),
     "workers4": (["--workers=4"], []),
     "ps4": (["--workers=1", "--ps=4"], []),
-    # The collectives that GPUs get, on CPU devices: see programs/stand_ins.py.
+    "workers12": (["--workers=12"], []),
+    # Absent hardware: see programs/stand_ins.py. Two workers share out a machine's four GPUs.
+    "gpu": ([], ["--stand_in=one_gpu"]),
+    "gpus4": ([], ["--stand_in=partly_linked_gpus"]),
+    "gpus_hierarchical": ([], ["--stand_in=four_gpus", "--all_reduce_alg=hierarchical_copy"]),
+    "gpu_workers": (["--workers=2"], ["--stand_in=four_gpus"]),
+    "gpu_workers_ring": (["--workers=2"], ["--stand_in=four_gpus", "--all_reduce_alg=ring"]),
     "collective": ([], ["--stand_in=collective"]),
-    "hierarchical": ([], ["--stand_in=hierarchical_copy"]),
-    "workers2x2": (["--workers=2"], ["--stand_in=two_devices"]),
-    "gpu_worker": ([], ["--stand_in=two_devices_as_gpus", "--strategy=multi_worker_mirrored"]),
-    "gpu_worker_ring": (
-        [],
-        [
-            "--stand_in=two_devices_as_gpus",
-            "--strategy=multi_worker_mirrored",
-            "--all_reduce_alg=ring",
-        ],
-    ),
     "tpu": ([], ["--stand_in=tpu"]),
     "ps": (["--workers=2", "--ps=1"], []),
     "ps2": (["--workers=2", "--ps=2"], []),
@@ -233,7 +232,8 @@ def on(settings, names, core=("workers2", "ps", "ps2"), core_names=None, extra=(
             marks=[pytest.mark.stack]
             * (setting in (*core, *extra) and name in (core_names or names))
             + [pytest.mark.exhaustive] * (setting in extra)
-            + [pytest.mark.slow] * (setting in slow or name in slow),
+            + [pytest.mark.slow] * (setting in slow or name in slow)
+            + [needs_gpus] * setting.startswith("gpu"),
         )
         for setting in (*settings, *extra)
         for name in names

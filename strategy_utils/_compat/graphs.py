@@ -1,8 +1,9 @@
 """Private names for tracing: scratch graphs, what a graph touches, and copying its ops."""
 
+import contextlib
 import inspect
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +13,7 @@ from strategy_utils._compat.types import Variable
 from strategy_utils._compat.versions import private, private_import
 
 _OF_GRAPH = ("_class", "_output_shapes")  # Attributes that hold only in the op's own graph.
+_WITH_FUNCTIONS = ("PartitionedCall", "If", "Case", "While")
 
 
 def scratch_graph(name: str) -> tf.Graph:
@@ -79,13 +81,92 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], **changed: Any) -> tf
     return create(op.type, list(inputs), types, name=op.name, attrs=attributes | changed)
 
 
-def functions_of(op: tf.Operation) -> list[tf.Graph]:
-    """The graphs of a call's function, of the branches, or of a loop's condition and body.
+@contextlib.contextmanager
+def placed(device: str | None, waits: Sequence[tf.Operation]) -> Iterator[None]:
+    """Opens a context whose ops are on the device, if one is named, and follow `waits`."""
+    with contextlib.ExitStack() as stack:
+        if waits:
+            stack.enter_context(tf.control_dependencies(waits))
+        if device:
+            stack.enter_context(tf.device(device))
+        yield
 
-    None of them if they are TensorFlow 1's functions, which keep no graph.
+
+def placeholder_like(tensor: tf.Tensor) -> tf.Tensor:
+    placeholder = tf.compat.v1.placeholder(tensor.dtype, tensor.shape, tensor.op.name)
+    copy_static_shape(tensor, placeholder)
+    return placeholder
+
+
+def copy_static_shape(source: tf.Tensor, target: tf.Tensor) -> None:
+    """Gives `target` what is known of the shape of `source`, or of what that holds."""
+    if source.dtype in (tf.resource, tf.variant):
+        private_import("tensorflow.python.ops.handle_data_util", "copy_handle_data")(source, target)
+    elif not target.shape.is_subtype_of(source.shape):
+        target.set_shape(source.shape)
+
+
+def set_note(op: tf.Operation, name: str, number: int) -> None:
+    """Gives an op an attribute that its kernel ignores, and that its copies keep."""
+    private(op, "_set_attr")(f"_{name}", tf.compat.v1.AttrValue(i=number))
+
+
+def note_of(op: tf.Operation, name: str) -> int | None:
+    if op.type not in ("PartitionedCall", "StatefulPartitionedCall", "PreventGradient"):
+        return None
+    attributes = op.node_def.attr
+    return attributes[f"_{name}"].i if f"_{name}" in attributes else None
+
+
+def keep_alive(value: Any) -> None:
+    """Lets a value live as long as the current graph, or any that it is being traced within."""
+    graph = current_graph()
+    while graph.building_function:
+        graph.kept_alive = {*getattr(graph, "kept_alive", ()), value}
+        graph = graph.outer_graph
+
+
+def xla_scope(name: str, compiles: Callable[[str], bool]) -> contextlib.AbstractContextManager[Any]:
+    """Opens a context whose ops XLA compiles, if `compiles(op type)`, with those of this name."""
+    attribute = tf.compat.v1.AttrValue
+    return private(current_graph(), "_attr_scope")(
+        {
+            "_XlaCompile": lambda node: attribute(b=compiles(node.op)),
+            "_XlaScope": attribute(s=name.encode()),
+        }
+    )
+
+
+@contextlib.contextmanager
+def effects_unchained() -> Iterator[None]:
+    """Opens a context whose stateful ops that use no resource follow only what they name.
+
+    A function would chain all of them, so one replica's first would wait for another's last.
     """
-    functions = _functions_of(op)
-    return [each.graph for each in functions] if all(hasattr(f, "graph") for f in functions) else []
+    graph = current_graph()
+    first = len(graph.get_operations())
+    yield
+    is_chained = private_import("tensorflow.python.framework.auto_control_deps", "op_is_stateful")
+    for op in graph.get_operations()[first:]:
+        if is_chained(op) and all(x.dtype != tf.resource for x in op.inputs):
+            graph.experimental_acd_manager.run_independently(op)
+
+
+def functions_of(op: tf.Operation) -> list[tf.Graph]:
+    """Returns the graphs of a call's function, of the branches, or of a loop's two functions."""
+    if not hasattr(op, "functions"):  # A gradient leaves some with only their definition.
+        rebuild = private_import("tensorflow.python.ops.control_flow_util_v2", "get_func_graph")
+        op.functions = [
+            getattr(each, "graph", None) or rebuild(op, None, each.name)
+            for each in _functions_of(op)
+        ]
+    return op.functions
+
+
+def names_a_device(op: tf.Operation) -> bool:
+    """Tells whether any op in the functions that this one runs is pinned to a device."""
+    inner = (each for graph in functions_of(op) for each in graph.get_operations())
+    return any(x.device or (x.type.endswith(_WITH_FUNCTIONS) and names_a_device(x)) for x in inner)
 
 
 def _functions_of(op: tf.Operation) -> list[Any]:
@@ -106,7 +187,9 @@ def has_other_implementations(call: tf.Operation) -> bool:
 
 
 def needs_xla(call: tf.Operation) -> bool:
-    """Whether its function has `jit_compile=True`."""
+    """Tells whether the op calls a function that has `jit_compile=True`."""
+    if not call.type.endswith("PartitionedCall"):
+        return False
     attributes = _functions_of(call)[0].cached_definition.attr
     return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
 
@@ -131,8 +214,7 @@ def inferred_shapes(op: tf.Operation, constants: Sequence[Any]) -> list[tf.Tenso
         return [x.shape for x in copy_op(op, inputs).outputs]
 
 
-def is_passed_through(given: tf.Tensor, returned: tf.Tensor) -> bool:
-    """Whether a function's output is that input of it."""
-    while returned.op.type == "Identity":
-        returned = returned.op.inputs[0]
-    return returned is given
+def without_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor

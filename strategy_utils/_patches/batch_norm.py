@@ -1,7 +1,7 @@
 """Giving BatchNormalization another way to take its moments, for one trace.
 
 Keras's own way with `synchronized=True` takes three exchanges, loses precision where the mean is
-large, and on Keras 3 is ignored under a mask. Keras 2's fused op cannot be divided at all.
+large, and on Keras 3 is ignored under a mask. In training, Keras 2's fused op cannot be divided.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.keras import is_keras_3, keras_of, layers
+from strategy_utils._compat.keras import is_keras_3, keras_of
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import Layer, Model, Variable
 from strategy_utils._compat.versions import private
@@ -54,7 +54,7 @@ def with_moments(
         return
 
     was_fused, correction = layer.fused, [1.0]
-    move = private(layer, "_assign_moving_average")
+    move, fused = private(layer, "_assign_moving_average"), private(layer, "_fused_batch_norm")
 
     def of_keras_2(x: tf.Tensor, axes: Any, keep_dims: bool, mask: Any = None) -> Any:
         mask = None if was_fused else mask  # The fused op ignores it.
@@ -72,17 +72,16 @@ def with_moments(
             variable, value * correction[0] if variable is layer.moving_variance else value, *rest
         )
 
-    methods = {"_moments": of_keras_2, "_assign_moving_average": moved}
-    with patched(layer, fused=False, **{name: do_not_convert(f) for name, f in methods.items()}):
-        yield
+    def unfused_in_training(x: tf.Tensor, mask: Any, training: Any) -> tf.Tensor:
+        if training is False:
+            return fused(x, mask=mask, training=training)
+        with patched(layer, fused=False):
+            return keras_of(model).layers.BatchNormalization.call(layer, x, training, mask)
 
-
-@contextlib.contextmanager
-def layer_norms_unfused(model: Model) -> Iterator[None]:
-    """Keras 2's LayerNormalization borrows that fused op, with the examples as its channels."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers(model):
-            is_layer_norm = isinstance(layer, keras_of(model).layers.LayerNormalization)
-            if is_layer_norm and layer.built and not is_keras_3(model):
-                stack.enter_context(patched(layer, _fused=False))
+    methods = {
+        "_moments": of_keras_2,
+        "_assign_moving_average": moved,
+        "_fused_batch_norm": unfused_in_training,
+    }
+    with patched(layer, **{name: do_not_convert(f) for name, f in methods.items()}):
         yield

@@ -14,6 +14,12 @@ from strategy_utils._compat.types import Model
 from strategy_utils._compat.versions import private, private_import
 from strategy_utils._patches.attributes import patched
 from strategy_utils._patches.eager_context import outside_scope
+from strategy_utils.logs import log, not_yet_said
+
+_WITHOUT_XLA = (
+    "On one GPU Keras would compile this model with XLA, and on several it does not. To keep XLA, "
+    "pass jit_compile=True to compile."
+)
 
 
 def compile_model(stock: Callable[..., None], model: Model, given: dict[str, Any]) -> None:
@@ -23,9 +29,13 @@ def compile_model(stock: Callable[..., None], model: Model, given: dict[str, Any
     is_possible = private_import("keras.src.trainers.trainer", "model_supports_jit")
     if asked is True and replicas > 1 and not given["run_eagerly"] and is_possible(model):
         given, wanted = {**given, "jit_compile": False}, True
-    elif asked == "auto" and _is_one_device(model) and not given["run_eagerly"]:
+    elif asked == "auto" and (replicas > 1 or _is_one_device(model)) and not given["run_eagerly"]:
         with patched(model, _distribute_strategy=None), outside_scope():
-            wanted = private(model, "_resolve_auto_jit_compile")()
+            on_one_device = private(model, "_resolve_auto_jit_compile")()
+        wanted = on_one_device and replicas == 1
+        if on_one_device and "GPU" in strategy_of(model).extended.worker_devices[0] and not wanted:
+            for line in not_yet_said(model, [_WITHOUT_XLA]):
+                log.info("%s", line)
     stock(model, **given)
     object.__setattr__(model, WANTS_XLA, wanted)
 

@@ -18,10 +18,10 @@ from strategy_utils.api import on_batch
 from strategy_utils.api.functions import Data, fit_or_time
 from strategy_utils.data import batches
 from strategy_utils.data.arguments import DataArguments
+from strategy_utils.embedding import row_updates
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import task_context
-from strategy_utils.training import row_updates
 from strategy_utils.training.evaluate import run_evaluation, validation_under_way
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.predict import run_prediction

@@ -15,8 +15,9 @@ from strategy_utils.bench.trial import BENCH_VARIABLE, FORMAT_VERSION, Trial
 from strategy_utils.data import batches
 from strategy_utils.data.sources import Source
 from strategy_utils.logs import log
+from strategy_utils.runtime import replica
 from strategy_utils.runtime.tpu import is_tpu
-from strategy_utils.training import checks, replica
+from strategy_utils.training import checks
 from strategy_utils.training.fit import open_data, training_context
 from strategy_utils.training.loop import BatchCallbacks, Loop
 from strategy_utils.training.options import FitOptions
@@ -138,7 +139,7 @@ def _computing_seconds(loop: Loop, rows: int, steps: int) -> float | None:
     step, cursor = loop.runner.step, loop.cursor
     if not isinstance(loop.runner, SynchronousRunner) or is_tpu(step.strategy):
         return None
-    if step.needs_static_rows or not cursor.samples:
+    if not cursor.samples:
         return None
     batch = batches.slice_rows(
         cursor.samples[0], 0, -(-rows // distribute.replica_count(step.strategy))

@@ -13,8 +13,7 @@ from strategy_utils._compat.types import AnyTensor, Variable
 from strategy_utils._patches import variable_creation, virtual_variable
 from strategy_utils.embedding.tables import sharded_table
 from strategy_utils.errors import BAD_INPUT, UsageError
-from strategy_utils.runtime import variable_io
-from strategy_utils.training import replica
+from strategy_utils.runtime import replica, variable_io
 
 Shape = tuple[int | None, ...]
 

@@ -16,7 +16,7 @@ class Route:
         """`receivers`: the number of the replica that each item goes to."""
         self._group = group
         chosen = tf.one_hot(receivers, group.size, dtype=tf.int64)
-        everyones = group.gathered(tf.reduce_sum(chosen, 0))
+        everyones = group.gather(tf.reduce_sum(chosen, 0))
         self._most = tf.maximum(tf.reduce_max(everyones), 1)
         earlier = tf.reduce_sum(tf.cumsum(chosen, exclusive=True) * chosen, 1)
         # Where the real items stand in what this replica sends, and in what it receives.

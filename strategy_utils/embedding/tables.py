@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategy_utils import differentiable_collectives, partition
 from strategy_utils._compat import distribute
 from strategy_utils._compat.types import Gradient, Variable
 from strategy_utils._patches import variable_creation
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.embedding.routing import Route
-from strategy_utils.runtime import variable_io
+from strategy_utils.partition import RowRange
+from strategy_utils.runtime import replica, variable_io
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training import marks, replica
-from strategy_utils.training.replicas import operations
-from strategy_utils.training.shards import Shard
 
 _HOST = "/device:CPU:0"
 
@@ -71,13 +70,13 @@ class ShardedTable(VirtualVariable):
                 "A ShardedEmbedding on a cluster runs only in fit, evaluate and predict, in an "
                 "eager call on every task, or once it has been exported.",
             )
-        elif me.shard is None or me.group.size == 1:
+        elif me.rows is None or me.group.size == 1:
             found = self._with_gradient(self._lookup_in_step(ids), ids)
         else:
-            (own,), _ = operations.layout(me.group, [ids], me.shard)
-            (everyones,) = operations.gather(me.group, own, [ids])
+            (own,), _ = differentiable_collectives.layout(me.group, [ids], me.rows)
+            (everyones,) = differentiable_collectives.gather(me.group, own, [ids])
             whole = self.lookup(everyones)
-            found = whole[own.start : own.start + own.count] if not own.is_even else own.take(whole)
+            found = whole[own.start : own.start + own.count] if not own.is_even else own.cut(whole)
             found = tf.pad(found, [[0, tf.size(ids) - tf.shape(found)[0]], [0, 0]])
             found = self._with_gradient(found, ids)
         found = tf.reshape(found, tf.concat([tf.shape(indices), self.shape[1:]], 0))
@@ -164,23 +163,23 @@ class WorkerTable(ShardedTable):
         """The shard, the places of the ids that are in it, and their rows there."""
         ((number, shard),) = self.shards.items()
         low, high = self.bounds[number : number + 2]
-        places = tf.where((ids >= low) & (ids < high))
+        places = tf.where((ids >= low) & (ids < high) & self._is_keeper())
         return shard, places, tf.gather_nd(ids, places) - low
 
-    def _is_keeper(self) -> bool:
-        return not replica.current() or not distribute.place_of(tf.distribute.get_replica_context())
+    def _is_keeper(self) -> bool | tf.Tensor:
+        return replica.me().leads_process if replica.current() else True
 
     def held_rows(self, ids: tf.Tensor) -> tf.Tensor:
         shape = tf.concat([tf.shape(ids, tf.int64), self.shape.as_list()[1:]], 0)
         found = tf.zeros(shape, self.dtype)
-        if self._is_keeper():
+        if self._is_keeper() is not False:
             with tf.device(_HOST):
                 shard, places, rows = self._own(ids)
                 found = tf.scatter_nd(places, tf.gather(shard, rows), shape)
         return tf.ensure_shape(found, [ids.shape[0], *self.shape[1:]])
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
-        return operations.all_reduce(replica.me().group, [self.held_rows(ids)])[0]
+        return partition.all_reduce(replica.me().group, [self.held_rows(ids)])[0]
 
     def _route(self, ids: tf.Tensor) -> Route:
         group = replica.me().group
@@ -188,16 +187,16 @@ class WorkerTable(ShardedTable):
         return Route(group, owners * (group.size // self._job.context.size))
 
     def _lookup_in_step(self, ids: tf.Tensor) -> tf.Tensor:
-        def from_owners(shard: Shard, own: tf.Tensor) -> list[tf.Tensor]:
+        def from_owners(rows: RowRange, own: tf.Tensor) -> list[tf.Tensor]:
             distinct, places = tf.unique(own)
             route = self._route(distinct)
             return [tf.gather(route.answer(self.held_rows(route.send(distinct))), places)]
 
-        return marks.on_own_rows(lambda ids: [self.lookup(ids)], from_owners, [ids], True)[0]
+        return partition.on_local_rows(lambda ids: [self.lookup(ids)], from_owners, [ids], True)[0]
 
     def for_owners(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-        def routed(shard: Shard, ids: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
-            count = shard.if_any(tf.size(ids))
+        def routed(rows: RowRange, ids: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
+            count = rows.if_any(tf.size(ids))
             route = self._route(ids[:count])
             return [route.send(ids[:count]), route.send(values[:count])]
 
@@ -210,11 +209,11 @@ class WorkerTable(ShardedTable):
             ]
 
         values = tf.ensure_shape(gradient.values, [None, *self.shape[1:]])
-        ids, values = marks.on_own_rows(unchanged, routed, [gradient.indices, values], False)
+        ids, values = partition.on_local_rows(unchanged, routed, [gradient.indices, values], False)
         return tf.IndexedSlices(values, ids)
 
     def scatter_add(self, sparse_delta: tf.IndexedSlices, **_: Any) -> None:
-        if self._is_keeper():
+        if self._is_keeper() is not False:
             with tf.device(_HOST):
                 shard, places, rows = self._own(sparse_delta.indices)
                 shard.scatter_add(tf.IndexedSlices(tf.gather_nd(sparse_delta.values, places), rows))

@@ -11,13 +11,12 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Strategy, Variable
 from strategy_utils.data.cursor import Cursor
+from strategy_utils.embedding import row_updates
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.logs import log, not_yet_said
 from strategy_utils.runtime import jobs
 from strategy_utils.runtime.devices import require_even_hierarchy
 from strategy_utils.runtime.tpu import is_tpu
-from strategy_utils.training import row_updates
-from strategy_utils.training.planning.plan import Plan, Way
 from strategy_utils.training.step import Step
 from strategy_utils.training.tpu_rules import check_tpu_input, check_tpu_step
 
@@ -139,16 +138,8 @@ def check_step(step: Step) -> None:
         )
 
 
-def check_plan(step: Step, plan: Plan) -> None:
-    """Once it is known how several replicas will share the step."""
-    model, strategy = step.model, step.strategy
-    is_training = step.method == "train_step"
-    if plan.way is Way.DECLARED and is_training and not step.optimizers and model.trainable_weights:
-        raise UsageError(
-            "train_step applies no gradients through an optimizer that is an attribute of the "
-            "model, so split replicas would drift apart. Remove per_example from it, or keep its "
-            "optimizer on the model."
-        )
+def check_shared_step(step: Step) -> None:
+    """Refuses a step that is built, and that several replicas cannot share."""
     if step.uses_replica_count:
         raise UsageError(
             f"{step.method} computes with a num_replicas_in_sync that was read before it began. "
@@ -156,13 +147,7 @@ def check_plan(step: Step, plan: Plan) -> None:
             "Remove the scaling, or read tf.distribute.get_strategy().num_replicas_in_sync inside "
             "the step, where it is 1."
         )
-    if plan.draws and (is_tpu(strategy) or plan.way is Way.UNDIVIDED):
-        raise unsupported(
-            f"{step.method} draws with tf.random (in {plan.draws[0]}), and on a TPU or with "
-            "run_eagerly the replicas cannot be made to draw alike. Use tf.random.stateless_* or "
-            "keras.random, or debug with --strategy=off."
-        )
-    if is_tpu(strategy):
+    if is_tpu(step.strategy):
         check_tpu_step(step)
 
 

@@ -31,8 +31,10 @@ from strategy_utils._patches import (
 )
 from strategy_utils._patches.attributes import patched
 from strategy_utils.data import batches
+from strategy_utils.embedding import row_updates
 from strategy_utils.errors import unsupported
-from strategy_utils.training import replica, row_updates
+from strategy_utils.runtime import replica
+from strategy_utils.runtime.collectives import Group
 
 
 class Step:
@@ -47,7 +49,6 @@ class Step:
         results: The gradients or predictions in that graph.
         variables, written: The variables that it uses, and those of them that it changes.
         optimizers: Those of the model's optimizers that it applies.
-        needs_static_rows: Whether it can be traced only for a known number of examples.
         uses_replica_count: Whether it computes with one that was read before it began.
     """
 
@@ -64,7 +65,7 @@ class Step:
         self.variables: list[Variable] = []
         self.written: list[Variable] = []
         self.optimizers: list[Optimizer] = []
-        self.needs_static_rows = self.uses_replica_count = False
+        self.uses_replica_count = False
         self.output_spec: Spec = None
         self.results: list[tf.Tensor] = []
         self.seed_generator: Any = None  # Stands in for Keras's global one, on every replica.
@@ -137,10 +138,13 @@ class Step:
 
     @contextlib.contextmanager
     def dry_run(self, on_update: Callable[..., None]) -> Iterator[tf.Graph]:
-        """Ops go into a graph that is thrown away; variables are real, and the strategy's.
+        """Opens a trace in which the model's optimizers call `on_update` instead of updating."""
+        with self.tracing() as graph, optimizer_updates.intercepted(self.model, on_update):
+            yield graph
 
-        The model's optimizers call `on_update` instead of updating.
-        """
+    @contextlib.contextmanager
+    def tracing(self, group: Group | None = None) -> Iterator[tf.Graph]:
+        """Opens a graph that is never run itself. Its variables are real, and the strategy's."""
         with contextlib.ExitStack() as stack:
 
             def create_eagerly(create: Callable[..., Any], **arguments: Any) -> Variable:
@@ -150,13 +154,12 @@ class Step:
                 return made
 
             unwinding = stack.enter_context(contextlib.ExitStack())
-            graph = stack.enter_context(graphs.scratch_graph("dry_run").as_default())
-            stack.enter_context(replica.alone(self.model))
+            graph = stack.enter_context(graphs.scratch_graph(self.method).as_default())
+            stack.enter_context(replica.alone(self.model, group))
             stack.enter_context(
                 variable_access.written_locally(keras_compat.all_variables(self.model))
             )
             stack.enter_context(tf.variable_creator_scope(create_eagerly))
-            stack.enter_context(optimizer_updates.intercepted(self.model, on_update))
             if distribute.replica_count(self.strategy) > 1:
                 stack.enter_context(model_calls.own_global_seeds(self.model, self))
             yield graph

@@ -1,17 +1,20 @@
-"""Cases that look at the graphs which a GPU or a TPU would be given."""
+"""Cases for simulated GPUs, and for the graphs that a GPU or a TPU would be given."""
 
+import collections
 import contextlib
+import itertools
 from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import kernels
+from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 
 import strategy_utils as su
+from strategy_utils._compat import graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils.training.runners import graph_loop
-from tests.programs import agreement, user_steps
+from tests import simulated_gpus
+from tests.programs import user_steps
 from tests.programs.common import (
     TOKENS,
     Messages,
@@ -25,9 +28,6 @@ from tests.programs.common import (
     same_start,
     trained,
 )
-
-custom_train_step = agreement.custom_train_step.__wrapped__
-synchronised_batch_norm = agreement.synchronised_batch_norm.__wrapped__
 
 
 class Counting(keras.metrics.Metric):
@@ -60,6 +60,89 @@ def embeddings_gathered_and_inference(c):
             c.evaluate(model, TOKENS, abs(Y), batch_size=8),
         ]
     return [results, c.predict(model, TOKENS, batch_size=8)]
+
+
+class TwoTowers(keras.Model):
+    """In-batch negatives: row i of one tower belongs with row i of the other."""
+
+    def __init__(self, table):
+        super().__init__()
+        self.table, self.dense = table, layers.Dense(16)
+
+    def call(self, ids):
+        return tf.matmul(self.table(ids), self.dense(tf.one_hot(ids, 48)), transpose_b=True)
+
+
+def wide_rows_in_order(c):
+    """They are gathered, and a sharded table's go all to all. Every replica gets some of 24."""
+    ids, results = np.random.default_rng(0).permutation(48), []
+    for kind in (layers.Embedding, layers.Embedding if c.stock else su.ShardedEmbedding):
+
+        def make(kind=kind):
+            model = TwoTowers(kind(48, 16))
+            model.table.build((None,))
+            model.dense.build((None, 48))
+            model.built = True
+            return same_start(model)
+
+        model = compiled(c, make, loss=keras.losses.SparseCategoricalCrossentropy(True))
+        results.append(trained(c, model, ids, np.arange(48) % 24, batch_size=24, epochs=1))
+    return results
+
+
+def resumed_and_validated_on_the_cpu(c):
+    def make():
+        keras.utils.set_random_seed(0)
+        return dense(layers.BatchNormalization(), layers.Dropout(0.3))
+
+    ours = {} if c.stock else {"model_dir": c.folder, "validation_device": "CPU"}
+    for epochs in (3,) if c.stock else (1, 3):
+        model = compiled(c, make, lambda: keras.optimizers.SGD(0.05, 0.9))
+        result = trained(c, model, X[:16], Y[:16], epochs=epochs, validation_data=(X, Y), **ours)
+    return result
+
+
+def ranker(c):
+    from tests.programs.ranker import trained_weights
+
+    return list(trained_weights(c, dropout=0.0))
+
+
+def residual_network():
+    x = inputs = keras.Input((4, 4, 3))
+    x = layers.Conv2D(8, 3, padding="same")(x)
+    for _ in range(5):
+        x = x + layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(8, 3, padding="same")(x)))
+    return keras.Model(inputs, layers.Dense(1)(layers.GlobalAveragePooling2D()(x)))
+
+
+def transformer():
+    inputs = keras.Input((6, 16))
+    x = layers.Dropout(0.1)(layers.MultiHeadAttention(2, 8, dropout=0.1)(inputs, inputs))
+    x = layers.Dropout(0.1)(layers.Dense(16)(layers.LayerNormalization()(x + inputs)))
+    return keras.Model(inputs, layers.Dense(1)(layers.GlobalAveragePooling1D()(x)))
+
+
+def costs_of_a_step(c):
+    """What a step costs this task's last GPU, from the difference between two lengths of epoch."""
+    device, costs = c.strategy.extended.worker_devices[-1].split("device:")[1], {}
+    for make, is_static in ((residual_network, True), (transformer, True), (transformer, False)):
+        model, counts = compiled(c, make, metrics=["mae"]), []
+        for steps in (1, 4, 24):
+            x = np.zeros((8 * steps, *model.input_shape[1:]), "float32")
+            data = tf.data.Dataset.from_tensor_slices((x, x[:, 0].reshape(len(x), -1)[:, :1]))
+            c.fit(model, data.batch(8, drop_remainder=is_static), shuffle=False)
+            counts.append(simulated_gpus.counts(device))
+        in_a_step = collections.Counter()
+        for kind, name in counts[2]:
+            key = "collectives" if name.startswith("Collective") and "OP" in kind else kind
+            in_a_step[key] += (counts[2][kind, name] - counts[1][kind, name]) / 20
+        costs[make.__name__, is_static] = {
+            "copies to the host": round(in_a_step["D2H"]),
+            "collectives": round(in_a_step["collectives"]),
+            "names": [key for key, n in counts[2].items() if key[0] == "D2H" and n > 20],
+        }
+    return costs
 
 
 def sharded_embedding(c):
@@ -228,58 +311,112 @@ def metric_restored_on_a_tpu(c):
     return [float(copy.numpy()) for copy in total._values]
 
 
-def without_gpu_kernel(c):
-    """For each program: the ops that a GPU lacks, unless they are placed on the host."""
-    found = {}
-    for name, action in programs(c, static=False).items():
-        ops = traced(action)
-        on_devices = [op for op in ops if op.device.endswith("CPU:1")]
-        found[name] = (
-            len(on_devices),
-            sorted({describe(op) for op in on_devices if not has_gpu_kernel(op)}),
-        )
-    return found
-
-
-def describe(op):
-    return f"{op.type}{[x.dtype.name for x in op.inputs]}"
-
-
-def has_gpu_kernel(op):
-    def fits(kernel):
-        def allows(constraint):
-            value, allowed = op.node_def.attr[constraint.name], constraint.allowed_values.list.type
-            return all(kind in allowed for kind in value.list.type or [value.type])
-
-        return kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
-
-    return any(map(fits, kernels.get_registered_kernels_for_op(op.type).kernel))
-
-
 def collectives_of_a_step(c):
-    """For the second replica: its collectives' attributes, those of stock's, and their order."""
+    """For this task's last replica: the attributes of its collectives, their sizes and order."""
 
     def make():
-        wide = [layers.Dense(1024), layers.BatchNormalization()]
-        return dense(*wide, layers.Dense(1024), layers.Dense(1024), layers.Dense(1024))
+        wide = [layers.Dense(width) for width in (1024, 1024, 1024, 4200)]
+        return dense(layers.Dense(8), layers.BatchNormalization(), *wide)
 
     ops = traced(lambda: c.fit(compiled(c, make, jit_compile=True), X[:16], Y[:16], batch_size=8))
-    ours = [op for op in ops if op.type.startswith("Collective") and op.device.endswith("CPU:1")]
-    products = [op for op in ops if op.type == "MatMul" and op.device.endswith("CPU:1")]
-
-    def summed():
-        return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(tf.ones([4])))
-
-    stock = tf.function(lambda: c.strategy.run(summed)).get_concrete_function().graph
-    theirs = [op for op in stock.get_operations() if op.type.startswith("Collective")]
-    sources = [before(op) for op in ours]
+    ops = [op for op in ops if op.device == c.strategy.extended.worker_devices[-1]]
+    ours = [op for op in ops if op.type.startswith("Collective") and "while" in op.graph.name]
+    products = [op for op in ops if op.type == "MatMul"]
+    chains = collections.defaultdict(list)
+    for op in ours:
+        chains[op.inputs[-1].name].append(op)
     return {
-        "hints": [{op.get_attr("communication_hint") for op in each} for each in (ours, theirs)],
-        "tokens": len({op.inputs[-1].name for op in ours}),
-        "chained": [earlier in found for earlier, found in zip(ours, sources[1:], strict=False)],
-        # How many matrix products each waits for, of all that there are.
-        "products": ([len(found & set(products)) for found in sources], len(products)),
-        "compiled": [{op.get_attr("_XlaCompile") for op in each} for each in (ours, products)],
+        "hints": {op.get_attr("communication_hint") for op in ours},
+        "sizes": [[op.inputs[0].shape[0] for op in chain] for chain in chains.values()],
+        "chained": all(a in before(b) for x in chains.values() for a, b in itertools.pairwise(x)),
+        "waits for products": [len(before(op) & set(products)) for op in ours],
+        "products": len(products),
+        "compiled": [{"_XlaCompile" in op.node_def.attr for op in x} for x in (ours, products)],
+    }
+
+
+def loops_in_hlo(c):
+    """The loops that XLA makes of a step with a table, on one device or for a TPU."""
+    ids, loops = np.random.default_rng(0).integers(0, 999, (64, 5)).astype("int32"), {}
+    on_tpu = isinstance(c.strategy, tf.distribute.TPUStrategy)
+    tables = [(layers.Embedding, "adagrad"), *[(su.ShardedEmbedding, "adam")] * on_tpu]
+    for kind, optimizer in tables:
+        with c.scope():
+            rest = [kind(999, 4), layers.Dropout(0.1), layers.Flatten(), layers.Dense(1)]
+            model = keras.Sequential([keras.Input((5,), dtype="int32"), *rest])
+            model.compile(optimizer, "mse", **{} if on_tpu else {"jit_compile": True})
+        ops = traced(lambda model=model: c.fit(model, ids, ids[:, :1] / 999, batch_size=32))
+        if on_tpu:
+            ops = [op for op in ops if "_tpu_replicate" in op.node_def.attr]
+        else:
+            (call,) = (op for op in ops if graphs.needs_xla(op))
+            ops = [
+                op
+                for op in graphs.functions_of(call)[0].get_operations()
+                if op.type != "Placeholder"
+            ]
+        hlo = lowered(ops)
+        loops[kind.__name__] = {"loops": hlo.count(" while("), "scatters": hlo.count(" scatter(")}
+    return loops
+
+
+def lowered(ops):
+    """Returns the HLO of these ops, in a function whose inputs are not constants."""
+    ops = [
+        op for op in ops if op.type not in ("TPUReplicateMetadata", "NoOp", "TPUCompilationResult")
+    ]
+    inside, variables = set(ops), {}
+    for x in (x for op in ops for x in op.inputs if x.op not in inside and x.dtype == tf.resource):
+        source = x
+        while not (data := get_resource_handle_data(source)).shape_and_type:
+            source = source.op.inputs[0]
+        kind = data.shape_and_type[0]
+        variables[x.name] = tf.Variable(
+            tf.zeros(tf.TensorShape(kind.shape), tf.as_dtype(kind.dtype))
+        )
+
+    def step():
+        graph, made = graphs.current_graph(), {}
+        graphs.adopt_functions(ops[0].graph)
+        made.update({name: graph.capture(v.handle) for name, v in variables.items()})
+        for op in ops:
+            for x in (x for x in op.inputs if x.name not in made):
+                made[x.name] = tf.cast(tf.random.uniform(x.shape), x.dtype)
+            inputs = [made[x.name] for x in op.inputs]
+            if op.type == "CrossReplicaSum":  # Only a build for TPUs has its kernel.
+                outputs = [2 * inputs[0]]
+            else:
+                attributes = {k: v for k, v in op.node_def.attr.items() if not k.startswith("_")}
+                types = [x.dtype for x in op.outputs]
+                outputs = graph._create_op_internal(
+                    op.type, inputs, types, attrs=attributes
+                ).outputs
+            made.update(zip((x.name for x in op.outputs), outputs, strict=True))
+        return tf.constant(0)
+
+    function = tf.function(step, jit_compile=True, autograph=False)
+    return function.experimental_get_compiler_ir()(stage="hlo", device_name="/device:CPU:0")
+
+
+def fused_kernels(c):
+    """The fused ops in the steps of Keras 2, with the rows or channels that each replica gives."""
+
+    def fused(layer, declare=lambda model: model):
+        def make():
+            rest = [layers.Reshape((2, 1, 2)), layer(), layers.Flatten(), layers.Dense(1)]
+            return declare(keras.Sequential([keras.Input((4,)), layers.Dense(4), *rest]))
+
+        model = compiled(c, make)
+        calls = [
+            lambda call=call: call(model, X[:16], Y[:16], batch_size=8)
+            for call in (c.fit, c.evaluate)
+        ]
+        return [sum(op.type.startswith("FusedBatchNorm") for op in traced(call)) for call in calls]
+
+    return {
+        "LayerNormalization": fused(layers.LayerNormalization),
+        "BatchNormalization": fused(layers.BatchNormalization),
+        "per_replica": fused(layers.BatchNormalization, su.per_replica),
     }
 
 
@@ -298,15 +435,14 @@ def cudnn(c):
     return lines, [op.inputs[0].shape[0] for op in ops if op.type.startswith("CudnnRNN")]
 
 
-def xla_on_a_gpu_machine(c):
-    """Whether a step is compiled, for each value of `jit_compile`."""
-    found = {}
-    for asked in ("auto", True, False):
-        with mock.patch.object(
-            tf.config, "list_physical_devices", lambda *_: [mock.Mock(device_type="GPU")]
-        ):
-            found[asked] = keras_compat.wants_xla(compiled(c, jit_compile=asked))
-    return found
+def xla_by_default(c):
+    """Whether a step is compiled, for each value of `jit_compile`, and what is said."""
+    results = {}
+    with mock.patch.object(*simulated_gpus.STOCK_CHOICE_OF_XLA):
+        for asked in ("auto", True, False):
+            with Messages() as lines:
+                results[asked] = keras_compat.wants_xla(compiled(c, jit_compile=asked)), lines
+    return results
 
 
 def before(op):
@@ -318,21 +454,3 @@ def before(op):
         found |= new
         waiting += new
     return found
-
-
-def placement_of_input(c):
-    """The devices on which batches are cut, and those that receive a part a step ahead."""
-    model = compiled(c)
-    context.enable_run_metadata()
-    c.fit(model, X, Y, batch_size=5)
-    functions = context.export_run_metadata().function_graphs
-    context.disable_run_metadata()
-    nodes = [node for f in functions for graph in f.partition_graphs for node in graph.node]
-
-    def devices(is_wanted):
-        return {node.device.split("device:")[1] for node in nodes if is_wanted(node)}
-
-    return (
-        devices(lambda node: node.op.startswith("IteratorGetNext")),
-        devices(lambda node: node.op == "NextIteration" and node.attr["T"].type == tf.float32),
-    )

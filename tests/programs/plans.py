@@ -84,10 +84,10 @@ class Scaled(keras.Sequential):
 
 
 class Moved(keras.Model):
-    """Its first trace, which has an unknown number of rows, meets a private name that is gone."""
+    """Its trace meets a private name that is gone."""
 
     def call(self, x):
-        return x[:, :1] if x.shape[0] else private(self, "_gone")
+        return private(self, "_gone")
 
 
 def refusals(c):
@@ -114,7 +114,7 @@ def refusals(c):
             lambda loss: loss / tf.distribute.get_strategy().num_replicas_in_sync
         ),
         "a replica's rows": error_of(
-            lambda: c.fit(compiled(c, lambda: dense(for_a_replica)), X[:6], Y[:6], batch_size=6)
+            lambda: c.fit(compiled(c, lambda: dense(for_a_replica)), X[:7], Y[:7], batch_size=6)
         ),
         "eager draw": error_of(
             lambda: trained(c, compiled(c, lambda: dense(random), run_eagerly=True), X, Y)

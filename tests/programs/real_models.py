@@ -379,7 +379,7 @@ class Summarising(layers.Layer):
         return x
 
 
-@same_as_stock()
+@same_as_stock(gathers="for what the chief looks at")
 def summaries_on_the_chief_alone(c):
     """They must not make the chief wait for an exchange that no other task joins."""
     writer = tf.summary.create_file_writer(str(c.folder)) if c.rank == 0 else None

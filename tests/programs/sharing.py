@@ -11,9 +11,14 @@ import tensorflow as tf
 
 import strategy_utils as su
 from strategy_utils._patches.attributes import patched
+from strategy_utils.partition.marks import Mark
+from strategy_utils.partition.placements import REPLICATE
+from strategy_utils.partition.plan import OpPlan
 from tests.programs.common import BATCH, KERAS_3, Messages, layers
 
 PERHAPS = "if its parts need it"
+# An op with this mark runs on every replica, on whatever that has of its input.
+ON_EACH_REPLICA = Mark(lambda node: OpPlan([None], [REPLICATE], equals_whole=False), is_needed=True)
 
 
 def same_as_stock(gathers=None, rows=BATCH, share=None, tolerance=1e-5, declared=False):
@@ -72,12 +77,17 @@ def printing_rows(model, path):
     layer = [model, *(layer for layer in plain if type(layer) is layers.Dense)][-1]
     own_call = layer.call
 
+    @tf.function(autograph=False)
+    def print_words(x):
+        tf.print(x, summarize=-1, output_stream=f"file://{path}")
+        return tf.constant(0)
+
     @functools.wraps(own_call)
     def printing(*args, **kwargs):
         made = own_call(*args, **kwargs)
         if tf.distribute.has_strategy():
             for_each_row = tf.reduce_any(made > 0, list(range(1, made.shape.rank)))
-            tf.print(for_each_row, summarize=-1, output_stream=f"file://{path}")
+            ON_EACH_REPLICA.call(print_words, for_each_row)
         return made
 
     with patched(layer, call=tf.autograph.experimental.do_not_convert(printing)):

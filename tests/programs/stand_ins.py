@@ -1,14 +1,14 @@
-"""Strategies that take the code paths of GPUs and TPUs, on CPU devices."""
+"""Strategies that take the code paths of GPUs and TPUs, without the hardware."""
 
 import functools
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy as multi_worker
 from tensorflow.python.tpu import tpu_system_metadata
 
 import strategy_utils as su
 from strategy_utils.runtime import devices
+from tests import simulated_gpus
 
 
 def _cpus(count):
@@ -17,35 +17,22 @@ def _cpus(count):
 
 
 def collective():
-    """Left to itself, `MirroredStrategy` sums with collective ops, as it does on GPUs."""
+    """Left to itself, `MirroredStrategy` sums with collective ops, as it does on GPUs.
+
+    This is for the releases of TensorFlow that have no simulated GPUs.
+    """
     strategy = tf.distribute.MirroredStrategy(_cpus(2))
     assert type(strategy.extended._cross_device_ops).__name__ == "CollectiveAllReduce"
     return strategy
 
 
-def hierarchical_copy():
-    return tf.distribute.MirroredStrategy(_cpus(2), tf.distribute.HierarchicalCopyAllReduce())
+def simulated(count, links=""):
+    simulated_gpus.install(count, links)
+    return su.get_strategy_from_flags()
 
 
-def with_devices(count):
-    def local_devices(self, resolver, worker_device):
-        return tuple(worker_device + name for name in _cpus(count)), "CPU"
-
-    _cpus(count)
-    extended = multi_worker.CollectiveAllReduceExtended
-    with mock.patch.object(extended, "_initialize_local_devices", local_devices):
-        return su.get_strategy_from_flags()
-
-
-def two_devices_as_gpus():
-    """With the options that `--all_reduce_alg` gives on GPUs."""
-    on_gpus = functools.partial(devices.worker_reduction, on_gpus=True)
-    with mock.patch.object(devices, "worker_reduction", lambda name, **_: on_gpus(name)):
-        return with_devices(2)
-
-
-def two_devices():
-    return with_devices(2)
+one_gpu, four_gpus = functools.partial(simulated, 1), functools.partial(simulated, 4)
+partly_linked_gpus = functools.partial(simulated, 4, simulated_gpus.PARTLY_LINKED)
 
 
 def tpu():

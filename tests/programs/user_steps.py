@@ -513,7 +513,8 @@ def generated(c, seed):
     loss, other_loss, metric = function(), function(), function()
     normalises, size, as_function = random.integers(2), random.choice([2, 5, 8]), random.integers(2)
     # A custom step's last layer gets two batches joined. Few rows cannot be shared very unevenly.
-    c.expected.update(rows=size * (1 if seed % 3 else 2), share=0.8 if as_function else None)
+    joined = 2 * -(-size // c.replicas) * c.replicas  # A replica has its share of each.
+    c.expected.update(rows=size if seed % 3 else joined, share=0.8 if as_function else None)
 
     def body():
         middle = [layers.BatchNormalization(synchronized=True, epsilon=0.5)] * normalises

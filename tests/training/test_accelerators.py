@@ -1,40 +1,82 @@
-"""The code paths of GPUs and TPUs, on stand-ins. No accelerator takes part."""
+"""The code paths of GPUs and TPUs, on simulated GPUs and stand-ins. No accelerator takes part."""
 
+import json
 import sys
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import strategy_utils as su
 from strategy_utils.runtime import devices
-from tests.harness import CLI, cases_fixture, on, run, under
+from tests.harness import CLI, DATA, KERAS_3, cases_fixture, needs_data, needs_gpus, on, run, under
+from tests.simulated_gpus import PARTLY_LINKED
 from tests.training.replicas.test_agreement import assert_same
 
-AGREEING = ["embeddings_gathered_and_inference", "masked_recurrence_on_an_idle_replica"]
-MORE = ["custom_train_step", "synchronised_batch_norm", "sharded_embedding"]
-cases = cases_fixture("accelerators", AGREEING + MORE)
+AGREEING = [
+    "embeddings_gathered_and_inference",
+    "masked_recurrence_on_an_idle_replica",
+    "wide_rows_in_order",
+    "resumed_and_validated_on_the_cpu",
+    "ranker",
+]
+GPUS = ["gpu", "gpus4", "gpu_workers"]
+cases = cases_fixture("accelerators", [*AGREEING, "sharded_embedding"])
 
 
-@on(
-    ["collective"],
-    AGREEING,
-    core=["collective"],
-    core_names=AGREEING[:1],
-    extra=["workers2x2"],
-)
+def assert_equals_stock(cases, setting, case):
+    for result in cases(setting, case):
+        assert_same(result, cases("stock", case)[0], 1e-5)
+
+
+@on(GPUS, AGREEING, core=[], slow=GPUS)
+def test_gpus_give_stock_keras_model(cases, setting, case):
+    assert_equals_stock(cases, setting, case)
+
+
+@on(["gpus_hierarchical", "collective"], AGREEING[0], core=["collective"])
 @pytest.mark.slow
-def test_the_collectives_of_gpus_give_stock_keras_model(cases, setting, case):
-    for result in cases(setting, case):
-        assert_same(result, cases("stock", case)[0], 1e-5)
+def test_so_do_their_other_reductions(cases, setting, case):
+    assert_equals_stock(cases, setting, case)
 
 
+@on(["gpu_workers"], "sharded_embedding", core=[], slow=GPUS)
+def test_so_does_a_sharded_table_on_workers_with_gpus(cases, setting, case):
+    assert_equals_stock(cases, setting, case)
+
+
+@on(["workers12"], "wide_rows_in_order", core=[])
 @pytest.mark.system
-@pytest.mark.parametrize(
-    ("setting", "case"), [("hierarchical", AGREEING[0]), *(("workers2x2", name) for name in MORE)]
-)
-def test_so_do_the_rarer_ones(cases, setting, case):
-    for result in cases(setting, case):
-        assert_same(result, cases("stock", case)[0], 1e-5)
+def test_so_do_twelve_workers_which_tensorflow_ranks_as_text(cases, setting, case):
+    assert len(cases(setting, case)) == 12
+    assert_equals_stock(cases, setting, case)
+
+
+@on(GPUS, "costs_of_a_step", core=[], slow=GPUS)
+def test_a_step_on_a_gpu_has_few_collectives_and_copies_to_the_host(cases, setting, case):
+    for (model, _), costs in cases(setting, case)[0].items():
+        # Five layers of BatchNorm have one forward and one backward each.
+        collectives = 0 if setting == "gpu" else 11 if model == "residual_network" else 1
+        assert costs["collectives"] <= collectives, model
+        assert costs["copies to the host"] <= 3, (model, costs["names"])
+
+
+@on(["one_device", "tpu"], "loops_in_hlo", core=["tpu"], slow=["one_device"])
+def test_xla_gets_no_loop_over_a_tables_ids(cases, setting, case):
+    (tables,) = cases(setting, case)
+    assert len(tables) == (2 if setting == "tpu" else 1)
+    for name, counts in tables.items():
+        assert counts["scatters"] >= 2, name
+        assert counts["loops"] == 0, name
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 has no fused kernels on TensorFlow")
+@on(["collective"], "fused_kernels", core=["collective"])
+def test_keras_2_keeps_its_fused_kernels_where_they_are_exact(cases, setting, case):
+    # In fit and in evaluate, on two replicas. In fit each has a gradient.
+    assert cases(setting, case) == [
+        {"LayerNormalization": [4, 2], "BatchNormalization": [0, 2], "per_replica": [4, 2]}
+    ]
 
 
 @on(["tpu"], "on_a_tpu", core=["tpu"])
@@ -65,47 +107,41 @@ def test_a_metric_is_restored_whole_on_a_tpu(cases, setting, case):
     assert cases(setting, case) == [[8, 8]]
 
 
-@on(["collective"], "without_gpu_kernel", core=[])
+@on(["gpus4", "gpu_workers", "gpu_workers_ring"], "collectives_of_a_step", core=[])
 @pytest.mark.slow
-def test_every_op_on_a_replica_has_a_gpu_kernel(cases, setting, case):
-    (programs,) = cases(setting, case)
-    assert len(programs) == 9
-    for name, (count, lacking) in programs.items():
-        assert count > 50, name
-        assert lacking == [], name
+def test_gradients_travel_in_buckets_for_the_back_end_beside_batch_norms_sums(cases, setting, case):
+    step = cases(setting, case)[0]
+    moments, their_gradient, largest_weight = 4 * 3 * 8, 2 * 8, 1024 * 4200
+    assert step["chained"]
+    assert step["compiled"] == [{False}, {True}]
+    assert any(0 < count < step["products"] - 2 for count in step["waits for products"][1:])
+    if setting == "gpu_workers_ring":
+        waited_for, in_background = step["sizes"]
+        assert step["hints"] == {b"ring"}
+        assert waited_for[:2] == [moments, their_gradient]
+        assert max(in_background) < largest_weight
+    else:
+        (chain,) = step["sizes"]
+        assert step["hints"] == {b"nccl"}
+        assert sorted(chain)[:2] == [their_gradient, moments]
+        assert len(chain) == 4
+        assert max(chain) >= 25 * 2**20 / 4
 
 
-HINTS = {"collective": b"ring", "gpu_worker": b"nccl", "gpu_worker_ring": b"ring"}
+@on(["gpu", "gpus4"], "xla_by_default", core=[], slow=GPUS)
+def test_auto_means_xla_on_one_gpu_and_several_say_that_they_lose_it(cases, setting, case):
+    (results,) = cases(setting, case)
+    is_compiled, lines = results.pop("auto")
+    assert is_compiled == (setting == "gpu")
+    assert ["jit_compile=True" in line for line in lines] == [True] * (setting == "gpus4")
+    assert results == {True: (True, []), False: (False, [])}
 
 
-@on(HINTS, "collectives_of_a_step", core=[], slow=["gpu_worker", "gpu_worker_ring"])
-def test_collectives_are_stocks_kind_in_one_chain_within_the_backward_pass(cases, setting, case):
-    (found,) = cases(setting, case)
-    assert found["hints"] == [{HINTS[setting]}] * 2
-    assert found["tokens"] == 1
-    assert len(found["chained"]) >= 4
-    assert all(found["chained"])
-    waited, products = found["products"]
-    assert len({count for count in waited[1:] if count < products}) >= 3
-    assert found["compiled"] == [{False}, {True}]
-
-
-@on(["one_device", "collective"], "xla_on_a_gpu_machine", core=[], slow=["one_device"])
-def test_auto_means_xla_on_one_gpu_as_it_does_with_no_strategy(cases, setting, case):
-    assert cases(setting, case) == [{"auto": setting == "one_device", True: True, False: False}]
-
-
-@on(["collective"], "cudnn", core=[])
+@on(["collective"], "cudnn", core=[], slow=["collective"])
 def test_cudnn_gets_only_the_replicas_rows(cases, setting, case):
     ((lines, rows),) = cases(setting, case)
     assert lines == ["Each step is split over 2 replicas."]
     assert rows == [4] * 12  # Three RNNs, forward and backward, on two replicas.
-
-
-@on(["collective"], "placement_of_input", core=[])
-@pytest.mark.slow
-def test_input_is_read_on_the_host_and_waits_on_its_own_device(cases, setting, case):
-    assert cases(setting, case) == [({"CPU:0"}, {"CPU:0", "CPU:1"})]
 
 
 def test_hierarchical_copy_is_refused_on_an_odd_number_of_devices():
@@ -117,40 +153,97 @@ def test_hierarchical_copy_is_refused_on_an_odd_number_of_devices():
 
 
 UNEQUAL = """
-import json, os, sys
+import json, os
 import strategy_utils as su
-from absl import flags
-from tests.programs import stand_ins
-su.define_flags(); flags.FLAGS(sys.argv)
-stand_ins.with_devices(1 + json.loads(os.environ["TF_CONFIG"])["task"]["index"])
+from tests import simulated_gpus
+os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+simulated_gpus.install(1 + json.loads(os.environ["TF_CONFIG"])["task"]["index"])
+su.get_strategy("auto")
 """
 
 
+@needs_gpus
 @pytest.mark.slow
 def test_workers_with_unequal_numbers_of_devices_are_refused():
     output = run(under("workers2", [sys.executable, "-c", UNEQUAL]), 1)
     assert "the number of devices: worker 0 has 1, worker 1 has 2" in output
 
 
+def on_gpus(count, *arguments, before="pass", workers=False):
+    """Returns a command of ours, for simulated GPUs. Two workers share them out."""
+    program = (
+        "import sys; from tests import simulated_gpus; from strategy_utils.cli import main\n"
+        f"simulated_gpus.install({count}, {PARTLY_LINKED!r})\n{before}\n"
+        "sys.exit(main(sys.argv[1:]))"
+    )
+    return under("workers2" if workers else "auto", [sys.executable, "-c", program, *arguments])
+
+
 @pytest.mark.system
 @pytest.mark.parametrize("setting", ["workers2", "ps"])
 def test_the_selftest_passes(setting):
     output = run(under(setting, [*CLI, "doctor", "--selftest"]))
-    assert output.split().count("pass") == 6
+    assert output.split().count("pass") == 7
     assert ("GB/s" in output) == ("by TensorFlow's ring" in output) == (setting == "workers2")
 
 
-BROKEN = """
-import sys
-from strategy_utils import selftest
-from strategy_utils.cli import main
-from strategy_utils.runtime.collectives import MergingGroup
-selftest._CASES = dict(list(selftest._CASES.items())[:1])
-MergingGroup._sum = lambda self, vector: vector
-sys.exit(main(["doctor", "--selftest", "--num_cpu_devices=2"]))
-"""
-
-
+@needs_gpus
 @pytest.mark.system
-def test_the_selftest_fails_on_a_broken_all_reduce():
-    assert "FAIL" in run([sys.executable, "-c", BROKEN], 1)
+@pytest.mark.parametrize(("count", "workers"), [(1, False), (4, False), (4, True)])
+def test_the_selftest_passes_on_gpus_and_claims_no_back_end(count, workers):
+    output = run(on_gpus(count, "doctor", "--selftest", workers=workers))
+    assert output.split().count("pass") == 7
+    assert "CPU and GPU" in output
+    assert ("may use NCCL and do not say" in output) == (count > 1)
+    assert "by NCCL" not in output
+
+
+BREAKING = """
+from strategy_utils import selftest
+from strategy_utils.runtime.collectives import Group
+selftest._CASES = {{name: selftest._CASES[name] for name in {cases}}}
+{fault}
+"""
+FAULTS = {
+    "no sum": ("Group._sum = lambda self, vector: vector", ["Dense layers"], "FAIL"),
+    "assumed order": (
+        "Group._reordered = lambda self, rows, permute: rows",
+        ["A layer that mixes examples"],
+        "FAIL",
+    ),
+    "NCCL's all-to-all": (
+        "import tensorflow as tf; real = tf.raw_ops.CollectiveAllToAllV2\n"
+        "tf.raw_ops.CollectiveAllToAllV2 = lambda **x: real(**x | {'communication_hint': 'nccl'})",
+        ["Embedding", "ShardedEmbedding"],
+        "reaches no other process",
+    ),
+}
+
+
+@needs_gpus
+@pytest.mark.system
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_selftest_fails_on_a_fault(name):
+    fault, cases, words = FAULTS[name]
+    before = BREAKING.format(cases=cases, fault=fault)
+    command = on_gpus(4, "doctor", "--selftest", before=before, workers="NCCL" in name)
+    assert words in run(command, 1)
+
+
+@needs_data
+@needs_gpus
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+def test_the_ranker_ends_at_one_devices_scores_on_gpus_and_on_twelve_workers(tmp_path):
+    def scores(name, command):
+        inputs = [f"--train_input_pattern={DATA}/mq2008/S[123].txt", "--num_epochs=2"]
+        inputs += [f"--test_input_pattern={DATA}/mq2008/S5.txt", "--dropout=0"]
+        run([*command, *inputs, f"--model_dir={tmp_path / name}"], seconds=600)
+        test = json.loads((tmp_path / name / "metrics.json").read_text())["test"]
+        return [test["ndcg_10"], test["map"], test["mrr"]]
+
+    expected = scores("one", under("off", [*CLI, "train"]))
+    np.testing.assert_allclose(scores("gpus", on_gpus(4, "train")), expected, atol=2e-3)
+    np.testing.assert_allclose(
+        scores("many", under("workers12", [*CLI, "train"])), expected, atol=2e-3
+    )

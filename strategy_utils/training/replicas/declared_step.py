@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategy_utils import differentiable_collectives, partition
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_metrics
 from strategy_utils._compat import optimizers as optimizer_compat
@@ -20,14 +21,15 @@ from strategy_utils._compat.types import AnyTensor, Gradient, Loss, Nest, Optimi
 from strategy_utils._patches import compiled_losses, optimizer_updates
 from strategy_utils._patches.attributes import patched
 from strategy_utils.data import batches
-from strategy_utils.training import batch_statistics, replica
-from strategy_utils.training.planning.plan import Plan
-from strategy_utils.training.replicas import operations, running_state
+from strategy_utils.partition import RowRange
+from strategy_utils.runtime import replica
+from strategy_utils.training import batch_statistics
+from strategy_utils.training.replicas import running_state
 from strategy_utils.training.replicas.declared_replica import DeclaredReplica, with_gradient_times
 from strategy_utils.training.replicas.nests import gather_nest
-from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, state_of
-from strategy_utils.training.shards import Shard
-from strategy_utils.training.step import outputs_weighted_by_rows
+from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds, state_of
+from strategy_utils.training.replicas.plan import Plan
+from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 
 class DeclaredStep(ParallelStep):
@@ -35,11 +37,16 @@ class DeclaredStep(ParallelStep):
 
     replica_kind = DeclaredReplica
 
+    def __init__(self, step: Step, seeds: Seeds, plan: Plan) -> None:
+        super().__init__(step, seeds, plan.summed_metrics)
+        self.plan = plan
+
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def _around_replicas(self) -> Iterator[None]:
         self._scaled: set[tuple[int, int]] = set()  # Each replica and optimizer, until it updates.
         loss = functools.partial(_whole_batch_loss, self.plan)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(super()._around_replicas())
             for instance, name, wrap in self._method_patches():
                 method = do_not_convert(wrap(getattr(instance, name)))
                 stack.enter_context(patched(instance, **{name: method}))
@@ -48,25 +55,25 @@ class DeclaredStep(ParallelStep):
             stack.enter_context(
                 optimizer_updates.intercepted(self.model, self._update, plain_only=True)
             )
-            stack.enter_context(outputs_weighted_by_rows(self.model, lambda: _shard().count))
+            stack.enter_context(outputs_weighted_by_rows(self.model, lambda: _own_rows().count))
             yield
 
     def _run(self, me: replica.Replica, part: Part) -> Nest:
-        shard = part.shard(me.group)
+        rows = part.rows(me.group)
         of_metrics = set(map(id, state_of(keras_compat.metrics(self.model))))
         written = (v for v in self.step.written if id(v) not in of_metrics)
         state = [v for v in written if running_state.is_running_state(v)]
         number = me.group.index if isinstance(me.group.index, int) else 0
         with (
-            me.holding(shard),
+            me.holding(rows),
             self._seeded(self._seeds.partial + number, self._seeds.first_op),
-            running_state.kept_unless(shard.is_even or shard.count > 0, self.sums),
-            running_state.changes_combined(me.group, shard, state),
+            running_state.kept_unless(rows.is_even or rows.count > 0, self.sums),
+            running_state.changes_combined(me.group, rows, state),
         ):
             result = self.step(part.batch)
         if self.step.method == "predict_step":
             return result
-        means = operations.all_reduce(me.group, list(map(shard.weighted, result.values())))
+        means = partition.all_reduce(me.group, list(map(rows.weighted, result.values())))
         return dict(zip(result, means, strict=True))
 
     def _update(
@@ -76,19 +83,21 @@ class DeclaredStep(ParallelStep):
         weights: list[Variable],
         apply: Callable[..., Any],
     ) -> Any:
-        me, shard = replica.me(), _shard()
+        me, rows = replica.me(), _own_rows()
         factor = self._size if (id(me), id(optimizer)) in self._scaled else 1
         self._scaled.discard((id(me), id(optimizer)))
 
         def contribution(gradient: Gradient) -> Gradient:
             if not isinstance(gradient, tf.IndexedSlices):
-                weighted = shard.weighted(tf.convert_to_tensor(gradient))
+                weighted = rows.weighted(tf.convert_to_tensor(gradient))
                 return weighted * factor if factor > 1 else weighted
             values = contribution(gradient.values)
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
 
         own = batches.map_parts(contribution, gradients)
-        sums = operations.summed_gradients(me.group, own, shard, self.group_for_gradients())
+        sums = differentiable_collectives.summed_gradients(
+            me.group, own, rows, self.group_for_gradients()
+        )
         with me.holding(None):
             return apply(sums)
 
@@ -138,12 +147,12 @@ def _on_whole_batch(update: Callable[..., Any]) -> Callable[..., Any]:
 
     def update_state(*args: Any, **kwargs: Any) -> Any:
         me, given = replica.me(), batches.tensors_in((args, kwargs))
-        if me.shard is None:
+        if me.rows is None:
             return update(*args, **kwargs)
-        own = [me.shard.weighted(_as_float(x)) for x in given if x.shape.rank == 0]
-        means = iter(operations.all_reduce(me.group, own))
-        rows = iter(gather_nest(me.group, [x for x in given if x.shape.rank != 0], me.shard))
-        wholes = [next(means if x.shape.rank == 0 else rows) for x in given]
+        own = [me.rows.weighted(_as_float(x)) for x in given if x.shape.rank == 0]
+        means = iter(partition.all_reduce(me.group, own))
+        gathered = iter(gather_nest(me.group, [x for x in given if x.shape.rank != 0], me.rows))
+        wholes = [next(means if x.shape.rank == 0 else gathered) for x in given]
         args, kwargs = batches.with_tensors((args, kwargs), wholes)
         with me.holding(None):
             return update(*args, **kwargs)
@@ -155,8 +164,8 @@ def _tracking(update: Callable[..., Any]) -> Callable[..., Any]:
     """For a tracker that may get one mean a step, such as a loss."""
 
     def update_state(values: Any, sample_weight: Any = None) -> Any:
-        if replica.me().shard and getattr(values, "shape", ()) == () and sample_weight is None:
-            sample_weight = _shard().fraction()
+        if replica.me().rows and getattr(values, "shape", ()) == () and sample_weight is None:
+            sample_weight = _own_rows().fraction()
         return update(values, sample_weight=sample_weight)
 
     return update_state
@@ -166,16 +175,16 @@ def _as_float(x: tf.Tensor) -> tf.Tensor:
     return x if x.dtype.is_floating else tf.cast(x, tf.float32)
 
 
-def _shard() -> Shard:
-    shard = replica.me().shard
-    assert shard
-    return shard
+def _own_rows() -> RowRange:
+    rows = replica.me().rows
+    assert rows
+    return rows
 
 
 def _as_mean(total: tf.Tensor) -> tf.Tensor:
     """A sum over this replica's rows, in the form that its share will turn back into that sum."""
     total = _as_float(total)
-    return tf.math.divide_no_nan(total, _shard().fraction(total.dtype))
+    return tf.math.divide_no_nan(total, _own_rows().fraction(total.dtype))
 
 
 def _weighing_by_batch(update: Callable[..., Any]) -> Callable[..., Any]:
@@ -191,7 +200,7 @@ def _weighing_means(function: Any, update: Callable[..., Any]) -> Callable[..., 
 
     def update_state(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if sample_weight is None and function(y_true, y_pred).shape.rank == 0:
-            sample_weight = _shard().fraction()
+            sample_weight = _own_rows().fraction()
         return update(y_true, y_pred, sample_weight=sample_weight)
 
     return update_state
@@ -208,12 +217,12 @@ def _whole_batch_loss(
 
     A mean over valid steps or over weights costs one more all-reduce, for its divisor.
     """
-    (value, values), shard = run(), _shard()
+    (value, values), rows = run(), _own_rows()
     reduction = str(loss.reduction).lower()
     if not isinstance(values, tf.Tensor) or values.shape.rank == 0:
         return value
     if reduction == "none":
-        return with_gradient_times(value, tf.math.divide_no_nan(1.0, shard.fraction()))
+        return with_gradient_times(value, tf.math.divide_no_nan(1.0, rows.fraction()))
     if reduction == "sum":
         return _as_mean(value)
     masks = [mask for mask in map(keras_compat.mask_of, (y_pred, values)) if mask is not None]
@@ -226,7 +235,7 @@ def _whole_batch_loss(
         total, _ = run()
     factors = [tf.cast(part, total.dtype) for part in masks + weights]
     divisor = _divisor(factors, tf.cast(tf.size(values), total.dtype), by_weight)
-    everyones = operations.all_reduce(replica.me().group, [shard.if_any(divisor)])[0]
+    everyones = partition.all_reduce(replica.me().group, [rows.if_any(divisor)])[0]
     return _as_mean(tf.math.divide_no_nan(total, tf.stop_gradient(everyones)))
 
 

@@ -1,74 +1,132 @@
-"""The usual way: the step is traced as for one device, and then divided op by op.
+"""The usual way: the step is traced once, as for one device, and then divided op by op.
 
 Backward pass, optimizer and metrics are ops like any other, so nothing here knows of them.
 """
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import graphs
+from strategy_utils import partition
+from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Gradient, Nest, Optimizer, Variable
 from strategy_utils._patches import optimizer_updates
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.data import batches
+from strategy_utils.runtime import replica
+from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training import batch_statistics, marks, replica
-from strategy_utils.training.planning.placements import WHOLE, Fact, Length, Rows, is_divided
-from strategy_utils.training.planning.plan import divide
-from strategy_utils.training.replicas.held import Held, Peers
+from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.training import batch_statistics
+from strategy_utils.training.replicas.doubles import Doubles
+from strategy_utils.training.replicas.groups import local_groups
 from strategy_utils.training.replicas.nests import gather_nest
-from strategy_utils.training.replicas.parallel_step import Part
-from strategy_utils.training.replicas.replay import Replay
-from strategy_utils.training.replicas.undivided_step import UndividedStep
+from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds
+from strategy_utils.training.step import Step
 
 
-class DividedStep(UndividedStep):
-    """Each part has a replica's own rows, or with the plan's `rows_differ` the whole batch."""
+class DividedStep(ParallelStep):
+    """Each part has a replica's own rows, or with `rows_differ` the whole batch.
 
-    @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    Attributes:
+        tolerance: If set while the step is built, each op is compared with one device's.
+    """
+
+    def __init__(self, step: Step, seeds: Seeds, rows_differ: bool) -> None:
+        """Traces and plans the step, for the batches that it was built for. Every task calls it."""
+        super().__init__(step, seeds)
+        self._rows_differ, self._doubles = rows_differ, Doubles(step)
+        self._groups = local_groups(self.strategy)
+        self.tolerance: float | None = None
+        graph, batch, leads_process, self._result = self._trace()
+        are_sharded = [
+            isinstance(leaf, tf.Tensor) and not rows_differ
+            for leaf in batches.leaves(batch)
+            for _ in batches.components(leaf)
+        ]
+        are_dense = all(isinstance(leaf, tf.Tensor) for leaf in batches.leaves(self._result))
+        communicator = job_of(self.strategy).communicator
+        self.partitioned = partition.Partitioned(
+            graph,
+            [*batches.components(batch), leads_process],
+            batches.components(self._result),
+            [*are_sharded, False],
+            prefers_shards=step.method == "predict_step" and are_dense,
+            all_gather_object=functools.partial(communicator.all_gather_object, "tracing"),
+        )
+        self.predicts_own_rows = self.partitioned.returns_shards
+
+    def _trace(self) -> tuple[tf.Graph, batches.Batch, tf.Tensor, Nest]:
+        """Traces the step with the first replica's variables, for any replica to run."""
+        group = dataclasses.replace(self._groups[0], keys=InstanceKeys(), device=None)
         with (
+            self.step.tracing(group) as graph,
+            self._writing_locally(),
+            self.step.updating(),
             batch_statistics.marked(self.model),
             optimizer_updates.intercepted(self.model, _with_whole_sparse_gradients),
         ):
-            yield
+            batch = batches.placeholders(self.step.spec)
+            leads_process = tf.compat.v1.placeholder(tf.bool, [])
+            if len(self._groups) > 1:
+                replica.me().leads_process = leads_process
+            result = self._as_one_device(batch)
+            result = batches.map_parts(lambda x: tf.identity(batches.as_tensor(x)), result)
+        return graph, batch, leads_process, result
+
+    def begin(self) -> None:
+        self._doubles.refresh()
+
+    @contextlib.contextmanager
+    def _around_replicas(self) -> Iterator[None]:
+        yield  # The replicas only replay the trace.
 
     def _run(self, me: replica.Replica, part: Part) -> Nest:
-        own, shard = part.batch, part.shard(me.group)
-        spec = self.step.spec
-        if not self.step.needs_static_rows:
-            spec = batches.any_size(batches.spec_of(own))
-        graph = graphs.scratch_graph("step")
-        with graph.as_default():
-            batch = batches.placeholders(spec)
-            result = self._as_one_device(me, batch)
-            result = batches.map_parts(batches.as_tensor, result)
-            outputs = batches.components(result)
-        rows, is_whole = shard.total if shard.is_even else None, self.plan.rows_differ
-        plan, division, _ = divide(graph, batch, outputs, rows, is_whole)
-
-        own_rows = Rows(0, Length(division))
-        if self.step.method == "predict_step":
-            are_own = [fact.placement == own_rows for fact in plan.found()]
-            self.predicts_own_rows = all(are_own) and len(outputs) == len(batches.leaves(result))
-        plan.require([own_rows if self.predicts_own_rows else WHOLE] * len(outputs))
-
-        given = []
-        for traced, leaf in zip(batches.leaves(batch), batches.leaves(own), strict=True):
-            if not is_whole and not is_divided(plan.fact(batches.components(traced)[0]).placement):
-                leaf = gather_nest(me.group, leaf, shard)
-            pairs = zip(batches.components(traced), batches.components(leaf), strict=True)
-            given += [Held(x, plan.fact(x), value) for x, value in pairs]
-        given += [Held(inner, Fact(WHOLE), outer) for outer, inner in graph.captures]
-        peers = Peers(
-            me.group, {division: shard}, {division: part.counts}, self.group_for_gradients
+        place = self._place_of(me.group)
+        rows = part.rows(me.group, batches.static_rows(self.step.spec))
+        leaves = [
+            x if self._rows_differ or isinstance(x, tf.Tensor) else gather_nest(me.group, x, rows)
+            for x in batches.leaves(part.batch)
+        ]
+        group = self._groups[place]
+        outputs = self.partitioned.build(
+            self.group_for_gradients(),
+            rows,
+            [*batches.components(leaves), tf.constant(place == 0)],
+            self._captures_of(place),
+            leads_process=place == 0,
+            counts=part.counts,
+            devices={self.strategy.extended.worker_devices[0]: group.device},  # type: ignore[union-attr]
+            xla_scope=f"replica_{place}" if self._wants_xla() else None,
+            tolerance=self.tolerance,
         )
-        is_one_task = job_of(self.strategy).context.size == 1
-        return batches.from_components(result, Replay(plan, peers, is_one_task).run(given))
+        return batches.from_components(self._result, outputs)
+
+    def _captures_of(self, place: int) -> list[tf.Tensor]:
+        """Returns what stands, on one replica, for each tensor that the trace has captured."""
+        replaced = self._doubles.handles(place)
+        replaced[id(self._groups[0].token)] = self._groups[place].token
+        known = filter(distribute.is_distributed, self._variables())
+        owners = {id(handle): v for v in known for handle in distribute.handles_of(v)}
+
+        def counterpart(captured: tf.Tensor) -> tf.Tensor:
+            if captured.dtype != tf.resource or id(captured) in replaced:
+                return replaced.get(id(captured), captured)
+            owner = owners.get(id(captured), distribute.container_of(captured))
+            if distribute.is_distributed(owner):
+                return distribute.local_copy(owner).handle
+            if place == 0 or is_tpu(self.strategy):
+                return captured
+            # A function orders all uses of one handle, so the replicas would wait for each other.
+            with tf.init_scope(), tf.device(captured.device):
+                return tf.identity(captured)
+
+        return list(map(counterpart, self.partitioned.captures))
 
 
 def _with_whole_sparse_gradients(
@@ -77,12 +135,12 @@ def _with_whole_sparse_gradients(
     weights: list[Variable],
     apply: Callable[..., Any],
 ) -> Any:
-    """They are gathered once, rather than in each form that the optimizer gives them."""
+    """Gathers each sparse gradient once, rather than in each form that the optimizer gives it."""
 
     def marked(gradient: Gradient, weight: Variable) -> Gradient:
         is_sharded = isinstance(keras_compat.raw(weight), VirtualVariable)  # It has its own way.
         if isinstance(gradient, tf.IndexedSlices) and not is_sharded:
-            return marks.whole_slices(gradient)
+            return partition.whole_slices(gradient)
         return gradient
 
     return apply(list(map(marked, gradients, weights)))

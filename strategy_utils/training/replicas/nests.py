@@ -5,25 +5,32 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategy_utils import differentiable_collectives, partition
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils.data import batches
 from strategy_utils.data.reader import Reader, StepInput
+from strategy_utils.partition import RowRange
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.replicas import operations
-from strategy_utils.training.shards import Shard
 
 _Rebuild = Callable[[Iterator[tf.Tensor]], Any]
 
 
-def gather_nest(group: Group, nest: Nest, batch: Shard | None = None) -> Nest:
+def gather_nest(group: Group, nest: Nest, batch: RowRange | None = None) -> Nest:
     """Every replica's rows, in the order of the replicas, with gradients."""
     packed = [_pack(part) for part in batches.leaves(nest)]
     dense = [tensor for tensors, _ in packed for tensor in tensors]
-    gathered = iter(operations.concatenated(group, dense, batch))
+    gathered = iter(differentiable_collectives.concatenated(group, dense, batch))
     rebuilt = iter([rebuild(gathered) for _, rebuild in packed])
     return batches.map_parts(lambda _: next(rebuilt), nest)
+
+
+def take_rows(nest: Nest, rows: RowRange) -> Nest:
+    """Returns one replica's rows of a whole batch. One that has none gets the first row."""
+    if rows.is_even and not isinstance(rows.start, int):  # A TPU's replicas share one trace.
+        return batches.map_parts(rows.cut, nest)
+    return batches.slice_rows(nest, rows.local_start, rows.local_start + rows.local_count)
 
 
 def _pack(part: AnyTensor) -> tuple[list[tf.Tensor], _Rebuild]:
@@ -73,16 +80,9 @@ def _pack_sparse(part: tf.SparseTensor) -> tuple[list[tf.Tensor], _Rebuild]:
 
 
 def _pack_strings(part: tf.Tensor) -> tuple[list[tf.Tensor], _Rebuild]:
-    lengths = tf.strings.length(part)
-    longest = tf.maximum(tf.reduce_max(lengths), 1)
-    codes = tf.cast(tf.io.decode_raw(part, tf.uint8, fixed_length=longest), tf.int32)
-
-    def strings(got: Iterator[tf.Tensor]) -> tf.Tensor:
-        letters = tf.gather([bytes([code]) for code in range(256)], next(got))
-        lengths = next(got)
-        return tf.strings.substr(tf.strings.reduce_join(letters, -1), 0 * lengths, lengths)
-
-    return [tf.ensure_shape(codes, [*part.shape, None]), lengths], strings
+    codes, lengths = partition.strings_as_numbers(part)
+    codes = tf.ensure_shape(codes, [*part.shape, None])
+    return [codes, lengths], lambda got: partition.numbers_as_strings(next(got), next(got))
 
 
 def global_batch(reader: Reader, read: StepInput, job: Job) -> batches.Batch:

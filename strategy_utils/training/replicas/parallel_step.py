@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -12,29 +11,23 @@ import tensorflow as tf
 from strategy_utils._compat import distribute, graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import Logs, Metric, Nest, Variable
 from strategy_utils._patches import model_calls, replica_context, tracing, variable_access
 from strategy_utils.data import batches
-from strategy_utils.runtime.collectives import Group, InstanceKeys, MergingGroup, TPUGroup
+from strategy_utils.partition import RowRange, compiles_with_xla
+from strategy_utils.runtime import replica
+from strategy_utils.runtime.collectives import Group, MergingGroup
 from strategy_utils.runtime.tpu import is_tpu
-from strategy_utils.training import replica
-from strategy_utils.training.planning.plan import Plan
 from strategy_utils.training.replicas import running_state
-from strategy_utils.training.shards import Shard
-from strategy_utils.training.step import Step
-
-# XLA would lay a draw out otherwise. A function, a branch or a loop may hold one, or a collective.
-_OUTSIDE_XLA = re.compile(
-    "Collective|Nccl|Random|TruncatedNormal|Multinomial|Call$|If$|Case$|While$"
-)
+from strategy_utils.training.replicas.groups import on_replicas
+from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 
 class Part(NamedTuple):
     """A replica's input. A replica with no rows has a real example, which does not count.
 
     Attributes:
-        place: Its shard's start, count and total. None if all replicas have equally many rows.
+        place: Its range's start, count and total. None if all replicas have equally many rows.
         counts: With an input function, every replica's number of rows.
     """
 
@@ -42,11 +35,13 @@ class Part(NamedTuple):
     place: tf.Tensor | None = None
     counts: tf.Tensor | None = None
 
-    def shard(self, group: Group) -> Shard:
+    def rows(self, group: Group, total: int | None = None) -> RowRange:
+        """Returns its range of the global batch, whose `total` of rows the caller may know."""
         if self.place is not None:
-            return Shard(*tf.unstack(self.place))
-        rows = batches.static_rows(self.batch)
-        return Shard(group.index * rows, rows, group.size * rows)  # type: ignore[operator]
+            start, count, found = tf.unstack(self.place)
+            return RowRange(start, count, total or found, group.index == 0)
+        count = batches.static_rows(self.batch)
+        return RowRange(group.index * count, count, group.size * count)  # type: ignore[operator]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,22 +69,22 @@ class ParallelStep:
     predicts_own_rows = True
     replica_kind: type[replica.Replica] = replica.Replica
 
-    def __init__(self, step: Step, plan: Plan, seeds: Seeds) -> None:
-        self.step, self.plan, self._seeds = step, plan, seeds
+    def __init__(self, step: Step, seeds: Seeds, summed_metrics: Sequence[Metric] = ()) -> None:
+        self.step, self._seeds = step, seeds
         self.model, self.strategy = step.model, step.strategy
         self._size = distribute.replica_count(self.strategy)
-        summed = set(map(id, plan.summed_metrics))
+        summed = set(map(id, summed_metrics))
         others = [m for m in keras_compat.metrics(self.model) if id(m) not in summed]
         whole = set(map(id, state_of(others)))
-        self.sums = [v for v in state_of(plan.summed_metrics) if id(v) not in whole]
+        self.sums = [v for v in state_of(summed_metrics) if id(v) not in whole]
 
     def begin(self) -> None:
-        """Before the steps of a call."""
+        """Prepares the replicas for the steps of a call."""
         if self.sums:
             self._on_replicas(lambda group: running_state.spread(group, self.sums))
 
     def end(self, own_logs: Logs) -> Logs:
-        """After them. Returns the logs."""
+        """Returns the logs, after the steps of a call."""
 
         def finish(group: Group) -> Logs:
             running_state.collect(group, self.sums)
@@ -99,10 +94,10 @@ class ParallelStep:
         return self._on_replicas(finish)[0]
 
     def __call__(self, parts: Sequence[Part]) -> list[Nest]:
-        """What the step returns on each of this task's replicas."""
+        """Returns what the step returns on each of this task's replicas."""
 
         def replica_step(group: Group, part: Part) -> Nest:
-            me = self.replica_kind(group)
+            me = self.replica_kind(group, leads_process=self._place_of(group) == 0)
             with (
                 replica.acting_as(me, self.model),
                 model_calls.own_global_seeds(self.model, self.step),
@@ -110,23 +105,39 @@ class ParallelStep:
                 return self._run(me, part)
 
         self._top_level = graphs.current_graph()
-        with self.step.updating(), self._tracing(), self._compiling():
-            return self._on_replicas(replica_step, parts)
+        with self._around_replicas():
+            return list(self._on_replicas(replica_step, parts))
 
-    def _tracing(self) -> AbstractContextManager[Any]:
-        """A context around the trace of every replica."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _around_replicas(self) -> Iterator[None]:
+        """Holds while the replicas trace the step. XLA gets the stretches between collectives."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.step.updating())
+            if self._wants_xla():
+                scope = tf.xla.experimental.jit_scope(lambda node: compiles_with_xla(node.op))
+                stack.enter_context(scope)
+            yield
 
-    def _compiling(self) -> AbstractContextManager[Any]:
-        """With `jit_compile`, XLA gets the stretches of ops between the collectives."""
-        wants_xla = keras_compat.wants_xla(self.model, self.step.method)
-        if not wants_xla or is_tpu(self.strategy) or tf.executing_eagerly():
-            return contextlib.nullcontext()
-        return tf.xla.experimental.jit_scope(lambda node: not _OUTSIDE_XLA.search(node.op))
+    def _wants_xla(self) -> bool:
+        is_possible = not is_tpu(self.strategy) and not tf.executing_eagerly()
+        return is_possible and keras_compat.wants_xla(self.model, self.step.method)
 
     def _run(self, me: replica.Replica, part: Part) -> Nest:
-        """One replica's step."""
+        """Runs one replica's step."""
         raise NotImplementedError
+
+    def _as_one_device(self, batch: batches.Batch) -> Nest:
+        """Calls the step with a whole batch, and with the random seeds that all replicas share."""
+        with (
+            contextlib.nullcontext() if is_tpu(self.strategy) else replica_context.merging_alone(),
+            self._seeded(self._seeds.whole, self._seeds.first_op),
+            outputs_weighted_by_rows(self.model, lambda: batches.rows(batch)),
+        ):
+            return self.step(batch)
+
+    def _place_of(self, group: Group) -> int:
+        """Returns the replica's number within its task. A TPU's replicas share one trace."""
+        return 0 if group.is_tpu else group.index - distribute.local_replicas(self.strategy)[0]
 
     def _seeded(self, seed: int, first_op: int | None = None) -> AbstractContextManager[Any]:
         return (
@@ -134,52 +145,25 @@ class ParallelStep:
         )
 
     def group_for_gradients(self) -> Group:
-        """One that honours --all_reduce_alg, where the strategy's own reduction can run."""
+        """Returns the replica's group, which honours --all_reduce_alg where it can."""
         group = replica.me().group
         is_mirrored = isinstance(self.strategy, tf.distribute.MirroredStrategy)
-        at_top = graphs.current_graph() is self._top_level
-        if is_mirrored and at_top and distribute.has_own_reduction(self.strategy):
-            return MergingGroup(group.index, group.size)
+        if is_mirrored and distribute.has_own_reduction(self.strategy):
+            return MergingGroup(**vars(group) | {"top_level": self._top_level})
         return group
 
-    def _on_replicas(self, function: Callable[..., Any], parts: Sequence[Part] = ()) -> Any:
-        """`function(group)`, or `function(group, part)`, on each replica."""
-        strategy, first_key = self.strategy, InstanceKeys.unused
-        mine = distribute.local_replicas(strategy)
-        assert strategy
-        are_hosts = len(mine) == 1 and "CPU" in strategy.extended.worker_devices[0]
-
-        def run(*tensors: Any) -> Any:
-            context = tf.distribute.get_replica_context()
-            group: Any
-            if is_tpu(strategy):
-                place, group = 0, TPUGroup(context.replica_id_in_sync_group, self._size)
-            else:
-                place = distribute.place_of(context)
-                kind = MergingGroup if tf.executing_eagerly() else Group  # Raw ops would block.
-                wiring = distribute.collective_group(strategy, place)
-                keys = InstanceKeys(first_key)
-                group = kind(mine[place], self._size, *wiring, keys, are_hosts=are_hosts)
-            if not parts:
-                return function(group)
-            return function(group, batches.from_components(parts[place], list(tensors)))
-
-        columns = zip(*map(batches.components, parts), strict=True)
-        arguments = [
-            strategy.experimental_distribute_values_from_function(
-                lambda context, column=column: column[context.replica_id_in_sync_group - mine[0]]
-            )
-            for column in columns
-        ]
+    def _variables(self) -> list[Variable]:
         slots = [v for each in self.step.optimizers for v in optimizer_compat.variables_of(each)]
-        written = [*self.step.variables, *keras_compat.all_variables(self.model), *slots]
-        options = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
-        with (
-            replica_context.replicas_kept_apart(strategy),
-            variable_access.written_locally(written),
-        ):
-            results = strategy.run(do_not_convert(run), arguments, options=options)
-        return strategy.experimental_local_results(results)
+        return keras_compat.distinct(
+            [*self.step.variables, *keras_compat.all_variables(self.model), *slots]
+        )
+
+    def _writing_locally(self) -> AbstractContextManager[Any]:
+        return variable_access.written_locally(self._variables())
+
+    def _on_replicas(self, function: Callable[..., Any], parts: Sequence[Part] = ()) -> Any:
+        with replica_context.replicas_kept_apart(self.strategy), self._writing_locally():
+            return on_replicas(self.strategy, function, parts)
 
 
 def state_of(metrics: Sequence[Metric]) -> list[Variable]:

@@ -6,16 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategy_utils import partition
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.distribute import is_summed_on_read
 from strategy_utils._compat.keras import all_variables
 from strategy_utils._compat.types import Model, Variable
 from strategy_utils._patches import variable_access
+from strategy_utils.partition import RowRange
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.context import TaskContext
-from strategy_utils.training.replicas import operations
-from strategy_utils.training.shards import Shard
 
 _AGGREGATION = tf.VariableAggregation
 
@@ -63,7 +63,7 @@ def spread(group: Group, sums: Sequence[Variable]) -> None:
 
 def collect(group: Group, sums: Sequence[Variable]) -> None:
     """After them."""
-    totals = operations.all_reduce(group, [variable.read_value() for variable in sums])
+    totals = partition.all_reduce(group, [variable.read_value() for variable in sums])
     for variable, total in zip(sums, totals, strict=True):
         variable.assign(total)
 
@@ -84,15 +84,15 @@ def is_running_state(variable: Variable) -> bool:
 
 
 @contextlib.contextmanager
-def changes_combined(group: Group, shard: Shard, state: Sequence[Variable]) -> Iterator[None]:
+def changes_combined(group: Group, rows: RowRange, state: Sequence[Variable]) -> Iterator[None]:
     """Each variable changes by the mean of the replicas' changes, or their sum if it says so."""
     before = [_finite(variable.read_value()) for variable in state]
     yield
     changes = [
-        (shard.if_any if _adds_up(variable) else shard.weighted)(variable.read_value() - value)
+        (rows.if_any if _adds_up(variable) else rows.weighted)(variable.read_value() - value)
         for variable, value in zip(state, before, strict=True)
     ]
-    totals = operations.all_reduce(group, changes)
+    totals = partition.all_reduce(group, changes)
     for variable, value, change in zip(state, before, totals, strict=True):
         variable.assign(value + change)
 

@@ -22,8 +22,9 @@ from strategy_utils.data.datasets import DatasetSource
 from strategy_utils.data.sources import Source
 from strategy_utils.errors import BAD_INPUT
 from strategy_utils.logs import log
+from strategy_utils.runtime import replica
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training import checks, replica
+from strategy_utils.training import checks
 from strategy_utils.training.runners import graph_loop, packing
 from strategy_utils.training.runners.base import LoopResult, as_python
 from strategy_utils.training.runners.pace import pace_of

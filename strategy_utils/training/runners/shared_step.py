@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -13,23 +13,21 @@ from strategy_utils._compat.types import Nest, Spec
 from strategy_utils._compat.versions import raise_if_moved
 from strategy_utils._patches import model_calls
 from strategy_utils.data import batches
+from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
+from strategy_utils.partition import RowRange
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import batch_statistics, checks, consistency
-from strategy_utils.training.planning.plan import Plan, Way, make_plan
 from strategy_utils.training.replicas.declared_step import DeclaredStep
 from strategy_utils.training.replicas.divided_step import DividedStep
+from strategy_utils.training.replicas.nests import take_rows
 from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds
+from strategy_utils.training.replicas.plan import Plan, Way, make_plan
 from strategy_utils.training.replicas.undivided_step import UndividedStep
-from strategy_utils.training.shards import Shard
+from strategy_utils.training.runners.base import LoopResult
 from strategy_utils.training.step import Step
-
-_STEPS: dict[Way, type[ParallelStep]] = {
-    Way.DIVIDED: DividedStep,
-    Way.DECLARED: DeclaredStep,
-    Way.UNDIVIDED: UndividedStep,
-}
+from strategy_utils.training.step_checks import TOLERANCE, VARIABLE, StepChecks
 
 
 class _UndividedPart(Part):
@@ -56,26 +54,51 @@ class SharedStep:
             rows_differ: Whether the tensors of a batch have different numbers of rows.
         """
         self._step, job = step, job_of(step.strategy)
-        with batch_statistics.marked(step.model):
-            self._build(spec, per_replica)
+        self._build(batches.any_size(spec) if per_replica else spec)
         checks.check_step(step)
         consistency.compare_steps(job, step)
-        plan = make_plan(step, rows, per_replica, rows_differ)
-        checks.check_plan(step, plan)
-        communicator = job.communicator
-        communicator.require_same("tracing", {"what the replicas exchange": plan.exchanges})
+        checks.check_shared_step(step)
 
+        communicator = job.communicator
         seeds = Seeds(*communicator.all_gather_object("seeding", _seeds())[0])
+        divided = DividedStep(step, seeds, rows_differ)
+        plan = make_plan(step, divided.partitioned, rows, per_replica, rows_differ)
+        exchanges = divided.partitioned.signature() if plan.way is Way.DIVIDED else plan.way.name
+        communicator.require_same("tracing", {"what the replicas exchange": exchanges})
         self.global_seeds = model_calls.GlobalSeeds(
             step.seed_generator, lambda own: communicator.all_gather_object("seeding", own)[0]
         )
-        self._plan = plan
-        self._shared = _STEPS[plan.way](step, plan, seeds)
-        self._undivided = UndividedStep(step, plan, seeds)
+        self._undivided = UndividedStep(step, seeds, plan.summed_metrics)
+        self._shared: ParallelStep = divided if plan.way is Way.DIVIDED else self._undivided
+        if plan.way is Way.DECLARED:
+            self._shared = DeclaredStep(step, seeds, plan)
         self.begin, self.end = self._shared.begin, self._shared.end
         self.needs_same_shapes = plan.way is not Way.DECLARED
-        self.needs_whole_batch = plan.way is Way.UNDIVIDED or plan.rows_differ
+        self.needs_whole_batch = plan.way is Way.UNDIVIDED or rows_differ
+        self._divided, self._checks = divided, StepChecks(step.method)
+        if self._checks.wanted and (plan.way is Way.DECLARED or is_tpu(step.strategy)):
+            raise UsageError(
+                f"{VARIABLE} cannot compare {step.method} on a TPU, which drops assertions, nor "
+                "where it is declared with per_example. Unset it, or remove the declaration."
+            )
+        communicator.require_same("tracing", {VARIABLE: str(self._checks.wanted)})
         self._announce(plan)
+
+    @property
+    def is_checking(self) -> bool:
+        """Tells whether steps that are traced now are compared with one device."""
+        return self._checks.is_due and self._shared is self._divided
+
+    def run_call(self, call: Callable[[], LoopResult]) -> LoopResult:
+        """Makes one call of several steps, which it may trace first."""
+        is_checking = self.is_checking
+        self._divided.tolerance = TOLERANCE if is_checking else None
+        self.global_seeds.take()
+        with self._checks.reporting():
+            result = call()
+        self.global_seeds.give_back()
+        self._checks.count(result.steps if is_checking else 0)
+        return result
 
     def __call__(self, parts: Sequence[Part]) -> list[Nest]:
         """Returns what the step returns on each of this task's replicas."""
@@ -89,36 +112,32 @@ class SharedStep:
         """Returns the part of a global batch that each of this task's replicas takes."""
         strategy = self._step.strategy
         size, mine = distribute.replica_count(strategy), distribute.local_replicas(strategy)
-        shards = [Shard.of(batch, index, size) for index in mine]
-        if self._plan.way is Way.UNDIVIDED or (is_tpu(strategy) and not shards[0].is_even):
-            return [_UndividedPart(batch)] * len(shards)
-        if self._plan.rows_differ:
-            return [Part(batch, tf.stack([x.start, x.count, x.total])) for x in shards]
-        parts = [shard.take(batch) for shard in shards]
+        total = batches.static_rows(batch) or batches.rows(batch)
+        ranges = [RowRange.of(total, index, size) for index in mine]
+        if self._shared is self._undivided or (is_tpu(strategy) and not ranges[0].is_even):
+            return [_UndividedPart(batch)] * len(ranges)
+        parts = [batch if self.needs_whole_batch else take_rows(batch, rows) for rows in ranges]
         # A slice of a sparse tensor has no static size.
-        is_even = shards[0].is_even and batches.static_rows(parts[0]) is not None
+        is_even = ranges[0].is_even and batches.static_rows(parts[0]) == ranges[0].count
         return [
-            Part(own, None if is_even else tf.stack([shard.start, shard.count, shard.total]))
-            for own, shard in zip(parts, shards, strict=True)
+            Part(part, None if is_even else tf.stack([rows.start, rows.count, rows.total]))
+            for part, rows in zip(parts, ranges, strict=True)
         ]
 
     def _way_for(self, parts: Sequence[Part]) -> ParallelStep:
         return self._undivided if isinstance(parts[0], _UndividedPart) else self._shared
 
-    def _build(self, spec: Spec, per_replica: bool) -> None:
+    def _build(self, spec: Spec) -> None:
         try:
-            self._step.build(batches.any_size(spec))
+            with batch_statistics.marked(self._step.model):
+                self._step.build(spec)
         except Exception as error:
             raise_if_moved(error)
-            if per_replica or not all(map(batches.static_rows, batches.leaves(spec))):
-                checks.require_traceable(self._step)
-                raise
-            self._step.needs_static_rows = True
-        if self._step.needs_static_rows:
-            self._step.build(spec)
+            checks.require_traceable(self._step)
+            raise
 
     def _announce(self, plan: Plan) -> None:
-        """What a model's training step has said, its other steps do not repeat."""
+        """Logs the plan. What a model's training step has said, its other steps do not repeat."""
         for note in logs.not_yet_said(self._step.model, plan.notes):
             log.info("%s", note)
         for warning in logs.not_yet_said(self._step.model, plan.warnings):

@@ -16,8 +16,9 @@ from strategy_utils.data import batches
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.reader import Reader
 from strategy_utils.data.sources import Source
+from strategy_utils.runtime import replica
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.training import checks, replica
+from strategy_utils.training import checks
 from strategy_utils.training.replicas import running_state
 from strategy_utils.training.replicas.nests import global_batch
 from strategy_utils.training.runners import graph_loop

@@ -82,6 +82,11 @@ def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
+@on(["gpu", "gpus4", "gpu_workers"], CORE, core=[], slow=["gpu", "gpus4", "gpu_workers"])
+def test_so_it_does_on_simulated_gpus(cases, setting, case):
+    assert_agrees(cases, setting, case)
+
+
 @pytest.mark.skipif(KERAS_3, reason="the sweep has Keras 3's")
 @on([], "every_optimizer_of_keras_2", extra=["off", "mirrored3", "workers2"])
 def test_every_optimizer_of_keras_2_equals_stock_keras(cases, setting, case):

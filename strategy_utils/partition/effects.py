@@ -1,0 +1,104 @@
+"""What ops do beyond computing their outputs.
+
+Every replica may run an op that is pure, or that writes state of which each has a copy, as it has
+of a variable. Any other effect, such as Python's or a table's, happens once in a process.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from strategy_utils._compat import graphs
+from strategy_utils.partition.program import (
+    CONTROL_FLOW,
+    Program,
+    arguments_of,
+    bodies_of,
+    origin_of,
+)
+
+# The value that planning gives the handle of a resource which the process has once, and writes.
+SHARED_STATE = "shared state"
+
+# Replicas that have the same seeds draw the same numbers with these.
+STATEFUL_DRAWS = frozenset({
+    "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle",
+    "RandomGamma", "RandomPoissonV2", "Multinomial", "ParameterizedTruncatedNormal",
+    "LogUniformCandidateSampler", "UniformCandidateSampler", "FixedUnigramCandidateSampler",
+})  # fmt: skip
+_CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+_READS = frozenset({
+    "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape",
+    "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2",
+})  # fmt: skip
+_CUDNN = frozenset({"CudnnRNN", "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV3"})
+_WRITES_NOTHING = STATEFUL_DRAWS | _READS | _CUDNN | {"Timestamp"}
+_OBSERVERS = frozenset({
+    "PrintV2", "WriteSummary", "WriteScalarSummary", "WriteHistogramSummary", "WriteImageSummary",
+    "WriteAudioSummary", "WriteRawProtoSummary", "FlushSummaryWriter", "PyFunc", "EagerPyFunc",
+})  # fmt: skip
+
+
+class Effect(NamedTuple):
+    """A stateful op, and the resources that it gets from outside the op that holds it."""
+
+    op: tf.Operation
+    handles: list[tf.Tensor]
+
+    @property
+    def writes(self) -> bool:
+        return self.op.type not in _WRITES_NOTHING and self.op.type not in _CHECKS
+
+    @property
+    def is_observer(self) -> bool:
+        """Tells whether it may only show values, so that one task may have it alone."""
+        return self.op.type in _OBSERVERS
+
+    @property
+    def is_outside_tensorflow(self) -> bool:
+        """Tells whether its state is in no resource, as that of Python and of the clock is."""
+        uses_resource = any(x.dtype == tf.resource for x in (*self.op.inputs, *self.op.outputs))
+        is_known = self.op.type in STATEFUL_DRAWS | _CHECKS | _CUDNN
+        return not uses_resource and not is_known
+
+
+def effects_of(op: tf.Operation) -> list[Effect]:
+    """Returns the op itself if it is stateful, or the stateful ops in its functions."""
+    if op.type not in CONTROL_FLOW:
+        handles = [origin_of(x) for x in op.inputs if x.dtype == tf.resource]
+        return [Effect(op, handles)] if graphs.is_stateful(op) else []
+    if not hasattr(op, "effects"):
+        op.effects = [effect for body in bodies_of(op) for effect in _in_body(op, body)]
+    return op.effects
+
+
+def _in_body(op: tf.Operation, body: Program) -> Iterator[Effect]:
+    outer = dict(zip(map(id, body.inputs), arguments_of(op), strict=False))
+    for inner in body.graph.get_operations():
+        for effect in effects_of(inner):
+            handles = [origin_of(outer[id(x)]) for x in effect.handles if id(x) in outer]
+            yield Effect(effect.op, handles)
+
+
+def must_run(op: tf.Operation) -> bool:
+    """Tells whether the op matters even if nothing uses its outputs."""
+    return any(each.writes or each.op.type in _CHECKS for each in effects_of(op))
+
+
+def only_observes(op: tf.Operation) -> bool:
+    """Tells whether the op prints, writes summaries or calls Python, and changes no resource."""
+    writers = [effect for effect in effects_of(op) if effect.writes]
+    return bool(writers) and all(effect.is_observer for effect in writers)
+
+
+def written_handles(graph: tf.Graph) -> set[int]:
+    """Returns the ids of the graph's resource handles through which it may write."""
+    effects = (effect for op in graph.get_operations() for effect in effects_of(op))
+    return {id(handle) for effect in effects if effect.writes for handle in effect.handles}
+
+
+def is_variable(handle: tf.Tensor) -> bool:
+    """Tells whether a resource from outside every graph is a variable."""
+    with tf.init_scope():
+        return bool(tf.raw_ops.VarIsInitializedOp(resource=handle))

@@ -1,0 +1,156 @@
+"""A graph that was traced for one device, planned once, for every replica to build its part of."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import graphs
+from strategy_utils.partition import effects, observers
+from strategy_utils.partition.collectives import Collectives
+from strategy_utils.partition.comparison import Comparison
+from strategy_utils.partition.marks import mark_of
+from strategy_utils.partition.mesh import Mesh
+from strategy_utils.partition.placements import (
+    GATHERED,
+    REPLICATE,
+    CannotDivide,
+    Division,
+    Length,
+    Shard,
+    TensorInfo,
+    is_divided,
+)
+from strategy_utils.partition.plan import Plan
+from strategy_utils.partition.planner import Planner
+from strategy_utils.partition.program import CALLS, Program, inlined
+from strategy_utils.partition.replay import Replay
+from strategy_utils.partition.row_range import RowRange
+from strategy_utils.partition.rules import Scope
+from strategy_utils.partition.schedule import Schedule
+
+
+class Partitioned:
+    """The plan of a graph whose inputs are a batch.
+
+    Attributes:
+        captures: The tensors from outside the graph that it uses, such as variables' handles.
+        obstacle: Why every replica computes the whole batch, if it does.
+        returns_shards: Whether each replica gets its rows of the outputs, and not all of them.
+    """
+
+    def __init__(
+        self,
+        graph: tf.Graph,
+        inputs: Sequence[tf.Tensor],
+        outputs: Sequence[tf.Tensor],
+        are_sharded: Sequence[bool] | None = None,
+        prefers_shards: bool = False,
+        all_gather_object: Callable[[Any], list[Any]] = lambda value: [value],
+    ) -> None:
+        """Plans the graph. Every task calls it, each with its own trace of the same code.
+
+        Args:
+            graph: A function's graph, of which `inputs` are placeholders.
+            are_sharded: For each input, whether a replica gets only its rows of it. Left out, all.
+            prefers_shards: Whether outputs that all have the batch's rows may stay divided.
+            all_gather_object: Returns every task's value, given this task's.
+        """
+        self.captures = [outer for outer, _ in graph.captures]
+        self._are_sharded = [True] * len(inputs) if are_sharded is None else list(are_sharded)
+        self._traced = Program(graph, [*inputs, *(inner for _, inner in graph.captures)], outputs)
+        rows = {x.shape[0] for x, is_cut in zip(inputs, self._are_sharded, strict=True) if is_cut}
+        self._batch = Division(rows.pop() if len(rows) == 1 else None)
+        self._schedules: dict[Plan, Schedule] = {}
+        self._observed = observers.agree(self._traced, len(inputs), all_gather_object)
+        self.obstacle: str | None = None
+        batch = self._batch if any(self._are_sharded) else None
+        for keeps_cudnn, divides_lists in ((True, True), (False, True), (False, False)):
+            try:
+                self._plan(Planner(batch, keeps_cudnn, divides_lists), prefers_shards, divides=True)
+                return
+            except CannotDivide as error:
+                obstacle = str(error)
+        self.obstacle = obstacle
+        self._plan(Planner(batch), prefers_shards, divides=False)
+
+    def _plan(self, planner: Planner, prefers_shards: bool, divides: bool) -> None:
+        self._batch.multiple = self._batch.rows
+        program = self._traced
+        calls = [op for op in program.graph.get_operations() if op.type in CALLS]
+        if self._observed is not None:
+            program = observers.with_gathers(program, len(self._are_sharded), self._observed)
+        if any(map(planner.is_inlined, calls)):
+            program = inlined(program, planner.is_inlined)
+        rows = Shard(0, Length(self._batch))
+        given = [TensorInfo(rows if is_cut else GATHERED) for is_cut in self._are_sharded]
+        written = effects.written_handles(program.graph)
+        for outer, inner in zip(self.captures, program.inputs[len(given) :], strict=True):
+            is_shared = id(inner) in written and not effects.is_variable(outer)
+            given.append(TensorInfo(REPLICATE, effects.SHARED_STATE if is_shared else None))
+        scope = Scope(divides=divides, shares_observers=self._observed is None)
+        self.plan = plan = planner.plan(program, given, scope)
+        self.returns_shards = prefers_shards and all(
+            info.placement == rows for info in plan.output_infos()
+        )
+        plan.require([rows if self.returns_shards else REPLICATE] * len(program.outputs))
+
+    @property
+    def is_divided(self) -> bool:
+        """Tells whether any op runs on fewer rows than the batch has."""
+        return any(any(map(is_divided, each.outputs)) for each in self.plan.ops.values())
+
+    @property
+    def required_rows(self) -> int | None:
+        """Returns a number that a batch's rows must divide, if the graph's shapes name one."""
+        return self._batch.multiple
+
+    def gathers(self) -> list[tuple[tf.Tensor, tf.Operation]]:
+        """Returns each shard that is gathered, and the op that needs it, unless `whole` asks."""
+        shards = (x for x in self.plan.exchanges() if isinstance(x.placement, Shard))
+        return [(x.tensor, x.user) for x in shards if not mark_of(x.user)]
+
+    def operations(self, only_whole: bool = False) -> list[tf.Operation]:
+        """Returns the ops that run, or those of them whose outputs are not divided."""
+        ops = self.plan.all_ops()
+        return [op for op, each in ops if not (only_whole and any(map(is_divided, each.outputs)))]
+
+    def signature(self) -> str:
+        """Returns what the replicas exchange and when, in words that are the same on every task."""
+        words = []
+        for plan in self.plan.with_bodies():
+            due = self._schedules.setdefault(plan, Schedule(plan)).due
+            tensors = [*plan.program.inputs, *(x for op in plan.ops for x in op.outputs)]
+            words += [f"{x.op.type}@{due[id(x)]}" for x in tensors if id(x) in due]
+            words += [op.type for op, op_plan in plan.ops.items() if op_plan.communicates]
+        return " ".join(words)
+
+    def build(
+        self,
+        group: Collectives,
+        rows: RowRange,
+        inputs: Sequence[tf.Tensor],
+        captures: Sequence[tf.Tensor],
+        *,
+        leads_process: bool,
+        counts: tf.Tensor | None = None,
+        devices: dict[str, str | None] | None = None,
+        xla_scope: str | None = None,
+        tolerance: float | None = None,
+    ) -> list[tf.Tensor]:
+        """Builds one replica's part in the current graph, and returns its outputs.
+
+        Args:
+            rows: The replica's rows of the batch, which are all that sharded `inputs` have.
+            captures: For each of `self.captures`, the replica's own.
+            leads_process: Whether this replica acts for its process, as by calling Python.
+            counts: Every replica's number of rows, unless they are those of `RowRange.of`.
+            devices: The replica's own device, by the one that stands for it in the trace.
+            xla_scope: A name of this replica's own, if XLA is to compile what it can.
+            tolerance: If given, each op is compared with one device's, and fails beyond this.
+        """
+        mesh = Mesh(group, {self._batch: rows}, {self._batch: counts}, leads_process, devices or {})
+        comparison = None if tolerance is None else Comparison(mesh, tolerance)
+        with graphs.effects_unchained():
+            replay = Replay(mesh, self._schedules, xla_scope, comparison)
+            return replay.run(self.plan, [*inputs, *captures])

@@ -1,0 +1,206 @@
+"""Placing every tensor of a program, by asking the rules about each op in turn."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from strategy_utils._compat import graphs
+from strategy_utils.partition import rules, sizes
+from strategy_utils.partition.liveness import Liveness
+from strategy_utils.partition.marks import mark_of
+from strategy_utils.partition.placements import (
+    GATHERED,
+    Division,
+    Length,
+    Replicate,
+    Shard,
+    TensorInfo,
+    Wanted,
+    same_cut,
+)
+from strategy_utils.partition.plan import OpPlan, Plan, require_possible
+from strategy_utils.partition.program import (
+    CONTROL_FLOW,
+    Program,
+    bodies_of,
+    inlined,
+    origin_of,
+)
+from strategy_utils.partition.rules import Node, Scope
+
+# By the input that comes from the batch: ops that are worth dividing again after a gather.
+_COSTLY = {
+    **dict.fromkeys(("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"), 0),
+    **dict.fromkeys(("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
+    **dict.fromkeys(("GatherV2", "ResourceGather"), 1),
+}
+
+
+@dataclasses.dataclass
+class Planner:
+    """Plans one step, whose batch is cut by `batch`.
+
+    Attributes:
+        batch: None if every replica is given all of the batch.
+        keeps_cudnn: Whether Keras 2's RNNs stay the functions that TensorFlow swaps for cuDNN's.
+        divides_lists: Whether lists and optionals may hold shards.
+    """
+
+    batch: Division | None
+    keeps_cudnn: bool = True
+    divides_lists: bool = True
+    _bodies: dict[tf.Operation, list[Program]] = dataclasses.field(default_factory=dict)
+    _sharpened: set[int] = dataclasses.field(default_factory=set)
+
+    def is_inlined(self, call: tf.Operation) -> bool:
+        is_cudnn = self.keeps_cudnn and graphs.has_other_implementations(call)
+        return not (is_cudnn or mark_of(call) or graphs.needs_xla(call))
+
+    def bodies_of(self, op: tf.Operation) -> list[Program]:
+        """Returns the functions that an op runs, in copies that belong to that op alone."""
+        if op not in self._bodies:
+            self._bodies[op] = [inlined(body, self.is_inlined) for body in bodies_of(op)]
+        return self._bodies[op]
+
+    def plan(
+        self,
+        program: Program,
+        given: Sequence[TensorInfo],
+        scope: Scope,
+        results: Sequence[Wanted] | None = None,
+    ) -> Plan:
+        """Returns the plan for inputs that are held as `given`."""
+        plan = Plan(program, Liveness(program), results or [None] * len(program.outputs))
+        for tensor, info in zip(program.inputs, given, strict=True):
+            plan.note(tensor, info)
+        generated: set[int] = set()
+        unshared: set[tf.Operation] = set()
+        for op in plan.liveness.ops:
+            node = Node(op, plan, self, scope, generated)
+            self._sharpen_shapes(node)
+            if rules.is_unshared_observer(node, unshared):
+                unshared.add(op)
+                self._adopt(node, rules.on_leading_replica(node))
+            else:
+                self._adopt(node, rules.choose(node) or self._divided_again(node) or node.whole())
+        self._sink_cuts(plan, scope, generated, unshared)
+        return plan
+
+    def _adopt(self, node: Node, op_plan: OpPlan) -> None:
+        op, plan = node.op, node.plan
+        plan.ops[op] = op_plan
+        infos = list(map(plan.info, op.inputs))
+        for tensor, info, wanted in zip(op.inputs, infos, op_plan.inputs, strict=True):
+            require_possible(tensor, info.placement, wanted)
+        values = op_plan.values or sizes.values_of(op, infos)
+        is_generated = not op_plan.bodies and all(
+            id(x) in node.generated or isinstance(info.placement, Replicate)
+            for x, info, wanted in zip(op.inputs, infos, op_plan.inputs, strict=True)
+            if isinstance(wanted, Shard) or (wanted is None and isinstance(info.placement, Shard))
+        )
+        for tensor, placement, value in zip(op.outputs, op_plan.outputs, values, strict=True):
+            if tensor.dtype == tf.resource and (origin := origin_of(tensor)) is not tensor:
+                value = plan.info(origin).value
+            if isinstance(placement, Shard):
+                placement = self._with_static_size(node, tensor, placement)
+                if is_generated and not plan.divisions.keys() & map(id, op.inputs):
+                    node.generated.add(id(tensor))
+            plan.note(tensor, TensorInfo(placement, value))
+
+    def _with_static_size(self, node: Node, tensor: tf.Tensor, shard: Shard) -> Shard:
+        """Takes what the traced size of a sharded axis says of its length, or of the rows."""
+        size, division = tensor.shape[shard.axis] if tensor.shape.rank else None, shard.division
+        if size and node.scope.always_runs and node.op not in node.plan.liveness.observers:
+            division.multiple = math.gcd(size, division.multiple or size)
+        length = sizes.as_length(size, division)
+        return shard.with_factor(length.factor) if length else shard
+
+    def _sharpen_shapes(self, node: Node) -> None:
+        """We may know a reshape's sizes where TensorFlow does not, and then those that follow."""
+        op, infos = node.op, node.infos
+        if not any(isinstance(x.placement, Shard) for x in infos) or op.type in CONTROL_FLOW:
+            return
+        # A loop's shapes must hold for every pass, so there only ranks are taken.
+        values = [sizes.forgotten(x.value) if node.scope.in_loop else x.value for x in infos]
+        if op.type == "Reshape" and (target := sizes.entries(values[1])):
+            target = sizes.resolved(target, sizes.shape_of(op.inputs[0], infos[0]))
+            shapes = [[size if isinstance(size, int) and size >= 0 else None for size in target]]
+        elif any(id(x) in self._sharpened for x in op.inputs):
+            constants = [
+                value.tolist() if x.dtype.is_integer and sizes.integers(value) else None
+                for x, value in zip(op.inputs, values, strict=True)
+            ]
+            shapes = graphs.inferred_shapes(op, constants)
+        else:
+            return
+        for tensor, shape in zip(op.outputs, shapes, strict=True):
+            if not tensor.shape.is_subtype_of(tf.TensorShape(shape)):
+                tensor.set_shape(shape)
+                self._sharpened.add(id(tensor))
+
+    def _divided_again(self, node: Node) -> OpPlan | None:
+        """After a layer that needed every row, costly work is divided anew."""
+        place = _COSTLY.get(node.op.type)
+        if place is None or not node.scope.always_runs or not node.scope.divides:
+            return None
+        tensor = node.op.inputs[place]
+        if node.placement(place) != GATHERED or (tensor.shape.rank or 0) < 2:
+            return None
+        size = tensor.shape[0]
+        if size is not None and size < 2:
+            return None
+        if size and self.batch:
+            length = sizes.as_length(size, self.batch)
+        else:
+            length = Length(node.plan.divisions.get(id(tensor)) or Division(size))
+        if length is None:
+            return None
+        node.infos[place] = TensorInfo(Shard(0, length))
+        op_plan = rules.choose(node)
+        node.infos[place] = node.plan.info(tensor)
+        if op_plan and length.division is not self.batch:
+            node.plan.divisions[id(tensor)] = length.division
+        return op_plan
+
+    def _sink_cuts(
+        self, plan: Plan, scope: Scope, generated: set[int], unshared: set[tf.Operation]
+    ) -> None:
+        """Where all uses of a tensor take the same shard of it, only that shard is computed.
+
+        With static shapes, nothing else tells that a mask's or a gradient's size is the batch's.
+        """
+        uses: dict[int, list[Wanted]] = collections.defaultdict(list)
+        for tensor, wanted in zip(plan.program.outputs, plan.results, strict=True):
+            uses[id(tensor)].append(wanted)
+        for op in reversed(plan.liveness.ops):
+            if len(op.outputs) == 1 and op not in unshared and not mark_of(op):
+                node = Node(op, plan, self, scope, generated)
+                node.wanted = self._common_cut(node, uses[id(op.outputs[0])])
+                op_plan = rules.choose(node) if node.wanted else None
+                if op_plan and same_cut(op_plan.outputs[0], node.wanted):
+                    plan.ops[op] = op_plan
+                    plan.note(op.outputs[0], TensorInfo(node.wanted))  # type: ignore[arg-type]
+            for tensor, wanted in zip(op.inputs, plan.ops[op].inputs, strict=True):
+                uses[id(tensor)].append(wanted)
+
+    def _common_cut(self, node: Node, uses: list[Wanted]) -> Shard | None:
+        """Returns the shard that all uses of the op's output want, if it is known to fit."""
+        (tensor,) = node.op.outputs
+        held, wanted = node.plan.info(tensor).placement, uses[0] if uses else None
+        if not isinstance(wanted, Shard) or not all(same_cut(wanted, each) for each in uses):
+            return None
+        if not tensor.shape.rank or id(tensor) in node.plan.divisions:
+            return None
+        if id(tensor) in node.generated and isinstance(held, Shard):
+            is_other_blocks = held.axis == wanted.axis and held.blocks != wanted.blocks
+            size = held.length if is_other_blocks else None
+        else:
+            is_costless = isinstance(held, Replicate) and wanted.division is self.batch
+            size = tensor.shape[wanted.axis] if is_costless else None
+        length = sizes.as_length(size, wanted.division)
+        if not length or not length.factor or length.factor % wanted.blocks or size == 1:
+            return None
+        return Shard(wanted.axis, length, wanted.blocks)

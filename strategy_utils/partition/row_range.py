@@ -1,0 +1,186 @@
+"""A replica's range of rows: cutting it out of any axis of a tensor, and putting it back.
+
+The axis may have several entries for each row. Sizes are Python numbers where the trace knows
+them, so that shapes stay static, as a TPU needs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat.types import Count
+
+
+class RowRange:
+    """One replica's `count` rows of `total`, from `start` on.
+
+    The count is a Python number if every replica has as many, and otherwise a tensor. A replica
+    with no rows computes on the first row of the whole, and its results are dropped.
+
+    Attributes:
+        local_start, local_count: The rows that the replica computes on.
+        contributes: Whether its results count. Of no rows at all, the first replica's do.
+    """
+
+    def __init__(self, start: Count, count: Count, total: Count, is_first: bool = False) -> None:
+        self.start, self.count, self.total = start, count, total
+        self.local_start, self.local_count = start, count
+        self.contributes: Any = True
+        if not self.is_even:
+            self.local_start = tf.where(count > 0, start, 0)
+            self.local_count = tf.minimum(tf.maximum(count, 1), total)
+            self.contributes = (count > 0) | tf.equal(total, 0) if is_first else count > 0
+
+    @classmethod
+    def of(cls, total: Count, index: Count, size: int) -> "RowRange":
+        """Returns the range of replica `index` of `size`. Their counts differ by at most one."""
+        if isinstance(total, int) and total and total % size == 0:
+            return cls(index * (total // size), total // size, total)
+        # The replicas must infer the same static shapes, or their collectives would not match.
+        start, stop = (first_row(without_static_value(total), i, size) for i in (index, index + 1))
+        return cls(start, stop - start, total, isinstance(index, int) and index == 0)
+
+    @property
+    def is_even(self) -> bool:
+        return isinstance(self.count, int)
+
+    def fraction(self, dtype: tf.DType = tf.float32) -> tf.Tensor:
+        """Returns its fraction of the rows."""
+        if self.is_even:
+            return tf.constant(self.count / self.total, dtype)
+        exact = tf.float64 if dtype == tf.float64 else tf.float32
+        count, total = tf.cast(self.count, exact), tf.cast(self.total, exact)
+        return tf.cast(tf.math.divide_no_nan(count, total), dtype)
+
+    def if_any(self, value: tf.Tensor, otherwise: tf.Tensor | None = None) -> tf.Tensor:
+        """Returns `value` on a replica that contributes, and zeros or `otherwise` on any other."""
+        if self.is_even:
+            return value
+        otherwise = tf.zeros_like(value) if otherwise is None else otherwise
+        return tf.where(self.contributes, value, otherwise)
+
+    def weighted(self, mean: tf.Tensor) -> tf.Tensor:
+        """Returns what a mean over its rows adds to the mean over all."""
+        return self.if_any(mean) * self.fraction(mean.dtype)
+
+    def per_row(self, local_size: Count) -> Count:
+        """Returns how many entries each row has in an axis of which it holds `local_size`."""
+        return local_size // at_least_one(self.local_count)
+
+    def local_size(self, whole_size: Count) -> Count:
+        """Returns its share of an axis. Fails unless each row has as many entries of that axis."""
+        total = at_least_one(self.total)
+        message = "An axis cannot be divided as the rows are. Its size and their number are"
+        whole_size = checked(whole_size, _equal(whole_size % total, 0), message, whole_size, total)
+        return whole_size // total * self.local_count
+
+    def cut(
+        self, whole: tf.Tensor, axis: int = 0, blocks: int = 1, or_broadcast: bool = False
+    ) -> tf.Tensor:
+        """Returns its range of the axis. With `or_broadcast`, an axis of size 1 stays whole."""
+        if blocks > 1:
+            return _in_blocks(self.cut, whole, axis, blocks, or_broadcast)
+        size = size_of(whole, axis)
+        length = self.local_size(tf.where(size == 1, 0, size) if or_broadcast else size)
+        begin = self.per_row(length) * self.local_start
+        length = tf.where(size == 1, 1, length) if or_broadcast else length
+        return tf.slice(whole, _on_axis(whole, axis, begin, 0), _on_axis(whole, axis, length, -1))
+
+    def place(
+        self, local: tf.Tensor, axis: int = 0, blocks: int = 1, factor: Count | None = None
+    ) -> tf.Tensor:
+        """Returns its range where that stands in the whole, so that the replicas' sum is the whole.
+
+        Args:
+            factor: The entries for each row, if `local` may have spare ones.
+        """
+        if blocks > 1:
+            return _in_blocks(self.place, local, axis, blocks)
+        factor = self.per_row(size_of(local, axis)) if factor is None else factor
+        before, length, total = self.start * factor, self.count * factor, self.total * factor
+        if self.is_even and not isinstance(self.start, int):  # A TPU's replicas share one trace.
+            repeated = tf.concat([local] * (self.total // self.count), axis)
+            is_local = tf.range(total) // length == self.start // self.count
+            is_local = tf.reshape(is_local, _on_axis(local, axis, -1, 1))
+            return tf.where(is_local, repeated, neutral([], local.dtype))
+        if not self.is_even:
+            local = tf.slice(local, _on_axis(local, axis, 0, 0), _on_axis(local, axis, length, -1))
+        first, last = (  # A GPU cannot pad every type.
+            neutral(_on_axis(local, axis, size, None), local.dtype)
+            for size in (before, total - before - length)
+        )
+        return tf.concat([first, local, last], axis)
+
+
+def first_row(total: Count, index: Count, size: int) -> Count:
+    """Returns the row at which the range of replica `index` of `size` starts."""
+    return (total * index + size - 1) // size
+
+
+def neutral(shape: Any, dtype: tf.DType) -> tf.Tensor:
+    """Returns what changes no number when it is added. For floats that is -0.0, and not 0.0."""
+    if not dtype.is_floating:
+        return tf.zeros(shape, dtype)
+    return tf.fill(tf.cast(shape, tf.int32), tf.constant(-0.0, dtype))
+
+
+def size_of(x: tf.Tensor, axis: int) -> Count:
+    static = x.shape[axis] if x.shape.rank is not None else None
+    return tf.shape(x)[axis] if static is None else static
+
+
+def at_least_one(count: Count) -> Count:
+    return max(count, 1) if isinstance(count, int) else tf.maximum(count, 1)
+
+
+def checked(value: Any, holds: Any, message: str, *shown: Any) -> Any:
+    """Returns `value`, which cannot be used unless the condition holds."""
+    if holds is True:
+        return value
+    if holds is False:
+        raise ValueError(" ".join(map(str, (message, *shown))))
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[message, *shown])]):
+        return tf.identity(value)
+
+
+def without_static_value(number: Count) -> tf.Tensor:
+    """Returns the same number, as a tensor from which no static shape can be inferred."""
+    if tf.executing_eagerly():
+        return tf.convert_to_tensor(number)
+    return tf.compat.v1.placeholder_with_default(number, [])
+
+
+def _equal(first: Count, second: int) -> Any:
+    return first == second if isinstance(first, int) else tf.equal(first, second)
+
+
+def _on_axis(x: tf.Tensor, axis: int, size: Count, others: int | None) -> list[Count] | tf.Tensor:
+    """Returns a vector with `size` for one axis of `x`, and `others` or else its own sizes."""
+    if x.shape.rank is None:
+        rest = tf.shape(x) if others is None else others
+        return tf.where(tf.range(tf.rank(x)) == axis, size, rest)
+    vector = [size_of(x, i) if others is None else others for i in range(x.shape.rank)]
+    vector[axis] = size
+    return vector
+
+
+def _in_blocks(
+    function: Callable[..., tf.Tensor],
+    x: tf.Tensor,
+    axis: int,
+    blocks: int,
+    or_broadcast: bool = False,
+) -> tf.Tensor:
+    """Applies `cut` or `place` to each block of the axis."""
+
+    def reshaped(x: tf.Tensor, count: int, sizes: list[Count]) -> tf.Tensor:
+        shape = tf.shape(x)
+        return tf.reshape(x, tf.concat([shape[:axis], sizes, shape[axis + count :]], 0))
+
+    size, count = size_of(x, axis), blocks
+    if or_broadcast:
+        count = tf.where(size == 1, 1, blocks)
+    apart = reshaped(x, 1, [count, size // count])
+    done = function(apart, axis + 1, **({"or_broadcast": True} if or_broadcast else {}))
+    return reshaped(done, 2, [count * size_of(done, axis + 1)])

@@ -1,0 +1,172 @@
+"""Tensor lists and optionals, in which loops and branches keep values for their gradients.
+
+A container has the placement and the value of its elements. It cannot be resharded.
+"""
+
+import functools
+
+import tensorflow as tf
+
+from strategy_utils.partition import sizes
+from strategy_utils.partition.placements import (
+    EMPTY,
+    GATHERED,
+    REPLICATE,
+    ByBranch,
+    CannotDivide,
+    Length,
+    LocalSize,
+    Partial,
+    Placement,
+    Shard,
+    Wanted,
+    are_equal_values,
+    joined,
+    same_cut,
+)
+from strategy_utils.partition.plan import LocalOp, OpPlan
+from strategy_utils.partition.rules.registry import Node, NotKnown, rule
+from strategy_utils.partition.rules.shapes import whole_shape
+
+_Attribute = tf.compat.v1.AttrValue
+
+
+def _shard_in(node: Node) -> Shard:
+    """Returns the placement of the first input, if that is a container of shards."""
+    if not isinstance(shard := node.placement(0), Shard):
+        raise NotKnown
+    return shard
+
+
+def _as_element(placement: Placement) -> Placement:
+    return GATHERED if isinstance(placement, Partial) else placement
+
+
+@rule("EmptyTensorList TensorListReserve")
+def new_list(node: Node) -> OpPlan:
+    """Its unset elements read as zeros of the given shape, so a shard of those is smaller zeros."""
+    for axis, size in enumerate(sizes.entries(node.infos[0].value) or ()):
+        if isinstance(size, Length):
+            return OpPlan([LocalSize(axis, size.division), REPLICATE], [Shard(axis, size)])
+
+    def lower(local: LocalOp) -> list[tf.Tensor]:
+        """It may come to hold shards, so its elements' shape must leave their sizes open."""
+        shape, count = local.inputs
+        known = sizes.integers(node.infos[0].value) if shape.shape.rank else None
+        multiples = [x.multiple or x.rows for x in local.mesh.ranges if x.multiple or x.rows]
+        if known and multiples:
+            loose = [-1 if any(size % each == 0 for each in multiples) else size for size in known]  # type: ignore[operator]
+            shape = tf.constant(loose, shape.dtype)
+        return local.copy([shape, count])
+
+    return OpPlan([REPLICATE, REPLICATE], [EMPTY], lower)
+
+
+@rule("OptionalNone")
+def new_optional(node: Node) -> OpPlan:
+    """It holds nothing, on every replica."""
+    return OpPlan([], [EMPTY])
+
+
+@rule("OptionalFromValue")
+def wrap(node: Node) -> OpPlan | None:
+    """The optional holds what the replica has."""
+    held = _as_element(node.placement(0))
+    return OpPlan([held], [held], values=[node.infos[0].value]) if len(node.infos) == 1 else None
+
+
+@rule("TensorListPushBack TensorListSetItem")
+def write(node: Node) -> OpPlan:
+    """The first element decides the placement. A later one must be known to fit into it."""
+    held, element, tensor = node.placement(0), node.placement(-1), node.op.inputs[-1]
+    # A list of some length has unset elements, which read as zeros.
+    is_first = held == EMPTY and node.op.type == "TensorListPushBack"
+    agrees = is_first or are_equal_values(node.infos[0].value, node.infos[-1].value)
+    if held == EMPTY:
+        held = _as_element(element)
+    elif same_cut(held, element):
+        held = joined(held, element)
+    elif isinstance(held, Shard) and tensor.dtype != tf.variant:
+        size = tensor.shape[held.axis] if (tensor.shape.rank or 0) > held.axis else None
+        if not sizes.are_equal(size, held.length):
+            raise CannotDivide(f"{node.op.name} adds a tensor of another size to a divided list")
+    wanted: list[Wanted] = [None, *[REPLICATE] * (len(node.infos) - 2), held]
+    return OpPlan(wanted, [held], values=[node.infos[-1].value if agrees else None])
+
+
+@rule("TensorListGetItem TensorListPopBack")
+def read(node: Node) -> OpPlan:
+    """The element is what the replica has put in."""
+    held, op = node.placement(0), node.op
+    is_sharded = isinstance(held, Shard) and op.outputs[-1].dtype != tf.variant
+    shape = LocalSize(held.axis, held.division) if is_sharded else REPLICATE  # type: ignore[union-attr]
+    element = REPLICATE if held == EMPTY and op.outputs[-1].dtype != tf.variant else held
+    outputs = [held, element][-len(op.outputs) :]
+    wanted: list[Wanted] = [None, *[REPLICATE] * (len(node.infos) - 2), shape]
+    return OpPlan(wanted, outputs, values=[node.infos[0].value] * len(outputs))
+
+
+@rule("OptionalGetValue")
+def unwrap(node: Node) -> OpPlan | None:
+    """The value is what the replica has put in, and only the stated shape must become its own."""
+    held, traced = node.placement(0), node.op.outputs[0]
+    if len(node.op.outputs) > 1 or (isinstance(held, ByBranch) and traced.dtype != tf.variant):
+        return None
+
+    def lower(local: LocalOp) -> list[tf.Tensor]:
+        shape = local.mesh.local_shape(traced, held).as_proto()
+        return local.copy(output_shapes=_Attribute(list=_Attribute.ListValue(shape=[shape])))
+
+    value = REPLICATE if held == EMPTY and traced.dtype != tf.variant else held
+    return OpPlan([None], [value], lower, values=[node.infos[0].value])
+
+
+@rule("Identity ZerosLike AddN")
+def on_each_element(node: Node) -> OpPlan | None:
+    """These act on each element of a container, entry by entry."""
+    if node.op.outputs[0].dtype != tf.variant:
+        return None
+    filled = [info.placement for info in node.infos if info.placement != EMPTY] or [EMPTY]
+    held = functools.reduce(joined, filled)
+    value = node.infos[0].value if node.op.type == "Identity" else None
+    return OpPlan([held] * len(node.infos), [held], values=[value])
+
+
+@rule("TensorListStack TensorListGather")
+def stack(node: Node) -> OpPlan:
+    """The elements get a new first axis, and keep their own."""
+    shard = _shard_in(node)
+    wanted = [None, *[REPLICATE] * (len(node.infos) - 2), LocalSize(shard.axis, shard.division)]
+    return OpPlan(wanted, [shard.on(shard.axis + 1)])
+
+
+@rule("TensorListFromTensor")
+def unstack(node: Node) -> OpPlan | None:
+    """The elements have every axis but the first."""
+    shard = node.shard(0)
+    if not shard.axis:
+        return None
+    return OpPlan([shard, LocalSize(shard.axis - 1, shard.division)], [shard.on(shard.axis - 1)])
+
+
+@rule("TensorListResize")
+def resize(node: Node) -> OpPlan:
+    """The elements stay as they are."""
+    return OpPlan([None, REPLICATE], [node.placement(0)])
+
+
+@rule("TensorListLength OptionalHasValue")
+def count_elements(node: Node) -> OpPlan:
+    """Every replica has as many elements."""
+    return OpPlan([None], [REPLICATE])
+
+
+@rule("TensorListElementShape")
+def element_shape(node: Node) -> OpPlan:
+    """It is the whole elements' shape, as far as the list states it."""
+    shard = _shard_in(node)
+
+    def lower(local: LocalOp) -> list[tf.Tensor]:
+        return [whole_shape(local, local.copy()[0], None, shard)]
+
+    return OpPlan([None], [REPLICATE], lower, equals_whole=False)

@@ -1,0 +1,87 @@
+"""Random ops whose first input is the shape of their output."""
+
+import functools
+
+import tensorflow as tf
+
+from strategy_utils.partition.mesh import with_entry
+from strategy_utils.partition.placements import REPLICATE, Length, LocalSize, Shard, Wanted
+from strategy_utils.partition.plan import LocalOp, OpPlan
+from strategy_utils.partition.rules.registry import Node, NotKnown, rule
+
+_COUNTED = ("StatelessRandomUniformV2", "StatelessRandomNormalV2")
+STATELESS_DRAWS = (
+    *_COUNTED,
+    *("StatelessTruncatedNormalV2", "StatelessRandomUniformIntV2", "StatelessRandomPoisson"),
+    *("StatelessRandomUniformFullIntV2", "StatelessRandomGammaV3", "StatelessRandomBinomial"),
+)
+_MOST_BLOCKS = 8
+
+
+def _shard_of_draw(node: Node) -> Shard:
+    lengths = (Shard(axis, x) for axis, x in enumerate(node.sizes(0)) if isinstance(x, Length))
+    if shard := node.wanted or next(lengths, None):
+        return shard
+    raise NotKnown
+
+
+@rule(_COUNTED)
+def part_of_counted_draw(node: Node) -> OpPlan | None:
+    """Philox counts: value `i` of a draw comes from block `counter + i // values in a block`."""
+    shard = _shard_of_draw(node)
+    if shard.axis or shard.blocks > _MOST_BLOCKS:
+        return None
+    wanted: list[Wanted] = [LocalSize(0, shard.division), REPLICATE, REPLICATE, REPLICATE]
+    return OpPlan(wanted, [shard], functools.partial(_draw_from_counter, shard))
+
+
+def _draw_from_counter(shard: Shard, local: LocalOp) -> list[tf.Tensor]:
+    (shape, key, counter, algorithm), rows = local.inputs, local.rows(shard)
+    if local.mesh.group.is_tpu:  # XLA lays a draw out otherwise, so each core takes another key.
+        other = tf.bitcast(key, tf.int64) ^ tf.cast(local.mesh.group.index, tf.int64)
+        return local.copy([shape, tf.bitcast(other, key.dtype), counter, algorithm])
+    # Sizes stay in 32 bits, which a GPU keeps on the host, where a shape is needed.
+    static = tf.get_static_value(shape)
+    size = tf.reduce_prod(tf.cast(shape, tf.int32)) if static is None else int(static.prod())
+    size //= shard.blocks
+    per_row, in_block = rows.per_row(size), 2 if local.op.outputs[0].dtype == tf.float64 else 4
+    low, high = tf.unstack(tf.bitcast(counter, tf.int64)[:2], 2)
+    parts = []
+    for block in range(shard.blocks):
+        first_row = block * rows.total + rows.local_start
+        moved = low + tf.cast(first_row, tf.int64) * tf.cast(per_row, tf.int64) // in_block
+        carry = tf.cast((low < 0) & (moved >= 0), tf.int64)
+        skipped = (first_row % in_block) * (per_row % in_block) % in_block
+        counter = tf.bitcast(tf.stack([moved, high + carry]), counter.dtype)
+        (flat,) = local.copy([tf.cast([skipped + size], shape.dtype), key, counter, algorithm])
+        parts.append(flat[skipped:])
+    return [tf.reshape(tf.concat(parts, 0), shape)]
+
+
+@rule(STATELESS_DRAWS)
+def cut_of_stateless_draw(node: Node) -> OpPlan:
+    """Each replica makes the draw that one device would, and takes its shard."""
+    return OpPlan([REPLICATE] * len(node.infos), [_shard_of_draw(node)], cuts_outputs=True)
+
+
+@rule("RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal")
+def stateful_draw(node: Node) -> OpPlan:
+    """The values are independent, so any stream may give a shard, as long as no two share theirs.
+
+    The replicas have one seed, and each takes its shard of the same draw. For a mask, such as that
+    of Keras 2's dropout, each has a stream of its own instead, which is less work.
+    """
+    shard, op = _shard_of_draw(node), node.op
+    is_mask = all(user.type == "GreaterEqual" for user in op.outputs[0].consumers())
+
+    def lower(local: LocalOp) -> list[tf.Tensor]:
+        (shape, *rest), rows, group = local.inputs, local.rows(shard), local.mesh.group
+        if not is_mask and not group.is_tpu:
+            return [rows.cut(local.copy()[0], shard.axis, shard.blocks)]
+        shape = with_entry(shape, node.sizes(0), shard.axis, rows.local_size)
+        if group.is_tpu:  # Each core has a stream of its own.
+            return local.copy([shape, *rest])
+        seed = tf.compat.v1.AttrValue(i=op.get_attr("seed2") + (group.index << 32))
+        return local.copy([shape, *rest], seed2=seed)
+
+    return OpPlan([REPLICATE] * len(node.infos), [shard], lower)

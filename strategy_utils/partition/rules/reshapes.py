@@ -1,0 +1,90 @@
+"""Where the sharded axis goes in a reshape."""
+
+import math
+
+from strategy_utils.partition import sizes
+from strategy_utils.partition.placements import REPLICATE, Length, LocalSize, Shard, is_divided
+from strategy_utils.partition.plan import OpPlan
+from strategy_utils.partition.rules.registry import Node, NotKnown, rule
+
+
+@rule("Reshape")
+def reshape_shard(node: Node) -> OpPlan | None:
+    """In memory, a shard is the same fraction of each of some equal runs of values.
+
+    The runs are the blocks, times the indices of the axes before them. Any new axis serves whose
+    blocks make as many runs, if each block is a multiple of the rows.
+    """
+    shard, target = node.shard(0), _target(node)
+    options = []
+    for axis in range(len(target)):
+        blocks = _blocks_of_new_axis(node, shard, target, axis)
+        if blocks and (length := _length_of_new_axis(node, shard, target, axis, blocks)):
+            options.append(Shard(axis, length, blocks))
+    if not options:
+        return None
+    result = min(options, key=lambda option: option.blocks)
+    return OpPlan([shard, LocalSize(result.axis, shard.division)], [result])
+
+
+@rule("Reshape")
+def reshape_to_rows(node: Node) -> OpPlan | None:
+    """A whole tensor that is given the batch's rows is cut, which is exact for any tensor."""
+    target = _target(node)
+    if is_divided(node.placement(0)) or not target or not isinstance(target[0], Length):
+        return None
+    return OpPlan([REPLICATE, REPLICATE], [Shard(0, target[0])], cuts_outputs=True)
+
+
+def _target(node: Node) -> list[sizes.Size]:
+    static, given = node.op.outputs[0].shape, sizes.entries(node.infos[1].value)
+    if given is None and static.rank is None:
+        raise NotKnown
+    if given is None:
+        return static.as_list()
+    return [
+        size if isinstance(size, Length) or (isinstance(size, int) and size >= 0) else known
+        for size, known in zip(given, static.with_rank(len(given)), strict=True)
+    ]
+
+
+def _blocks_of_new_axis(
+    node: Node, shard: Shard, target: list[sizes.Size], axis: int
+) -> int | None:
+    """Returns the number of blocks with which the new axis has as many runs as the old one."""
+    shape = sizes.shape_of(node.op.inputs[0], node.infos[0])
+    if shape is None and shard.axis:
+        return None
+    old, new = sizes.product((shape or [])[: shard.axis]), sizes.product(target[:axis])
+    if isinstance(old, int) and isinstance(new, int):
+        return old * shard.blocks // new if new and old * shard.blocks % new == 0 else None
+    lines_up = shape is not None and len(shape) - shard.axis == len(target) - axis
+    return shard.blocks if lines_up and _undoes_broadcast(node) else None
+
+
+def _undoes_broadcast(node: Node) -> bool:
+    """Tells whether the op only drops the leading axes that a broadcast's gradient has summed."""
+    summed, shape = node.op.inputs[0].op, node.op.inputs[1]
+    if summed.type != "Sum" or (axes := summed.inputs[1]).op.type != "BroadcastGradientArgs":
+        return False
+    return axes.op.inputs[axes.value_index] is shape
+
+
+def _length_of_new_axis(
+    node: Node, shard: Shard, target: list[sizes.Size], axis: int, blocks: int
+) -> Length | None:
+    """Returns the new axis's length, if each block is known to be a multiple of the rows."""
+    tensor, division, size = node.op.inputs[0], shard.division, target[axis]
+    length = sizes.as_length(size, division)
+    if length and (blocks == 1 or (length.factor and length.factor % blocks == 0)):
+        return length
+    after = sizes.product(target[axis + 1 :])
+    if tensor.shape.rank is not None and isinstance(after, int) and after:
+        in_block = shard.length.factor and shard.length.factor // shard.blocks
+        factors = [in_block, *tensor.shape[shard.axis + 1 :]]
+        known = math.prod(factor for factor in factors if factor is not None)
+        if known % after == 0:
+            return Length(division, None if None in factors else blocks * known // after)
+    if isinstance(size, int) and division.multiple and size % (division.multiple * blocks) == 0:
+        return Length(division, None)
+    return None

@@ -1,0 +1,150 @@
+"""Choosing how replicas share a step, from its graph and never from values, and saying so."""
+
+import dataclasses
+import enum
+import math
+
+import tensorflow as tf
+
+from strategy_utils._compat import distribute, keras_metrics
+from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.types import Metric
+from strategy_utils.data import batches
+from strategy_utils.errors import UsageError, unsupported
+from strategy_utils.partition import STATEFUL_DRAWS, STATELESS_DRAWS, Partitioned
+from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.training import batch_statistics, declarations
+from strategy_utils.training.step import Step
+
+_MUCH = 1 << 20  # Gathered bytes a step, from which the log gives advice.
+
+
+class Way(enum.Enum):
+    DIVIDED = enum.auto()
+    DECLARED = enum.auto()
+    UNDIVIDED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How the replicas share a step.
+
+    Attributes:
+        summed_metrics: In a declared step, the metrics whose state adds up over the replicas.
+        widths_may_differ: Whether the replicas' batches may differ beyond their first axis.
+        notes, warnings: For the user.
+    """
+
+    way: Way
+    summed_metrics: tuple[Metric, ...] = ()
+    widths_may_differ: bool = False
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def make_plan(
+    step: Step, partitioned: Partitioned, rows: int, per_replica: bool, rows_differ: bool
+) -> Plan:
+    """Returns the plan for batches like one of `rows` examples, or refuses the step.
+
+    Args:
+        per_replica: Whether the batches come from an input function.
+        rows_differ: Whether the tensors of a batch have different numbers of rows.
+    """
+    size, obstacle = distribute.replica_count(step.strategy), partitioned.obstacle
+    gathers, parts = partitioned.gathers(), batches.leaves(step.spec)
+    is_dense = all(isinstance(part, tf.TensorSpec) for part in parts)
+    widths_may_differ = per_replica and not all(x.shape[1:].is_fully_defined() for x in parts)
+    required = partitioned.required_rows
+    takes_other_rows = required is not None and required % rows != 0
+
+    is_plain = is_dense and not (gathers or obstacle or widths_may_differ or takes_other_rows)
+    if declarations.is_per_example(step.model, step.method) and not (is_plain or rows_differ):
+        return _declared(step, partitioned, widths_may_differ)
+    if reading := [op for op in partitioned.operations() if op.type.startswith("IteratorGetNext")]:
+        raise UsageError(
+            f"{step.method} reads from an iterator (in {reading[0].name}), which would give each "
+            "replica another batch. Zip that data with the rest, and pass it all to fit."
+        )
+    if step.model.run_eagerly or tf.config.functions_run_eagerly():
+        _refuse_draws(step, partitioned.operations())
+        note = "With run_eagerly, every replica computes the whole batch."
+        return Plan(Way.UNDIVIDED, notes=(note,))
+    if is_tpu(step.strategy):
+        _refuse_draws(step, partitioned.operations(only_whole=True))
+    if takes_other_rows and not per_replica:
+        raise UsageError(
+            f"{step.method} takes only {required} rows, and a batch has {rows}. Write it "
+            "as for one device, which gets the whole batch."
+        )
+    notes = [f"Each step is split over {size} replicas.{_what_is_gathered(gathers, rows)}"]
+    if rows_differ and not obstacle and not partitioned.is_divided:
+        obstacle = "its parts have different numbers of rows"
+    if obstacle:
+        notes = [f"Every replica computes the whole batch, because {obstacle}."]
+    elif step.method == "train_step" and batch_statistics.are_shared(step.model):
+        notes.append(
+            "BatchNormalization uses the whole batch, as on one device. "
+            "strategy_utils.per_replica(model) is faster, and uses each replica's own rows."
+        )
+    return Plan(Way.DIVIDED, notes=tuple(notes))
+
+
+def _refuse_draws(step: Step, ops: list[tf.Operation]) -> None:
+    if draws := [op for op in ops if op.type in STATEFUL_DRAWS]:
+        raise unsupported(
+            f"{step.method} draws with tf.random (in {draws[0].name}), and on a TPU or with "
+            "run_eagerly the replicas cannot be made to draw alike. Use tf.random.stateless_* or "
+            "keras.random, or debug with --strategy=off."
+        )
+
+
+def _what_is_gathered(gathers: list[tuple[tf.Tensor, tf.Operation]], rows: int) -> str:
+    def size(tensor: tf.Tensor) -> int:
+        """Returns its bytes at least. The first unknown size is taken for the rows."""
+        shape = tensor.shape.as_list() if tensor.shape.rank is not None else [None]
+        item = 1 if tensor.dtype == tf.string else tensor.dtype.size
+        return item * math.prod(filter(None, shape)) * (rows if None in shape else 1)
+
+    if not gathers:
+        return ""
+    total = sum(size(tensor) for tensor, _ in gathers)
+    _, op = max(gathers, key=lambda gather: size(gather[0]))
+    said = f" They gather {total:,} bytes of rows a step, most for the {op.type} in {op.name!r}."
+    if total < _MUCH:
+        return said
+    return (
+        f"{said} To gather less, reduce each example to a few numbers before that op. If the step "
+        "is a plain mean over examples, say so with strategy_utils.per_example(model)."
+    )
+
+
+def _declared(step: Step, partitioned: Partitioned, widths_may_differ: bool) -> Plan:
+    model, size = step.model, distribute.replica_count(step.strategy)
+    if step.method == "train_step" and not step.optimizers and model.trainable_weights:
+        raise UsageError(
+            "train_step applies no gradients through an optimizer that is an attribute of the "
+            "model, so split replicas would drift apart. Remove per_example from it, or keep its "
+            "optimizer on the model."
+        )
+    written = set(map(id, step.written))
+    summed = [
+        metric
+        for metric in keras_compat.metrics(model)
+        if written & set(map(id, keras_compat.distinct(metric.variables)))
+        and (keras_metrics.is_plain_tracker(model, metric) or declarations.is_summed(metric))
+    ]
+    draws = any(op.type in STATELESS_DRAWS for op in partitioned.operations())
+    warning = (
+        f"{step.method} is declared with per_example, so each replica draws random numbers of its "
+        "own, which are not those of one device."
+    )
+    return Plan(
+        Way.DECLARED,
+        summed_metrics=tuple(summed),
+        widths_may_differ=widths_may_differ,
+        notes=(
+            f"Each step is split over {size} replicas, as per_example declares that it can be.",
+        ),
+        warnings=(warning,) if draws else (),
+    )

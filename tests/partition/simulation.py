@@ -1,0 +1,149 @@
+"""Running a partitioned function on replicas that are threads of this process.
+
+Their collectives are TensorFlow's queues, so no device and no Keras takes part.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils import partition
+from strategy_utils.partition import Partitioned, RowRange
+
+
+class QueueGroup:
+    """One replica's `Collectives`."""
+
+    is_tpu, bucket_values = False, 1 << 10
+
+    def __init__(self, index, size, queues):
+        self.index, self.size, self._queues, self.calls = index, size, queues, []
+
+    def carrier(self, dtype):
+        return tf.float64 if dtype.is_floating else tf.int64
+
+    def gather(self, vector):
+        self.calls.append((vector.dtype, vector.shape[0]))
+        sent = tf.cast(vector, self.carrier(vector.dtype))
+        for other in range(self.size):
+            self._queues(self.index, other, sent.dtype).enqueue(sent)
+        rows = [self._queues(other, self.index, sent.dtype).dequeue() for other in range(self.size)]
+        rows = tf.ensure_shape(tf.stack(rows), [self.size, vector.shape[0]])
+        return tf.cast(rows, vector.dtype)
+
+    def sum(self, vector):
+        return functools.reduce(tf.add, tf.unstack(self.gather(vector)))
+
+    def in_background(self):
+        return self
+
+
+class Simulation:
+    """A function, traced and planned once. The first `sharded` of its inputs are the batch."""
+
+    def __init__(self, function, example, sharded, static):
+        specs = [
+            tf.TensorSpec(x.shape if static or i >= sharded else [None, *x.shape[1:]], x.dtype)
+            for i, x in enumerate(map(tf.constant, example))
+        ]
+        self.whole = tf.function(function, autograph=False).get_concrete_function(*specs)
+        self._specs, self._sharded, self._built, self._queues = specs, sharded, {}, {}
+
+    @functools.cached_property
+    def partitioned(self):
+        graph, count = self.whole.graph, len(self._specs)
+        are_sharded = [index < self._sharded for index in range(count)]
+        return Partitioned(graph, graph.inputs[:count], graph.outputs, are_sharded)
+
+    @property
+    def plan(self):
+        return self.partitioned.plan
+
+    def gathers(self):
+        """Returns the names of the ops that need a shard whole, but for the function's outputs."""
+        outputs = set(map(id, self.plan.program.outputs))
+        return [op.name for x, op in self.partitioned.gathers() if id(x) not in outputs]
+
+    def run(self, inputs, replicas, tolerance=None):
+        """Returns each replica's outputs. With `tolerance`, each op is compared as well."""
+        rows = len(inputs[0])
+        known = rows if self._specs[0].shape[0] or (rows and rows % replicas == 0) else None
+        key = known, replicas, tolerance
+        if key not in self._built:
+            self._built[key] = self._build(*key)
+        with concurrent.futures.ThreadPoolExecutor(replicas) as pool:
+            futures = [pool.submit(each, *map(tf.constant, inputs)) for each in self._built[key]]
+            done, pending = concurrent.futures.wait(futures, 60, "FIRST_EXCEPTION")
+            for queue in self._queues.values() if pending else ():
+                queue.close(cancel_pending_enqueues=True)
+        results = [future.result() for future in futures if future in done]
+        assert not pending, "The replicas hang."
+        return results
+
+    def assert_agrees(self, inputs, replicas, tolerance=None, limit=1e-4):
+        expected = tf.nest.flatten(self.whole(*map(tf.constant, inputs)))
+        for outputs in self.run(inputs, replicas, tolerance):
+            for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
+                where = f"output {index}, {len(inputs[0])} rows on {replicas}"
+                assert actual.shape == wanted.shape, where
+                assert partition.difference(actual, wanted, 1.0) <= limit, (where, actual, wanted)
+
+    def _queue(self, *key):
+        if key not in self._queues:
+            with tf.init_scope():
+                self._queues[key] = tf.queue.FIFOQueue(10_000, [key[-1]])
+        return self._queues[key]
+
+    def _build(self, known, replicas, tolerance):
+        def replica(group, *inputs):
+            rows = RowRange.of(known or tf.shape(inputs[0])[0], group.index, replicas)
+            local = [rows.cut(x) for x in inputs[: self._sharded]]
+            return self.partitioned.build(
+                group,
+                rows,
+                [*local, *inputs[self._sharded :]],
+                self.partitioned.captures,
+                leads_process=group.index == 0,
+                tolerance=tolerance,
+            )
+
+        assert self.partitioned  # It is planned outside any graph.
+        groups = [QueueGroup(index, replicas, self._queue) for index in range(replicas)]
+        functions = [
+            tf.function(functools.partial(replica, group), autograph=False).get_concrete_function(
+                *self._specs
+            )
+            for group in groups
+        ]
+        assert all(group.calls == groups[0].calls for group in groups), "Collectives differ."
+        self.collectives = groups[0].calls
+        return functions
+
+
+def with_gradients(function, inputs):
+    """Returns a function's outputs, and the gradients of a number that they all go into."""
+    floats = [x for x in inputs if x.dtype.is_floating]
+    with tf.GradientTape() as tape:
+        tape.watch(floats)
+        outputs = tf.nest.flatten(function(*inputs))
+        terms = [tf.reduce_sum(tf.sin(x)) for x in outputs if x.dtype == tf.float32]
+        loss = sum(terms, tf.constant(0.0))
+    gradients = tape.gradient(loss, floats) if terms and floats else []
+    return outputs, [tf.convert_to_tensor(g) for g in gradients if g is not None]
+
+
+@contextlib.contextmanager
+def unoptimised():
+    """Grappler would take longer over these small graphs than all else."""
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+def numbers(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype("float32")

@@ -1,0 +1,166 @@
+"""What holds for whole programs: the fuzzer's, comparing, failing loudly, and the exchanges."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from strategy_utils import partition
+from strategy_utils.partition import RowRange
+from strategy_utils.partition.rules import RULES, elementwise
+from tests.harness import KERAS_3, program, run
+from tests.partition import fuzzer
+from tests.partition.samples import SAMPLES
+from tests.partition.simulation import Simulation, numbers, with_gradients
+
+X = numbers(5, 4)
+
+
+def simulated(function, x=X, static=False):
+    return Simulation(lambda x: with_gradients(function, [x]), [x], 1, static)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
+)
+def test_a_generated_program_equals_one_device(seed):
+    kind, detail = fuzzer.verdict(fuzzer.generate(seed), replicas=2 + seed % 2)
+    assert kind == "agreed", detail
+
+
+@pytest.mark.skipif(not KERAS_3, reason="it uses model.fit")
+@pytest.mark.slow
+def test_so_do_some_through_fit_with_xla():
+    assert "{'agreed': 6}" in run([*program("fuzzed"), 0, 6, "--num_cpu_devices=2"])
+
+
+def list_of_two_sizes(x):
+    items = tf.TensorArray(tf.float32, 2, infer_shape=False, element_shape=[None, 4])
+    return x * tf.reduce_sum(items.write(0, x).write(1, tf.ones([7, 4])).read(1))
+
+
+def negative_zero(x):
+    return tf.atan2(tf.reverse(-tf.nn.relu(x[:, 0]), [0]), -1.0)
+
+
+def mean_of_nothing(x):
+    return tf.reduce_mean(tf.stop_gradient(tf.boolean_mask(x, x[:, 0] > 9)) @ tf.ones([4, 2]))
+
+
+def named_like_a_gradient(x):
+    with tf.name_scope("gradient_tape"):
+        ids = tf.cast(x[:, 0] > 0, "int32") + 1
+    return tf.gather(x, ids)
+
+
+def named_like_a_mark(x):
+    def _stacked_moments(x, axes):
+        return x * 2
+
+    return tf.function(_stacked_moments)(x, tf.constant([0]))
+
+
+def branches_that_keep_other_placements(x):
+    def inner():
+        return tf.cond(~yes, lambda: tf.sin(x * 2) * x, lambda: tf.sin(tf.reverse(x, [0]) * 2) * x)
+
+    yes = tf.reduce_sum(x * x) > 0
+    return tf.cond(yes, inner, lambda: x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        list_of_two_sizes,
+        negative_zero,
+        mean_of_nothing,
+        named_like_a_gradient,
+        named_like_a_mark,
+        branches_that_keep_other_placements,
+    ],
+)
+def test_a_rare_program_equals_one_device(function):
+    for static in (False, True):
+        simulated(function, static=static).assert_agrees([X], 2)
+
+
+def test_a_last_batch_of_one_row_may_be_broadcast():
+    simulation = simulated(lambda x: tf.reduce_mean(x * numbers(5, 4, seed=1), 0))
+    for rows in (5, 1):
+        simulation.assert_agrees([X[:rows]], 2)
+
+
+def test_a_cut_that_does_not_fit_fails():
+    with pytest.raises(ValueError, match=r"cannot be divided as the rows are.* 7 4"):
+        RowRange.of(4, 0, 2).cut(tf.zeros([7]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cannot be divided as the rows are"):
+        simulated(lambda x: tf.concat([x, tf.ones([7, 1])], 1)).run([X], 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["last_token", "branch_in_a_loop", "moments", "dropout_of_two_views"]
+)
+def test_comparing_each_op_passes_where_the_rules_are_right(name):
+    sample = SAMPLES[name]
+    inputs = sample.inputs(5)
+    simulation = Simulation(
+        lambda *x: with_gradients(sample.function, x), inputs, sample.sharded, False
+    )
+    simulation.assert_agrees(inputs, 2, tolerance=1e-5)
+
+
+def test_comparing_each_op_names_the_first_whose_rule_is_wrong():
+    with mock.patch.dict(RULES, Cumsum=[elementwise.unary], Softmax=[elementwise.unary]):
+        simulation = simulated(lambda x: tf.cumsum(tf.cumsum(tf.sin(x), name="first")))
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"first in first \(Cumsum\)"):
+            simulation.run([X], 2, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "gap"),
+    [
+        ([1.0, 4.1], [1.0, 4.0], 0.025),
+        ([np.nan, np.inf], [np.nan, np.inf], 0),
+        ([0.0], [np.nan], np.inf),
+        ([1.0], [1.0, 1.0], np.inf),
+        ([1, 2], [1, 3], np.inf),
+        (["a"], ["a"], 0),
+    ],
+)
+def test_a_difference_is_a_fraction_of_the_largest_value(actual, expected, gap):
+    found = partition.difference(tf.constant(actual), tf.constant(expected))
+    assert float(found) == pytest.approx(gap, abs=1e-6)
+
+
+def test_what_the_next_layer_waits_for_travels_without_the_weights_gradients():
+    def function(x, *weights):
+        for weight in weights:
+            x = x @ weight
+            x = tf.tanh(x - tf.reduce_mean(x, 0))
+        return tf.reduce_sum(x**3)
+
+    inputs = [numbers(4, 3), numbers(3, 5), numbers(5, 7)]
+    simulation = Simulation(lambda *x: with_gradients(function, x)[1][1:], inputs, 1, True)
+    simulation.assert_agrees(inputs, 2)
+    assert [size for _, size in simulation.collectives] == [5, 7, 1, 7, 5, 3 * 5 + 5 * 7]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_row_wise"),
+    [
+        (lambda x: tf.reshape(tf.nn.softmax(x), [tf.shape(x)[0], 2, 2]), True),
+        (lambda x: x + tf.random.uniform([tf.shape(x)[0], 1]), True),
+        (lambda x: tf.nn.experimental.stateless_dropout(x, 0.5, (1, 2)), True),
+        (lambda x: x + tf.random.uniform([]), False),
+        (lambda x: x / tf.cast(tf.shape(x)[0], "float32"), False),
+        (lambda x: x + tf.cast(tf.range(tf.shape(x)[0]), "float32")[:, None], False),
+        (lambda x: x - tf.reduce_mean(x, 0), False),
+        (lambda x: (x + x[::-1]) / 2, False),
+        (lambda x: tf.concat([x, x], 0), False),
+        (lambda x: tf.numpy_function(np.sin, [x], x.dtype), False),
+    ],
+)
+def test_only_a_function_that_treats_each_row_by_itself_keeps_rows_apart(function, is_row_wise):
+    traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([None, 4]))
+    assert partition.keeps_rows_apart(traced) == is_row_wise
