@@ -22,7 +22,10 @@ def test_two_workers_train_one_model_on_their_own_shards(tmp_path):
     import h5py
 
     manual = (ROOT / "docs/clusters.md").read_text()
-    (tmp_path / "recipe.py").write_text(re.search(r"# train_on_ray.py\n(.*?)```", manual, re.S)[1])
+    recipe = re.search(r"# train_on_ray.py\n(.*?)```", manual, re.S)[1]
+    (tmp_path / "recipe.py").write_text(
+        re.sub("resources = .*# Without GPUs:", "resources =", recipe)
+    )
     # Ray's workers reserve a CPU each, and reading the data needs one more.
     start = "import ray, runpy; ray.init(num_cpus=4, include_dashboard=False)"
     with tempfile.TemporaryDirectory() as scratch:  # A socket's path must be short.
