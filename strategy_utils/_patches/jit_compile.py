@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat.keras import WANTS_XLA, strategy_of
-from strategy_utils._compat.types import Model
+from strategy_utils._compat.types import Model, Strategy
 from strategy_utils._compat.versions import private, private_import
 from strategy_utils._patches.attributes import patched
 from strategy_utils._patches.eager_context import outside_scope
@@ -25,7 +25,8 @@ _WITHOUT_XLA = (
 def compile_model(stock: Callable[..., None], model: Model, given: dict[str, Any]) -> None:
     """`stock(model, **given)`. On one device "auto" then means what it does with no strategy."""
     asked, wanted = given["jit_compile"], False
-    replicas = distribute.replica_count(strategy_of(model))
+    strategy: Strategy = strategy_of(model)
+    replicas = distribute.replica_count(strategy)
     is_possible = private_import("keras.src.trainers.trainer", "model_supports_jit")
     if asked is True and replicas > 1 and not given["run_eagerly"] and is_possible(model):
         given, wanted = {**given, "jit_compile": False}, True
@@ -33,7 +34,7 @@ def compile_model(stock: Callable[..., None], model: Model, given: dict[str, Any
         with patched(model, _distribute_strategy=None), outside_scope():
             on_one_device = private(model, "_resolve_auto_jit_compile")()
         wanted = on_one_device and replicas == 1
-        if on_one_device and "GPU" in strategy_of(model).extended.worker_devices[0] and not wanted:
+        if on_one_device and not wanted and "GPU" in strategy.extended.worker_devices[0]:
             for line in not_yet_said(model, [_WITHOUT_XLA]):
                 log.info("%s", line)
     stock(model, **given)

@@ -96,7 +96,9 @@ def _fused(
 
     def plain_backward(upstream: tf.Tensor, x: tf.Tensor, gain: tf.Tensor) -> list[tf.Tensor]:
         given = [x, gain, tf.zeros_like(gain)]
-        return _gradients(lambda *x: _plain(*x, channel, epsilon)[:1], given, [upstream])
+        return _gradients(
+            lambda x, gain, offset: _plain(x, gain, offset, channel, epsilon)[:1], given, [upstream]
+        )
 
     @tf.custom_gradient
     def normalise(x: tf.Tensor, gain: tf.Tensor, offset: tf.Tensor) -> tuple[Any, Any]:

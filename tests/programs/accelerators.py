@@ -438,10 +438,11 @@ def cudnn(c):
 def xla_by_default(c):
     """Whether a step is compiled, for each value of `jit_compile`, and what is said."""
     results = {}
-    with mock.patch.object(*simulated_gpus.STOCK_CHOICE_OF_XLA):
-        for asked in ("auto", True, False):
-            with Messages() as lines:
-                results[asked] = keras_compat.wants_xla(compiled(c, jit_compile=asked)), lines
+    simulated_gpus.WITHOUT_XLA.stop()
+    for asked in ("auto", True, False):
+        with Messages() as lines:
+            results[asked] = keras_compat.wants_xla(compiled(c, jit_compile=asked)), lines
+    simulated_gpus.WITHOUT_XLA.start()
     return results
 
 

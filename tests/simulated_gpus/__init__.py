@@ -21,7 +21,7 @@ from packaging.version import Version
 
 SOURCE = Path(__file__).with_name("devices.cc")
 PARTLY_LINKED = "0-2,1-3"  # TensorFlow then ranks four GPUs as 0, 2, 1, 3.
-STOCK_CHOICE_OF_XLA = []  # The arguments of `mock.patch.object` that put it back.
+WITHOUT_XLA = mock.patch("keras.Model._resolve_auto_jit_compile", lambda model: False)
 
 
 def why_unavailable():
@@ -67,15 +67,9 @@ def install(count, links=""):
     import tensorflow as tf
 
     _library().install(count, links.encode())
-    if tf.keras.__name__.startswith("keras"):
-        from keras.src.trainers.trainer import Trainer
-
-        STOCK_CHOICE_OF_XLA[:] = (
-            Trainer,
-            "_resolve_auto_jit_compile",
-            Trainer._resolve_auto_jit_compile,
-        )
-        Trainer._resolve_auto_jit_compile = lambda model: False
+    assert len(tf.config.list_physical_devices("GPU")) == count, "TensorFlow has started."
+    if hasattr(tf.keras.Model, "_resolve_auto_jit_compile"):
+        WITHOUT_XLA.start()
         mock.patch("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: False).start()
 
 
