@@ -28,7 +28,7 @@ class CheckpointError(UsageError):
 
 
 class ClusterError(StrategyUtilsError, RuntimeError):
-    """A peer that never started, or was lost. Running again may help."""
+    """A peer that never started, was lost, or whose call has failed. Running again may help."""
 
 
 class Preempted(SystemExit):

@@ -1,20 +1,19 @@
 """Who writes where."""
 
 import contextlib
-import itertools
 import os
-import tempfile
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 from strategy_utils import storage
-from strategy_utils.errors import ClusterError, StrategyUtilsError, UsageError
+from strategy_utils.errors import UsageError
+from strategy_utils.publishing import Scratch
 from strategy_utils.runtime.jobs import job_of, task_context
-from strategy_utils.storage import remove
+from strategy_utils.storage import remove as remove
 
 _FILE_SUFFIXES = (".keras", ".h5", ".hdf5", ".ckpt", ".tflite", ".onnx")
-_UNFINISHED = ".unfinished"
+_scratch_folders: list[str] = []  # Those of the open `output_path` blocks.
 
 
 def is_chief(strategy: tf.distribute.Strategy | None) -> bool:
@@ -66,9 +65,10 @@ def output_path(
     If the block succeeds everywhere, the chief's result replaces `path`, whole, before any task
     goes on. Otherwise `path` is left as it was.
 
-    Only an earlier result is replaced. A folder that holds checkpoints, or anything at its top
-    level that the new result lacks, is refused. The new result is then kept, as it is when it
-    cannot be moved into place, and the error says where.
+    Only an earlier result is replaced. A folder is refused if it holds checkpoints, anything at
+    its top level that the new result lacks, or further down such a file that `output_path` did not
+    write, as `.written.json` in it tells. The new result is then kept, as it is when it cannot be
+    moved into place, and the error says where. Of two jobs that write one path, the later wins.
 
     A bucket cannot replace a folder at once. There the old files leave before the new ones
     arrive, and the one by which readers know a model, such as `saved_model.pb`, arrives last.
@@ -90,87 +90,24 @@ def output_path(
     if name in ("", ".", "..") or ("://" in target and "://" not in parent):  # A whole bucket.
         raise UsageError(f"output_path replaces what is at its path, so {path!r} cannot be one.")
     job = job_of(strategy)
-    scratch = _Scratch(parent or ".", name, job.context.is_chief)
-    with job.health.guard(f"saving {name}"), contextlib.closing(scratch):
+    with job.communicator.failing_together(), job.health.guard(f"saving {name}"):
+        scratch = Scratch(parent or ".", name, job.context.is_chief)
+        _scratch_folders.append(scratch.folder)
         try:
             yield os.path.join(scratch.folder, name)
-        except Exception as error:
-            if not isinstance(error, (ClusterError, tf.errors.OpError)):
-                with contextlib.suppress(UsageError, tf.errors.OpError):
-                    failure = f"{type(error).__name__}: {error}"
-                    job.communicator.all_gather_object("output_path", failure)
-            raise
-        for rank, failure in enumerate(job.communicator.all_gather_object("output_path")):
-            if failure:
-                raise ClusterError(
-                    f"{path} was not written. On {job.context.name(rank)}: {failure}"
-                )
-        job.communicator.on_chief("output_path done", scratch.move_into_place)
+            job.communicator.all_gather_object("output_path")
+            job.communicator.on_chief("output_path done", scratch.move_into_place)
+        finally:
+            _scratch_folders.remove(scratch.folder)
+            scratch.close()
 
 
-class _Scratch:
-    """The folder in which a result is written: beside its place, so that a rename moves it there.
-
-    It is a local one on the other tasks, and for a mounted bucket, whose rules writers break.
-    """
-
-    def __init__(self, parent: str, name: str, is_chief: bool) -> None:
-        self._parent, self._name, self._holds_result = parent, name, False
-        try:
-            if is_chief:
-                tf.io.gfile.makedirs(parent)
-            self._is_local = not is_chief or storage.is_mounted_bucket(parent)
-            self.folder = tempfile.mkdtemp("", "strategy_utils-") if self._is_local else self._new()
-        except storage.ERRORS as error:
-            cause = storage.cause_of(error)
-            raise UsageError(f"{name} cannot be written in {parent}: {cause}") from None
-
-    def _new(self) -> str:
-        """What a killed job left is removed. A result that was kept is not."""
-        first = folder = os.path.join(self._parent, f".{self._name}.partial")
-        numbers = itertools.count(1)
-        while (names := storage.names_in(folder)) and _UNFINISHED not in names:
-            folder = f"{first}-{next(numbers)}"
-        remove(folder)
-        tf.io.gfile.makedirs(folder)
-        storage.write(os.path.join(folder, _UNFINISHED), [b"\n"])
-        return folder
-
-    def move_into_place(self) -> None:
-        self._holds_result = True
-        target = os.path.join(self._parent, self._name)
-        kept = f"The new result is kept in {self.folder}."
-        try:
-            remove(os.path.join(self.folder, _UNFINISHED))
-            for name in storage.names_in(self.folder):
-                old = os.path.join(self._parent, name)
-                if found := _would_be_lost(old, os.path.join(self.folder, name)):
-                    raise UsageError(
-                        f"{old} is not an earlier result: it holds {found}, which output_path "
-                        f"would delete. Give a path of its own, such as {old}/export, or remove "
-                        f"the folder first. {kept}"
-                    )
-            backup = os.path.join(self._parent, f".{self._name}.replaced")
-            storage.move_contents(self.folder, self._parent, backup, by_copying=self._is_local)
-        except storage.ERRORS as error:
-            cause = storage.cause_of(error)
-            raise StrategyUtilsError(f"{target} could not be written: {cause}. {kept}") from error
-        self._holds_result = False
-
-    def close(self) -> None:
-        if not self._holds_result:
-            with contextlib.suppress(*storage.ERRORS):
-                remove(self.folder)
-
-
-def _would_be_lost(old: str, new: str) -> str | None:
-    """What shows that `old` is a folder with more than an earlier result in it."""
-    if os.path.islink(old):  # Only the link is replaced.
-        return None
-    if any(name.startswith("ckpt-") for name in storage.names_in(f"{old}/checkpoints")):
-        return "checkpoints"
-    for name in sorted({*storage.names_in(old)} - {*storage.names_in(new)}):
-        path = f"{old}/{name}"  # A bucket does not keep an empty folder, such as assets/.
-        if not tf.io.gfile.isdir(path) or storage.names_in(path):
-            return name
-    return None
+def require_lasting(model_dir: str) -> None:
+    """Refuses a folder for checkpoints that an open `output_path` block would delete."""
+    folder = os.path.realpath(model_dir.removeprefix("file://"))
+    if any(f"{folder}/".startswith(f"{os.path.realpath(each)}/") for each in _scratch_folders):
+        raise UsageError(
+            f"{model_dir} cannot take checkpoints: output_path deletes it if the block does not "
+            "end, as at a preemption. Call fit before the block, with a folder that stays, and "
+            "write only the result in the block."
+        )

@@ -4,6 +4,7 @@ A bucket may be unable to rename anything, and may take a file only once, from i
 """
 
 import contextlib
+import errno
 import functools
 import os
 import shutil
@@ -35,6 +36,17 @@ _MARKERS = ("saved_model.pb", "saved_model.pbtxt", ".index", "checkpoint", "stat
 def cause_of(error: BaseException) -> str:
     """One line."""
     return str(getattr(error, "message", error)).split("\n")[0] or type(error).__name__
+
+
+def is_full(error: BaseException) -> bool:
+    """Tells whether a write has failed for want of room."""
+    is_no_room = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    return is_no_room or isinstance(error, tf.errors.ResourceExhaustedError)
+
+
+def are_on_one_disk(first: str, second: str) -> bool:
+    """Tells whether two folders that exist share their free room."""
+    return "://" not in first + second and os.stat(first).st_dev == os.stat(second).st_dev
 
 
 def require_file_system(path: str) -> None:
@@ -189,7 +201,7 @@ def _is_in_the_way(source: str, target: str, name: str, by_copying: bool) -> boo
 
 
 def _moves(source: str, target: str, name: str, by_file: bool) -> list[tuple[str, str]]:
-    paths = sorted(_files(source, name), key=_arrival) if by_file else [name]
+    paths = sorted(files_in(source, name), key=_arrival) if by_file else [name]
     return [(f"{source}/{path}", f"{target}/{path}") for path in paths]
 
 
@@ -198,12 +210,13 @@ def _arrival(path: str) -> tuple[bool, int, str]:
     return path.endswith(_MARKERS), -path.count("/"), path
 
 
-def _files(folder: str, name: str) -> Iterator[str]:
+def files_in(folder: str, name: str) -> Iterator[str]:
+    """Yields `name` if it is a file or a link in `folder`, or else the path of each below it."""
     if os.path.islink(f"{folder}/{name}") or not tf.io.gfile.isdir(f"{folder}/{name}"):
         yield name
         return
     for child in names_in(f"{folder}/{name}"):
-        yield from _files(folder, f"{name}/{child}")
+        yield from files_in(folder, f"{name}/{child}")
 
 
 def _rename(old: str, new: str) -> None:

@@ -1,5 +1,6 @@
 """Outputs on `ram://`, which like any object store has no folders to rename."""
 
+import re
 import uuid
 
 import pytest
@@ -25,11 +26,14 @@ def export(target, files):
 
 
 def contents(folder):
+    """Without our list of what we wrote, and without the signatures in the names of our folders."""
     paths = [path for depth in range(1, 5) for path in tf.io.gfile.glob(folder + "/*" * depth)]
     return {
-        path.removeprefix(f"{folder}/"): tf.io.read_file(path).numpy().decode()
+        re.sub(r"-[\d-]+-\w{8}", "", path.removeprefix(f"{folder}/")): tf.io.read_file(path)
+        .numpy()
+        .decode()
         for path in paths
-        if not tf.io.gfile.isdir(path)
+        if not tf.io.gfile.isdir(path) and not path.endswith(".written.json")
     }
 
 
@@ -47,7 +51,7 @@ def test_a_folder_is_replaced_and_never_looks_complete_too_soon(bucket, monkeypa
     assert contents(bucket) == {"model2/other": "3"} | {f"model/{n}": "2" for n in NEW}
 
 
-@pytest.mark.parametrize("failing", range(len(OLD) + len(NEW)))
+@pytest.mark.parametrize("failing", range(len(OLD) + len(NEW) + 2))
 def test_the_old_folder_comes_back_whichever_move_fails(bucket, monkeypatch, failing):
     def rename(*paths, real=tf.io.gfile.rename, **options):
         calls.append(paths)
@@ -75,7 +79,7 @@ def test_the_old_folder_is_kept_if_it_cannot_come_back(tmp_path, monkeypatch):
     with pytest.raises(su.StrategyUtilsError, match="try later"):
         export(tmp_path / "model", NEW)
     assert contents(f"{tmp_path}/.model.replaced/model") == OLD
-    assert contents(f"{tmp_path}/.model.partial/model") == NEW
+    assert contents(f"{next(tmp_path.glob('.model.partial*'))}/model") == NEW
 
 
 @pytest.mark.parametrize("on_disk", [True, False])
@@ -85,18 +89,13 @@ def test_the_old_folder_is_kept_if_it_cannot_come_back(tmp_path, monkeypatch):
 def test_only_an_earlier_result_is_replaced(bucket, tmp_path, on_disk, held, named):
     folder = str(tmp_path) if on_disk else bucket
     export(f"{folder}/run", OLD | {held: "mine"})
-    for kept in (".run.partial", ".run.partial-1"):
-        with pytest.raises(su.UsageError, match=rf"it holds {named}.*kept in {folder}/{kept}\."):
+    kept = []
+    for _ in range(2):
+        with pytest.raises(su.UsageError, match=f"it holds {named}") as refusal:
             export(f"{folder}/run", NEW | {"checkpoints/new": "2"})
+        kept += re.findall(r"kept in (.*)\.$", str(refusal.value))
     assert contents(f"{folder}/run") == OLD | {held: "mine"}
-    assert contents(f"{folder}/.run.partial/run") == NEW | {"checkpoints/new": "2"}
-
-
-def test_what_a_killed_job_left_is_removed(tmp_path):
-    for name in (".unfinished", "model/half"):
-        tf.io.write_file(f"{tmp_path}/.model.partial/{name}", "1")
-    export(tmp_path / "model", NEW)
-    assert contents(str(tmp_path)) == {f"model/{name}": "2" for name in NEW}
+    assert [contents(f"{path}/run") for path in kept] == [NEW | {"checkpoints/new": "2"}] * 2
 
 
 def test_a_folder_replaces_a_file(bucket):

@@ -246,6 +246,7 @@ def test_output_path_replaces_a_folder_whole(tmp_path):
                 json.dump({}, file)
     assert [str(path.relative_to(tmp_path)) for path in sorted(tmp_path.rglob("*"))] == [
         "export",
+        "export/.written.json",
         "export/assets",
         "export/assets/new",
     ]
@@ -266,7 +267,7 @@ def test_output_path_deletes_nothing_through_a_link(tmp_path):
 
 def test_output_path_puts_the_old_folder_back_if_the_new_cannot_be_moved(tmp_path, monkeypatch):
     def rename(source, target, real=tf.io.gfile.rename, **options):
-        if source.endswith(".partial/export"):
+        if ".partial" in source:
             raise KeyboardInterrupt
         real(source, target, **options)
 
@@ -274,7 +275,7 @@ def test_output_path_puts_the_old_folder_back_if_the_new_cannot_be_moved(tmp_pat
     monkeypatch.setattr(tf.io.gfile, "rename", rename)
     with pytest.raises(KeyboardInterrupt), su.output_path(tmp_path / "export", None) as path:
         os.mkdir(path)
-    names = [path.name for path in sorted(tmp_path.rglob("*"))]
+    names = [path.name.partition("-")[0] for path in sorted(tmp_path.rglob("*"))]
     assert names == [".export.partial", "export", "export", "old"]
 
 

@@ -1,14 +1,17 @@
 """`fit`, `evaluate` and `predict`."""
 
+import contextlib
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Callback, History, Logs, Model, Nest
 from strategy_utils._patches import adoption, model_dispatch
+from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.bench.timing import time_fit
 from strategy_utils.bench.trial import Trial
 from strategy_utils.data.arguments import DataArguments
+from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training.evaluate import run_evaluation
 from strategy_utils.training.fit import run_fit
 from strategy_utils.training.options import FitOptions
@@ -38,6 +41,7 @@ def fit(
     *,
     model_dir: str | os.PathLike[str] | None = None,
     checkpoint_steps: int | None = None,
+    keep_checkpoints: int | None = 3,
     validation_device: str | None = None,
 ) -> History:
     """`Model.fit` under the strategy that the model was built in. Returns its `History`.
@@ -52,12 +56,13 @@ def fit(
       model_dir: Checkpoints go to its `checkpoints/`, and training resumes from the newest.
       checkpoint_steps: Steps between checkpoints, besides the one after each epoch. Left out,
         one is written every minute, or less often if saving is slow.
+      keep_checkpoints: How many of the newest to keep. None keeps each epoch's.
       validation_device: Where validation runs, such as "CPU".
 
     Raises:
       UsageError: A model, data or argument that cannot be honoured.
       CheckpointError: `model_dir` holds the checkpoint of another model.
-      ClusterError: A peer was lost.
+      ClusterError: A peer was lost, or its call has failed.
       Preempted: A task got SIGTERM, and the job has saved.
 
     >>> import tensorflow as tf
@@ -72,7 +77,20 @@ def fit(
     if keras_compat.is_keras_3(model):
         model_dispatch.follow_weights(model)
     adoption.adopt(model)
-    return fit_or_time(model, FitOptions(**arguments))
+    with on_every_task(model, "fit"):
+        return fit_or_time(model, FitOptions(**arguments))
+
+
+@contextlib.contextmanager
+def on_every_task(model: Model, call: str) -> Iterator[None]:
+    """Encloses a call from which either every task returns, or every task raises."""
+    keras_compat.keras_of(model)  # It refuses what is not a model.
+    job = job_of(keras_compat.strategy_of(model))
+    with job.communicator.failing_together():
+        yield
+        if job.context.size > 1:
+            with outside_scope(), job.health.guard(call):
+                job.communicator.all_gather_object(f"the end of {call}")
 
 
 def fit_or_time(model: Model, options: FitOptions) -> History:
@@ -113,8 +131,9 @@ def evaluate(
     {'loss': 4.0}
     """
     adoption.adopt(model)
-    data = DataArguments(x, y, sample_weight, batch_size)
-    return run_evaluation(model, data, steps, verbose, callbacks, return_dict, device)
+    with on_every_task(model, "evaluate"):
+        data = DataArguments(x, y, sample_weight, batch_size)
+        return run_evaluation(model, data, steps, verbose, callbacks, return_dict, device)
 
 
 def predict(
@@ -144,6 +163,6 @@ def predict(
     [[3.0], [7.0]]
     """
     adoption.adopt(model)
-    return run_prediction(
-        model, DataArguments(x, batch_size=batch_size), steps, verbose, callbacks, device
-    )
+    with on_every_task(model, "predict"):
+        data = DataArguments(x, batch_size=batch_size)
+        return run_prediction(model, data, steps, verbose, callbacks, device)

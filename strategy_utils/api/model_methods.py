@@ -15,7 +15,7 @@ from strategy_utils._compat.types import History, Logs, Model, Nest
 from strategy_utils._patches import adoption
 from strategy_utils._patches.model_dispatch import MODES
 from strategy_utils.api import on_batch
-from strategy_utils.api.functions import Data, fit_or_time
+from strategy_utils.api.functions import Data, fit_or_time, on_every_task
 from strategy_utils.data import batches
 from strategy_utils.data.arguments import DataArguments
 from strategy_utils.embedding import row_updates
@@ -59,7 +59,8 @@ def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> A
             head = list(itertools.islice(value, 2))
             ours[key], given[key] = _chained(head, value), _chained(head, value)
     try:
-        return _run_ours(name, stock, model, ours)
+        with on_every_task(model, name):
+            return _run_ours(name, stock, model, ours)
     except UsageError as error:
         if not (error.stock_may_run and is_alone):
             raise

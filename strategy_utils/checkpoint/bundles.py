@@ -1,15 +1,16 @@
-"""Formats 2 and 3: a folder of `state.json` and TensorFlow's tensor bundles.
+"""Formats 2 to 4: a folder of `state.json` and TensorFlow's tensor bundles.
 
 `{"__array__": N}` in the JSON stands for an array, and `arrays[N]` lists the bundles that hold its
-runs of rows, as the tensors `N/0`, `N/1` and so on. Format 3 also lists each file's size.
+runs of rows, as the tensors `N/0`, `N/1` and so on. From format 3 on, it lists each file's size.
 """
 
 import collections
+import functools
 import json
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,9 @@ HELD_BYTES = 400_000_000  # Up to this size, the chief may hold a copy of a whol
 class Bundles:
     """Writes the folder, holding no more than about two pieces at a time."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._count = folder, 0
+    def __init__(self, folder: str, making_room: Callable[[Callable[[], object]], None]) -> None:
+        """`making_room` calls a function that writes, again if it could make room on the disk."""
+        self._folder, self._count, self._making_room = folder, 0, making_room
         self._arrays: list[dict[str, Any]] = []
         self._sizes: dict[str, int] = {}
         self._held: dict[str, tf.Tensor] = {}
@@ -59,24 +61,41 @@ class Bundles:
         state = {"format_version": FORMAT_VERSION, **state}
         state |= {"arrays": self._arrays, "files": self._sizes}
         text = json.dumps({**state, "checksum": _checksum(state)})
-        storage.write(os.path.join(self._folder, STATE), [text.encode()])
+        self._write(STATE, functools.partial(storage.write, chunks=[text.encode()]))
 
     def _flush(self) -> None:
         """By way of a local folder, because TensorFlow renames the files that it writes."""
         if not self._held:
             return
         with tempfile.TemporaryDirectory(prefix="strategy_utils-") as local:
+            save = functools.partial(
+                tf.raw_ops.SaveV2,
+                prefix=os.path.join(local, f"tensors-{self._count}"),
+                tensor_names=list(self._held),
+                shape_and_slices=[""] * len(self._held),
+                tensors=list(self._held.values()),
+            )
             with tf.device(next(iter(self._held.values())).device):
-                tf.raw_ops.SaveV2(
-                    prefix=os.path.join(local, f"tensors-{self._count}"),
-                    tensor_names=list(self._held),
-                    shape_and_slices=[""] * len(self._held),
-                    tensors=list(self._held.values()),
-                )
+                if storage.are_on_one_disk(local, self._folder):
+                    self._making_room(save)
+                else:
+                    save()
             for file in list(os.scandir(local)):
                 self._sizes[file.name] = file.stat().st_size
-                storage.copy(file.path, os.path.join(self._folder, file.name))
+                self._write(file.name, functools.partial(storage.copy, file.path))
         self._held, self._bytes, self._count = {}, 0, self._count + 1
+
+    def _write(self, name: str, write: Callable[[str], None]) -> None:
+        path = os.path.join(self._folder, name)
+
+        def whole_or_nothing() -> None:
+            try:
+                write(path)
+            except storage.ERRORS:
+                storage.remove(path)
+                raise
+
+        self._making_room(whole_or_nothing)
 
 
 class FolderCheckpoint:

@@ -1,6 +1,6 @@
 """The checkpoints in one folder: their names, which are whole, and which are kept.
 
-Nothing is renamed or written twice, and only files with our own names are removed.
+Nothing is renamed or written over, and only files with our own names are removed.
 """
 
 import contextlib
@@ -38,16 +38,19 @@ class Checkpoints:
 
     Attributes:
         is_shared: Whether several calls may each keep their own there, as in a backup folder.
+        keep: How many of the call's newest are kept. None keeps each epoch's, and the newest.
         own: The paths, oldest first, of those that this call may remove.
         writer: Marks those that this call has written.
     """
 
-    def __init__(self, model_dir: str, is_shared: bool = False) -> None:
+    def __init__(self, model_dir: str, is_shared: bool = False, keep: int | None = KEEP) -> None:
         self.is_shared, self.writer, self._lock = is_shared, uuid.uuid4().hex, FolderLock(model_dir)
         self.folder = os.path.join(model_dir.removeprefix("file://"), "checkpoints")
+        self.keep = keep
         self.own: list[str] = []
         self._opened: dict[str, Stored] = {}
         self._damage: dict[str, str] = {}
+        self._has_made_room = False
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -111,10 +114,15 @@ class Checkpoints:
     def require_writable(self) -> None:
         """Refuses a place in which a checkpoint could not be written, or later removed."""
         trial = os.path.join(self.folder, "ckpt-0-0")  # If it stays, it is an unfinished one.
-        try:
+
+        def write() -> None:
             _remove(trial)
             tf.io.gfile.makedirs(trial)
             storage.write(os.path.join(trial, "tensors-0.index"), [b"\n"])
+
+        try:
+            self._remove_unfinished()
+            self.making_room(write)
             _remove(trial)
         except storage.ERRORS as error:
             raise UsageError(
@@ -127,34 +135,57 @@ class Checkpoints:
     def writing(self, step: int, epoch: int, pinned: list[str]) -> Iterator[str]:
         """Yields a folder to fill, with `state.json` last.
 
-        All but the newest few of `own` are then removed, except those with the `pinned` names.
+        Those of `own` that are not kept are then removed, except those with the `pinned` names.
         """
-        for old in self._candidates():
-            if old not in self.own and not _is_complete(old):
-                _try_to_remove(old)
+        self._remove_unfinished()
         stem = f"ckpt-{step:09d}-{epoch:05d}"
         taken = (_NAME.match(name) for name in storage.names_in(self.folder))
         serials = [int(match[3] or 0) for match in taken if match and match[0].startswith(stem)]
         path = os.path.join(self.folder, f"{stem}-{max(serials) + 1}" if serials else stem)
         try:
-            tf.io.gfile.makedirs(path)
+            self.making_room(lambda: tf.io.gfile.makedirs(path), pinned)
             yield path
         except BaseException:
             _try_to_remove(path)
             raise
-        older = [old for old in self.own if os.path.basename(old) not in pinned]
-        kept = [old for old in older if not os.path.basename(old).startswith(stem)][1 - KEEP :]
-        removed = [old for old in older if old not in kept and _try_to_remove(old)]
+        earlier = [old for old in self.own if not os.path.basename(old).startswith(stem)]
+        kept = _ends_of_epochs(earlier) if self.keep is None else earlier[::-1][: self.keep - 1]
+        spare = [old for old in self.own if old not in kept and os.path.basename(old) not in pinned]
+        removed = set(filter(_try_to_remove, spare))
         self.own = [old for old in self.own if old not in removed] + [path]
+
+    def making_room(self, write: Callable[[], object], pinned: Sequence[str] = ()) -> None:
+        """Calls `write`. While the disk is full, removes an older checkpoint and calls it again.
+
+        The newest always stays, and so does each epoch's if the call has asked for that.
+        """
+        while True:
+            try:
+                write()
+                return
+            except storage.ERRORS as error:
+                promised = _ends_of_epochs(self.own) if self.keep is None else []
+                spare = [old for old in self.own[:-1] if old not in promised]
+                spare.sort(key=lambda old: os.path.basename(old) in pinned)
+                if not storage.is_full(error) or not spare or not _try_to_remove(spare[0]):
+                    raise
+            self.own.remove(spare[0])
+            if not self._has_made_room:
+                log.warning("The disk is full, so %s keeps fewer checkpoints.", self.folder)
+            self._has_made_room = True
 
     def remove_own(self) -> None:
         self.own = [path for path in self.own if not _try_to_remove(path)]
 
+    def _remove_unfinished(self) -> None:
+        for path in set(self._candidates()).difference(self.own):
+            if not _is_complete(path):
+                _try_to_remove(path)
+
     def _candidates(self) -> list[str]:
-        names = storage.names_in(self.folder)
-        matches = [_NAME.fullmatch(name) for name in names if name + _NOTE not in names]
-        found = sorted(([int(n or 0) for n in m.groups()], m[0]) for m in matches if m)
-        return [os.path.join(self.folder, name) for _, name in found]
+        names = set(storage.names_in(self.folder))
+        ours = [name for name in names if _NAME.fullmatch(name) and name + _NOTE not in names]
+        return [os.path.join(self.folder, name) for name in sorted(ours, key=_numbers)]
 
     def _passes(self, path: str, check: Callable[[Stored], str | None]) -> bool:
         if damage := damage_in(lambda: check(self.open(path))):
@@ -185,6 +216,17 @@ def damage_in(check: Callable[[], str | None]) -> str | None:
         raise
     except DAMAGE as error:
         return storage.cause_of(error)
+
+
+def _numbers(path: str) -> list[int]:
+    """Returns the step, the finished epochs and the serial number in a checkpoint's name."""
+    return [*map(int, re.findall(r"\d+", os.path.basename(path))), 0][:3]
+
+
+def _ends_of_epochs(paths: list[str]) -> list[str]:
+    """Returns the first of the checkpoints, which are given oldest first, after each epoch."""
+    firsts = {_numbers(path)[1]: path for path in reversed(paths)}
+    return [path for epoch, path in firsts.items() if epoch]
 
 
 def _is_complete(path: str) -> bool:

@@ -6,6 +6,7 @@ names itself in a note, and a job that finds another's note there stops before i
 
 import contextlib
 import os
+import re
 import socket
 import sys
 import time
@@ -38,6 +39,12 @@ class FolderLock:
             tf.io.gfile.makedirs(os.path.join(self._folder, "checkpoints"))
         except tf.errors.OpError as error:
             raise UsageError(f"model_dir cannot be written: {error.message}") from None
+        with contextlib.suppress(*storage.ERRORS):
+            if (holder := self._holder()) and not re.match(r"process \d+ on ", holder):
+                raise UsageError(
+                    f"A job names itself in {self._note_path}, and the file that is there is not "
+                    "such a note. Rename it, or use another model_dir."
+                )
         if "://" not in self._folder:
             self._take_lock()
         started = time.strftime("%Y-%m-%d %H:%M:%S")

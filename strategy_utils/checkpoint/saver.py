@@ -119,7 +119,7 @@ class Saver:
     ) -> None:
         try:
             with self._store.writing(step, epoch, pinned) as folder:
-                bundles = Bundles(folder)
+                bundles = Bundles(folder, lambda write: self._store.making_room(write, pinned))
                 for array in arrays:
                     if isinstance(array, _VariablePieces):
                         bundles.add(self._checked(array))

@@ -142,7 +142,8 @@ def _from_scheduler(environ: Mapping[str, str]) -> Cluster | None:
             f" for each task, in rank order. {_IF_INDEPENDENT}"
         )
     # Not MASTER_PORT itself, which torchrun's agent may hold.
-    point = MeetingPoint(rank.first_hosts, job_ports(rank.job, 1)[0])
+    port, job = job_ports(rank.job, 1)[0], ranks.job_id(rank, environ)
+    point = MeetingPoint(rank.first_hosts, port, job, ranks.meets_on_loopback(rank, environ))
     return Cluster.to_meet(rank.size, rank.index, rank.source, rank.own_gpus, point)
 
 

@@ -62,15 +62,10 @@ class Heartbeat:
         """Ends the probing after this round."""
         self._stopped = True
 
-    def missing(self, patience: float) -> dict[Task, str]:
-        """Who does not answer now, asking for `patience` seconds: a failing task exits slowly."""
-        deadline = time.monotonic() + patience
-        while True:
-            causes = {} if self.lost else peers.probe_all(self.tasks)
-            found = self.lost or {task: _describe(cause) for task, cause in causes.items() if cause}
-            if found or time.monotonic() > deadline:
-                return found
-            time.sleep(0.25)
+    def missing(self) -> dict[Task, str]:
+        """Returns the tasks that are lost, or else those that do not answer now."""
+        causes = {} if self.lost else peers.probe_all(self.tasks)
+        return self.lost or {task: _describe(cause) for task, cause in causes.items() if cause}
 
     def _run(self) -> None:
         while not self._stopped:

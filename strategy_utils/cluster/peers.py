@@ -59,13 +59,22 @@ def probe_all(tasks: Sequence[Task]) -> dict[Task, str | None]:
         return dict(zip(tasks, pool.map(probe, tasks), strict=True))
 
 
-def listen(task: Task) -> socket.socket:
-    """Takes the task's port on every interface, as TensorFlow will."""
+def listen(task: Task, is_local: bool = False) -> socket.socket:
+    """Takes the task's port on every interface, or if `is_local` on the loopback interface."""
     dual = socket.has_dualstack_ipv6()
+    server = socket.socket(socket.AF_INET6 if dual else socket.AF_INET)
     try:
-        family = socket.AF_INET6 if dual else socket.AF_INET
-        return socket.create_server(("", task.port), family=family, dualstack_ipv6=dual)
+        if os.name == "posix":  # On Windows it would take a port that is in use.
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if dual:
+            server.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        if is_local and can_bind_to_loopback():
+            bind_to_loopback(server)
+        server.bind(("", task.port))
+        server.listen(socket.SOMAXCONN)
+        return server
     except OSError as error:
+        server.close()
         if error.errno != errno.EADDRINUSE:
             raise UsageError(f"{task} cannot listen: {error}. Choose another port.") from None
         raise ClusterError(
@@ -75,8 +84,32 @@ def listen(task: Task) -> socket.socket:
         ) from None
 
 
+def bind_to_loopback(server: socket.socket) -> None:
+    """From now on the socket hears only what comes from this machine."""
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def can_bind_to_loopback() -> bool:
+    """Tells whether this system lets this user call `bind_to_loopback`."""
+    with socket.socket() as trial, contextlib.suppress(OSError, AttributeError):
+        bind_to_loopback(trial)
+        return True
+    return False
+
+
+def sockets_on(port: int) -> Iterator[socket.socket]:
+    """Yields a duplicate of each TCP socket that this process has on a local port."""
+    for entry in psutil.Process().net_connections("tcp"):
+        if entry.laddr.port == port:
+            with (
+                contextlib.suppress(OSError),  # It has been closed meanwhile.
+                socket.fromfd(entry.fd, entry.family, entry.type) as duplicate,
+            ):
+                yield duplicate
+
+
 @contextlib.contextmanager
-def placeholder(task: Task) -> Iterator[None]:
+def placeholder(task: Task, is_local: bool = False) -> Iterator[None]:
     """Answers probes until TensorFlow, which cannot start without its peers, takes the port."""
     done = threading.Event()
 
@@ -87,7 +120,7 @@ def placeholder(task: Task) -> Iterator[None]:
                 if connection.recv(1024) == _PREFACE:
                     connection.sendall(_PLACEHOLDER)
 
-    with listen(task) as server:
+    with listen(task, is_local) as server:
         server.settimeout(0.05)
         thread = threading.Thread(target=answer, daemon=True)
         thread.start()
@@ -130,13 +163,9 @@ def outlast_partitions(task: Task) -> None:
     if not hasattr(socket, "TCP_USER_TIMEOUT"):
         return
     for _ in range(2):  # What is accepted after the first round inherits the listener's setting.
-        for found in psutil.Process().net_connections("tcp"):
-            if found.laddr.port == task.port:
-                with (
-                    contextlib.suppress(OSError),  # It has been closed meanwhile.
-                    socket.fromfd(found.fd, found.family, found.type) as connection,
-                ):
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+        for connection in sockets_on(task.port):
+            with contextlib.suppress(OSError):  # It has been closed meanwhile.
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
 
 
 def bypass_proxies(cluster: Cluster) -> None:

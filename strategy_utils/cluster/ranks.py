@@ -14,6 +14,12 @@ SLURM = "Slurm"
 TORCHRUN = "torchrun"
 
 _OPEN_MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID")
+_JOB_IDS = {
+    TORCHRUN: "TORCHELASTIC_RUN_ID",
+    "Kubeflow": "PET_RDZV_ID",
+    "SkyPilot": "SKYPILOT_TASK_ID",
+    "AWS Batch": "AWS_BATCH_JOB_ID",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,24 @@ def find_rank(environ: Mapping[str, str]) -> Rank | None:
     else:
         rank = _platform(environ)
     return None if rank is None or rank.size in (0, 1) else rank
+
+
+def job_id(rank: Rank, environ: Mapping[str, str]) -> str:
+    """Returns text that tells the task's job from another one which meets at the same port."""
+    launchers = environ.get(_JOB_IDS.get(rank.source, ""), "")
+    launchers = launchers.partition("#")[0]  # AWS Batch adds the node's number.
+    return "/".join([rank.job, launchers, environ.get("STRATEGY_UTILS_JOB_ID", "")])
+
+
+def meets_on_loopback(rank: Rank, environ: Mapping[str, str]) -> bool:
+    """Tells whether every task will come to task 0 by a loopback address.
+
+    "localhost" alone does not say so: some launchers give that to task 0, and its name to the rest.
+    """
+    tasks_here = environ.get("LOCAL_WORLD_SIZE", "").strip()
+    pattern = r"127(\.\d+){3}|::1" + ("|localhost" if tasks_here else "")
+    is_loopback = all(re.fullmatch(pattern, host) for host in rank.first_hosts)
+    return is_loopback and tasks_here in ("", str(rank.size))
 
 
 def _platform(environ: Mapping[str, str]) -> Rank | None:

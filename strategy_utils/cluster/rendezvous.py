@@ -1,14 +1,17 @@
 """Tasks that know only where task 0 is tell it their addresses, and learn each other's.
 
-Each sends one line of JSON, and gets one back when all have come.
+Each sends one line of JSON, and gets one back when all have come. Anyone may connect to task 0, so
+it waits for no single client, and keeps only so many connections that have not named its job.
 """
 
 import contextlib
+import hashlib
 import ipaddress
 import json
+import selectors
 import socket
 import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.ports import PORTS
@@ -16,13 +19,28 @@ from strategy_utils.cluster.spec import Cluster, MeetingPoint, Task
 from strategy_utils.errors import ClusterError
 from strategy_utils.logs import log
 
-_LINE_BYTES = 1 << 20
+_GREETING_BYTES, _ANSWER_BYTES = 1 << 10, 1 << 20
+_MOST_UNKNOWN = 128
 _REPORT_SECONDS = 5
 _ADVICE = (
     "Every task must be running, and reach the others on ports from 10000 to 29999; "
     "--startup_timeout allows more time."
 )
+_LOCAL_ADVICE = (
+    "Every task must be running on this machine. For several machines, set MASTER_ADDR to an "
+    "address of this one that is not loopback. --startup_timeout allows more time."
+)
 _learnt: dict[Cluster, list[str]] = {}  # The other tasks will not come a second time.
+
+
+class _Greeting(NamedTuple):
+    """What a task says of itself. `job` is a hash of its job's id."""
+
+    job: str
+    size: int
+    rank: int
+    host: str
+    port: int
 
 
 class _Arrival(NamedTuple):
@@ -51,47 +69,135 @@ def _own_port(cluster: Cluster, point: MeetingPoint) -> socket.socket:
     for offset in range(0, len(PORTS) - len(cluster.tasks), len(cluster.tasks)):
         port = PORTS[(first + offset) % len(PORTS)]
         with contextlib.suppress(ClusterError):
-            return peers.listen(Task("worker", cluster.me.index, f"localhost:{port}"))
+            return peers.listen(Task("worker", cluster.me.index, f"localhost:{port}"), True)
     raise ClusterError(f"{cluster.me} found no free port from {PORTS.start} to {PORTS.stop - 1}.")
 
 
 def _gather(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) -> list[str]:
-    size, arrived = len(cluster.tasks), dict[int, _Arrival]()
     start = reported = time.monotonic()
-    with contextlib.ExitStack() as stack:
-        server = stack.enter_context(peers.listen(Task("worker", 0, f"localhost:{point.port}")))
-        server.settimeout(0.2)
-        while len(arrived) < size - 1:
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Not one of ours.
-                connection = stack.enter_context(server.accept()[0])
-                index, arrival = _admit(connection, size)
-                arrived[index] = arrival
-            arrived = {i: each for i, each in arrived.items() if _is_open(each.connection)}
+    with (
+        peers.listen(Task("worker", 0, f"localhost:{point.port}"), point.is_local) as server,
+        contextlib.closing(_Lobby(server, _hash(point.job), len(cluster.tasks))) as lobby,
+    ):
+        while len(lobby.arrived) < len(cluster.peers):
             now = time.monotonic()
-            missing = [task.name for task in cluster.peers if task.index not in arrived]
-            names = ", ".join(missing[:8]) + (" and more" if missing[8:] else "")
-            if missing and now - start >= timeout:
-                raise ClusterError(
-                    f"{names} did not come to port {point.port} of worker 0 within {timeout:g} s. "
-                    + _ADVICE
-                )
-            if missing and now - reported >= _REPORT_SECONDS:
+            if now - start >= timeout or now - reported >= _REPORT_SECONDS:
+                missing = [task.name for task in cluster.peers if task.index not in lobby.arrived]
+                names = ", ".join(missing[:8]) + (" and more" if missing[8:] else "")
+                if now - start >= timeout:
+                    raise ClusterError(
+                        f"{names} did not come to port {point.port} of worker 0 within "
+                        f"{timeout:g} s. {_LOCAL_ADVICE if point.is_local else _ADVICE}"
+                    )
                 reported = now
                 log.info("Waiting for %s to start.", names)
-        addresses = _addresses(port, [arrived[index] for index in range(1, size)])
-        for arrival in arrived.values():
+            lobby.serve(0.2)
+        arrivals = [lobby.arrived[task.index] for task in cluster.peers]
+        addresses = _addresses(port, arrivals)
+        for arrival in arrivals:
             with contextlib.suppress(OSError):  # It is then named as one that never started.
+                arrival.connection.settimeout(2)
                 _send(arrival.connection, {"addresses": addresses})
     return addresses
 
 
-def _admit(connection: socket.socket, size: int) -> tuple[int, _Arrival]:
-    connection.settimeout(2)
-    said = _receive(connection)
-    if said["size"] != size or said["index"] not in range(1, size):
-        _send(connection, {"refusal": f"its job has {size} tasks, not {said['size']}"})
-        raise ValueError(said["size"])
-    return said["index"], _Arrival(connection, _ip(said["host"]), int(said["port"]))
+class _Lobby:
+    """The connections to task 0.
+
+    Attributes:
+        arrived: By rank, the job's tasks that have come and are still there.
+    """
+
+    def __init__(self, server: socket.socket, job: str, size: int) -> None:
+        self._server, self._job, self._size = server, job, size
+        self.arrived: dict[int, _Arrival] = {}
+        self._unknown: dict[socket.socket, bytes] = {}  # What each has said, the oldest first.
+        self._selector = selectors.DefaultSelector()
+        server.setblocking(False)
+        self._selector.register(server, selectors.EVENT_READ)
+
+    def serve(self, seconds: float) -> None:
+        """Handles what has come, after waiting for up to `seconds` if nothing has."""
+        ready = [key.fileobj for key, _ in self._selector.select(seconds)]
+        for connection in ready:
+            if isinstance(connection, socket.socket) and connection is not self._server:
+                self._read(connection)
+        if self._server in ready:
+            self._accept()
+
+    def close(self) -> None:
+        for connection in [*self._unknown, *(each.connection for each in self.arrived.values())]:
+            connection.close()
+        self._selector.close()
+
+    def _accept(self) -> None:
+        if len(self._unknown) >= _MOST_UNKNOWN:  # A task speaks at once, and would come again.
+            self._drop(next(iter(self._unknown)))
+        with contextlib.suppress(OSError):
+            connection = self._server.accept()[0]
+            connection.setblocking(False)
+            self._selector.register(connection, selectors.EVENT_READ)
+            self._unknown[connection] = b""
+
+    def _read(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            received = connection.recv(_GREETING_BYTES)
+            if received and connection in self._unknown:  # A task that has come says no more.
+                said = self._unknown[connection] = self._unknown[connection] + received
+                if b"\n" not in said and len(said) < _GREETING_BYTES:
+                    return
+                greeting = _parse_greeting(said)
+                if not (refusal := self._refusal(greeting)):
+                    _notice_a_dead_host(connection)
+                    del self._unknown[connection]
+                    self.arrived[greeting.rank] = _Arrival(connection, greeting.host, greeting.port)
+                    return
+                _send(connection, {"refusal": refusal})
+        self._drop(connection)
+
+    def _refusal(self, greeting: _Greeting) -> str | None:
+        if greeting.job != self._job:
+            return "it belongs to another job, so give each job a MASTER_PORT of its own"
+        if greeting.size != self._size:
+            return f"its job has {self._size} tasks, not {greeting.size}"
+        if greeting.rank in self.arrived:
+            return f"another task has come as worker {greeting.rank}"
+        return None
+
+    def _drop(self, connection: socket.socket) -> None:
+        if self._unknown.pop(connection, None) is None:
+            self.arrived = {i: x for i, x in self.arrived.items() if x.connection is not connection}
+        self._selector.unregister(connection)
+        connection.close()
+
+
+def _notice_a_dead_host(connection: socket.socket) -> None:
+    """A task whose machine has vanished must not keep its rank from the one that replaces it."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), 3)
+
+
+def _parse_greeting(line: bytes) -> _Greeting:
+    """Raises `ValueError` for anything but a task's greeting."""
+    said = _parse(line)
+    if {name: type(value) for name, value in said.items()} != get_type_hints(_Greeting):
+        raise ValueError("other fields")
+    greeting = _Greeting(**said)
+    if not 0 < greeting.rank < greeting.size or greeting.port not in PORTS:
+        raise ValueError("out of range")
+    return greeting._replace(host=_ip(greeting.host))
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        message = json.loads(line)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if not isinstance(message, dict):
+        raise ValueError("not an object")
+    return message
 
 
 def _addresses(port: int, others: list[_Arrival]) -> list[str]:
@@ -115,17 +221,15 @@ def _report(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) ->
         for host in point.hosts:
             try:
                 with socket.create_connection((host, point.port), 2) as connection:
-                    own = {"host": connection.getsockname()[0], "port": port}
-                    _send(
-                        connection, {"index": cluster.me.index, "size": len(cluster.tasks), **own}
-                    )
-                    connection.settimeout(max(start + timeout - time.monotonic(), 1))
+                    here, size = connection.getsockname()[0], len(cluster.tasks)
+                    greeting = _Greeting(_hash(point.job), size, cluster.me.index, here, port)
+                    _send(connection, greeting._asdict())
                     cause = "it is still waiting for other tasks, which its log names"
                     with contextlib.suppress(TimeoutError):
-                        answer = _receive(connection)
+                        answer = _receive(connection, max(start + timeout, time.monotonic() + 1))
                         if "addresses" in answer:
-                            return answer["addresses"]
-                        cause = answer["refusal"]  # An elastic job's last round may linger.
+                            return _checked(answer["addresses"], greeting)
+                        cause = str(answer["refusal"])[:200]  # An elastic job's round may linger.
             except (OSError, UnicodeError) as error:
                 cause = peers.cause_of(error)
             except (ValueError, KeyError, TypeError):
@@ -143,25 +247,30 @@ def _send(connection: socket.socket, message: dict[str, Any]) -> None:
     connection.sendall(json.dumps(message).encode() + b"\n")
 
 
-def _receive(connection: socket.socket) -> dict[str, Any]:
-    with connection.makefile("rb") as file:
-        return json.loads(file.readline(_LINE_BYTES))
+def _receive(connection: socket.socket, deadline: float) -> dict[str, Any]:
+    line = b""
+    while b"\n" not in line and len(line) < _ANSWER_BYTES:
+        if (seconds := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        connection.settimeout(seconds)
+        if not (received := connection.recv(_ANSWER_BYTES)):
+            break
+        line += received
+    return _parse(line)
 
 
-def _is_open(connection: socket.socket) -> bool:
-    """A task that has come says no more, so anything to read is its end."""
-    connection.settimeout(0)
-    try:
-        connection.recv(1)
-    except BlockingIOError:
-        return True
-    except OSError:
-        return False
-    finally:
-        connection.settimeout(2)
-    return False
+def _checked(addresses: Any, greeting: _Greeting) -> list[str]:
+    """Returns the addresses if they are a cluster with this task in it, or raises `ValueError`."""
+    cluster = Cluster.from_dict({"worker": addresses}, "worker", greeting.rank, "worker 0")
+    if (len(cluster.tasks), cluster.me.port) != (greeting.size, greeting.port):
+        raise ValueError("another cluster")
+    return [task.address for task in cluster.tasks]
+
+
+def _hash(job: str) -> str:
+    return hashlib.sha256(job.encode(errors="replace")).hexdigest()
 
 
 def _ip(text: str) -> str:
-    address = ipaddress.ip_address(text)
+    address = ipaddress.ip_address(text.partition("%")[0])  # A zone means nothing elsewhere.
     return str(getattr(address, "ipv4_mapped", None) or address)

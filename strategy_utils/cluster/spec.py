@@ -46,10 +46,18 @@ class Task:
 
 @dataclass(frozen=True)
 class MeetingPoint:
-    """Where task 0 collects the others' addresses. `hosts` are names of its one machine."""
+    """Where task 0 collects the others' addresses.
+
+    Attributes:
+        hosts: Names of its one machine.
+        job: Text that is the same in all of the job's tasks. A task with another is refused.
+        is_local: Whether all tasks are on that machine, so that no other needs to reach it.
+    """
 
     hosts: tuple[str, ...]
     port: int
+    job: str = ""
+    is_local: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,11 @@ class Cluster:
     @property
     def peers(self) -> tuple[Task, ...]:
         return tuple(task for task in self.tasks if task != self.me)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether every task's address is a loopback one."""
+        return all(_machine(task) == "localhost" for task in self.tasks)
 
     @property
     def neighbours(self) -> tuple[Task, ...]:

@@ -1,10 +1,13 @@
 """Agreeing with the other synchronous tasks, from Python."""
 
+import atexit
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,10 @@ from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.context import TaskContext
 from strategy_utils.runtime.health import HealthMonitor
+from strategy_utils.runtime.notices import failure_message, quoted
 
+_FAILURE = "leaving a call by an exception"
+_TELLING_SECONDS = 5.0  # The others learn of a failure in less, unless their own code holds them.
 _SLOT_BYTES = 256
 _CHUNK_BYTES = 4 << 20
 _HOST = "/device:CPU:0"
@@ -30,33 +36,93 @@ class Communicator:
     def __init__(self, context: TaskContext, health: HealthMonitor) -> None:
         self._context, self._health = context, health
         self.size, self.rank = context.size, context.rank
+        self._telling: threading.Thread | None = None
+        self._shared_error: BaseException | None = None
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If a task leaves the block by an exception, the others raise a `ClusterError`.
+
+        That task takes part in one more exchange, which pairs with whichever the others come to
+        next, so the job can go on. Tasks that fail alike each keep their own exception. One that
+        waits inside a step cannot come, and aborts the job's collectives.
+        """
+        try:
+            yield
+        except errors.Preempted:  # The tasks have agreed on it.
+            raise
+        except BaseException as error:
+            is_told, self._shared_error = error is self._shared_error, None
+            if self.size > 1 and not (is_told or self._health.lost or self._health.has_given_up):
+                self._tell_the_others(error)
+            raise
+
+    def _tell_the_others(self, error: BaseException) -> None:
+        def tell(earlier: threading.Thread | None) -> None:
+            if earlier:
+                earlier.join()
+            self._health.notices.post(error)
+            if (notice := self._health.notices.standing) and notice.is_final:
+                return
+            atexit.register(self._health.give_up)  # Or TensorFlow would wait for the exchange.
+            try:
+                self._exchange(_FAILURE, quoted(error))
+            except tf.errors.OpError:
+                self._health.give_up()
+            atexit.unregister(self._health.give_up)
+
+        self._telling = threading.Thread(target=tell, args=[self._telling], daemon=True)
+        self._telling.start()
+        self._telling.join(_TELLING_SECONDS)
 
     def all_gather_object(self, topic: str, value: Any = None) -> list[Any]:
         """Every task's `value` (JSON), by rank. It is also a barrier."""
         if self.size == 1:
             return [value]
-        self._health.stalls.pass_point()
-        payload = json.dumps([topic, value]).encode()
-        width = _SLOT_BYTES
-        while True:
-            slots = np.zeros((self.size, 1 + width // 4), np.int32)
-            slots[self.rank, 0] = len(payload)
-            slots[self.rank, 1:] = np.frombuffer(payload[:width].ljust(width), np.int32)
-            slots = self._all_reduce(slots)
-            if slots[:, 0].max() <= width:
-                break
-            width = (int(slots[:, 0].max()) + 3) // 4 * 4
-        topics, values = zip(*(json.loads(slot[1:].tobytes()) for slot in slots), strict=True)
+        if self._telling:
+            self._telling.join()
+            self._telling = None
+        topics, values = zip(*self._exchange(topic, value), strict=True)
+        if _FAILURE in topics:
+            rank = topics.index(_FAILURE)
+            message = failure_message(self._context, rank, values[rank], is_final=False)
+            raise self._shared(errors.ClusterError(message))
         if len(set(topics)) > 1:
             where = "; ".join(
                 f"{self._context.name(rank)}: {each}" for rank, each in enumerate(topics)
             )
-            raise errors.UsageError(
-                f"The tasks are in different calls ({where}). Every task must call fit, "
-                "evaluate, predict and output_path, in the same order; do not put them under "
+            message = (
+                f"The tasks are in different calls ({where}). Every task must call fit, evaluate, "
+                "predict, restore and output_path, in the same order; do not put them under "
                 "`if is_chief(...)`. Each must also build the same models."
             )
+            raise self._shared(errors.UsageError(message))
         return list(values)
+
+    def _shared(self, error: Exception) -> Exception:
+        """Marks an error that every task raises now, so that none needs to be told of it."""
+        self._shared_error = error
+        return error
+
+    def _exchange(self, topic: str, value: Any) -> list[list[Any]]:
+        """Returns each task's topic and value."""
+        self._health.stalls.pass_point()
+        payload = json.dumps([topic, value]).encode()
+        width = _SLOT_BYTES
+        self._health.is_exchanging = True
+        try:
+            while True:
+                slots = np.zeros((self.size, 1 + width // 4), np.int32)
+                slots[self.rank, 0] = len(payload)
+                slots[self.rank, 1:] = np.frombuffer(payload[:width].ljust(width), np.int32)
+                slots = self._all_reduce(slots)
+                if slots[:, 0].max() <= width:
+                    break
+                width = (int(slots[:, 0].max()) + 3) // 4 * 4
+            self._health.notices.exchanges += 1
+        finally:
+            self._health.is_exchanging = False
+        return [json.loads(slot[1:].tobytes()) for slot in slots]
 
     def all_gather_tensors(self, topic: str, nest: Nest) -> list[Any]:
         """Every task's nested lists of dense tensors, by rank."""

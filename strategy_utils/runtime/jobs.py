@@ -62,4 +62,5 @@ def job_of(strategy: tf.distribute.Strategy | None) -> Job:
         job = _jobs[strategy] = Job(context)
         if context.size > 1:
             job.health.start().all_serve()
+            job.health.notices.open()
     return _jobs[strategy]

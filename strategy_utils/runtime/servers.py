@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._patches import eager_context
-from strategy_utils.cluster import peers
+from strategy_utils.cluster import loopback, peers
 from strategy_utils.cluster.heartbeat import Heartbeat, lost_message
 from strategy_utils.cluster.spec import Cluster, Task
 from strategy_utils.errors import Preempted
@@ -48,13 +48,14 @@ def _mailbox(
 def serve(cluster: Cluster, startup_timeout: float) -> NoReturn:
     """Serves as a worker or ps task until the chief is done or gone, then exits."""
     me = cluster.me
-    peers.listen(me).close()
-    server = tf.distribute.Server(
-        tf.train.ClusterSpec(cluster.as_dict()),
-        job_name=me.role,
-        task_index=me.index,
-        config=tf_compat.session_config(),  # Or it would take every GPU and every core.
-    )
+    peers.listen(me, cluster.is_local).close()
+    with loopback.confining_server(cluster):
+        server = tf.distribute.Server(
+            tf.train.ClusterSpec(cluster.as_dict()),
+            job_name=me.role,
+            task_index=me.index,
+            config=tf_compat.session_config(),  # Or it would take every GPU and every core.
+        )
     peers.outlast_partitions(me)
     # Not the other workers: one that returns must not wait for one that has not.
     peers.wait_for([cluster.chief], startup_timeout)

@@ -74,6 +74,15 @@ class StallWatchdog:
                 self._batches = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._batches.assign_add(1, read_value=False)
 
+    def running_op(self) -> object | None:
+        """Returns the frame in which some thread waits for a collective, or ours for a graph."""
+        for ident, frame in sys._current_frames().items():
+            name = frame.f_code.co_filename
+            is_ours = ident == self._watched.ident
+            if name.endswith("gen_collective_ops.py") or (is_ours and name.endswith("execute.py")):
+                return frame
+        return None
+
     def _run(self) -> None:
         terminated_at, last_step = None, 0
         while True:

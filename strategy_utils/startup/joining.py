@@ -36,7 +36,7 @@ def as_evaluator(cluster: Cluster, startup_timeout: float) -> tf.distribute.Stra
 def answer_probes(cluster: Cluster) -> None:
     """A lone trainer starts no server, but its evaluator needs to know that it is alive."""
     with contextlib.suppress(StrategyUtilsError):  # The port is taken, as by an earlier call.
-        _held.enter_context(peers.placeholder(cluster.me))
+        _held.enter_context(peers.placeholder(cluster.me, cluster.is_local))
 
 
 def take_devices(cluster: Cluster | None, trainers: Sequence[Task], num_gpus: int | None) -> None:
@@ -55,7 +55,7 @@ def meet(cluster: Cluster, startup_timeout: float, in_step: bool) -> jobs.Job:
     peers.bypass_proxies(cluster)
     if in_step:  # Long enough for our own heartbeat to be the one that gives up.
         coordination.allow_silence(2 * peer_timeout() + 60)
-    with peers.placeholder(cluster.me):
+    with peers.placeholder(cluster.me, cluster.is_local):
         peers.wait_for(cluster.peers, startup_timeout)
     return jobs.Job(TaskContext(cluster, in_step, startup_timeout))
 

@@ -14,7 +14,7 @@ from strategy_utils._patches import (
     eager_context,
     variable_creation,
 )
-from strategy_utils.cluster import peers
+from strategy_utils.cluster import loopback, peers
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices, early_sigterm, replicated
@@ -61,9 +61,11 @@ def join(
     job = meet(cluster, startup_timeout, in_step=True)
     heartbeat = job.health.start()
     with job.health.guard("start-up"):
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(
-            resolver_for(cluster, resolver), options
-        )
+        with loopback.confining_server(cluster):
+            strategy = tf.distribute.MultiWorkerMirroredStrategy(
+                resolver_for(cluster, resolver), options
+            )
+        job.health.notices.open()
         settings = {"the number of devices": len(strategy.extended.worker_devices)}
         settings |= {"--all_reduce_alg": options.implementation.name, "TensorFlow": tf.__version__}
         job.communicator.require_same("get_strategy", {k: str(v) for k, v in settings.items()})

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat.keras import is_keras_3
-from strategy_utils.cluster import peers
+from strategy_utils.cluster import loopback, peers
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices, servers
@@ -47,7 +47,7 @@ def join(
     servers.coordinate(job)
     job.partitioner = None if partitioner is DEFAULT_PARTITIONER else partitioner
     partitioner = _for_all_variables(partitioner, len(cluster.with_role("ps")))
-    with job.health.guard("start-up"):
+    with job.health.guard("start-up"), loopback.confining_server(cluster):
         strategy = tf.distribute.ParameterServerStrategy(
             resolver_for(cluster, resolver), partitioner
         )

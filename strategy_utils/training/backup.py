@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from strategy_utils import storage
+from strategy_utils import outputs, storage
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_callbacks
 from strategy_utils._compat.types import Model
@@ -38,7 +38,11 @@ class Backup:
             folder = os.fspath(self._callback.backup_dir)
             self.options = dataclasses.replace(options, model_dir=folder, checkpoint_steps=steps)
         model_dir = self.options.model_dir
-        self.store = Checkpoints(model_dir, is_shared=bool(found)) if model_dir else None
+        self.store = None
+        if model_dir:
+            outputs.require_lasting(model_dir)
+            self.store = Checkpoints(model_dir, bool(found), options.keep_checkpoints)
+        self._has_loaded_keras_files = False
 
     def resumed(self, job: Job) -> FitOptions:
         """The options, after loading a backup that stock Keras 3 left. Ours then go on from it."""
@@ -51,6 +55,7 @@ class Backup:
 
         if not job.communicator.on_chief("looking for a backup", is_there):
             return self.options
+        self._has_loaded_keras_files = True
         epoch = keras_callbacks.load_backup(self._model, callback)
         job.communicator.require_same("loading a backup", {"the epoch in backup_dir": str(epoch)})
         return dataclasses.replace(self.options, initial_epoch=epoch or self.options.initial_epoch)
@@ -60,7 +65,7 @@ class Backup:
         folder = self.options.model_dir
         if folder and self.store and self._callback and self._callback.delete_checkpoint:
             self.store.remove_own()
-            for name in _KERAS_FILES:
+            for name in _KERAS_FILES if self._has_loaded_keras_files else ():
                 storage.remove(os.path.join(folder, name))
                 storage.remove(os.path.join(folder, f"{name}.bkp"))
             storage.remove_if_empty(self.store.folder)

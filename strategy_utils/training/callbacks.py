@@ -18,7 +18,7 @@ from strategy_utils._patches.remote_monitor import without_posting
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training import csv_log
+from strategy_utils.training import consistency, csv_log
 from strategy_utils.training.loop import BatchCallbacks
 
 _WRITERS = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
@@ -45,6 +45,7 @@ class Callbacks:
         like_keras: bool = False,
         **params: Any,
     ) -> None:
+        self._job = job
         self._model, self._kinds = model, keras_compat.keras_of(model).callbacks
         self._like_keras, self._stack = like_keras, contextlib.ExitStack()
         if any(self._is(each, "OrbaxCheckpoint") for each in listed(given)):
@@ -101,14 +102,23 @@ class Callbacks:
         is_compiled = keras_compat.compilation(self._model)
         steps = keras_compat.steps_per_execution(self._model) if is_compiled else 1
         each_batch = any(self._acts_on_batches(each, mode) for each in self.list.callbacks)
+        is_steered = consistency.has_controls(self._model, f"{mode}_step") and any(
+            self._job.communicator.all_gather_object("batch callbacks", each_batch)
+        )
+        each_batch |= is_steered  # Every task then stops between the same steps.
         steps = 1 if each_batch and not self._like_keras else steps
         end = getattr(self.list, f"on_{mode}_batch_end")
+
+        def begin(step: int) -> None:
+            getattr(self.list, f"on_{mode}_batch_begin")(step)
+            if is_steered:
+                consistency.take_chiefs_controls(self._job, self._model, f"{mode}_step")
 
         def end_like_keras(step: int, logs: Logs) -> None:
             end(step - step % steps + steps - 1, logs)  # Even where the data ended sooner.
 
         return BatchCallbacks(
-            begin=getattr(self.list, f"on_{mode}_batch_begin"),
+            begin=begin,
             end=end_like_keras if self._like_keras and each_batch else end,
             wants_stop=lambda: bool(getattr(self._model, flag)),
             steps_per_loop=steps if each_batch or steps > 1 else None,

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Container, Mapping
 from typing import Any
 
+from strategy_utils.checkpoint.files import KEEP
 from strategy_utils.data import batches
 from strategy_utils.data.arguments import DataArguments
 from strategy_utils.errors import UsageError
@@ -36,12 +37,13 @@ class FitOptions:
     validation_freq: int | Container[int]
     model_dir: str | None = None
     checkpoint_steps: int | None = None
+    keep_checkpoints: int | None = KEEP
     validation_device: str | None = None
     like_keras: bool = False
 
     def __post_init__(self) -> None:
         names = ["batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size"]
-        names += ["checkpoint_steps"]
+        names += ["checkpoint_steps", "keep_checkpoints"]
         if not isinstance(self.validation_freq, Container):
             names.append("validation_freq")
         checks.check_counts(**{name: getattr(self, name) for name in names})

@@ -1,5 +1,6 @@
 """The checkpoint files, with no model and no cluster."""
 
+import errno
 import json
 import os
 import threading
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from strategy_utils import CheckpointError, storage
+from strategy_utils import CheckpointError, UsageError, storage
 from strategy_utils.checkpoint import files, saver
 from strategy_utils.checkpoint.saved import Saved
 from strategy_utils.runtime import variable_io
@@ -75,6 +76,63 @@ def test_three_are_kept_besides_the_pinned_and_a_step_saved_twice_counts_once(st
     for step in (1, 2, 3, 4, 5, 6, 6):
         save(store, step, ["ckpt-000000002-00000"])
     assert names(store) == ["2-00000", "4-00000", "5-00000", "6-00000-1"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [(1, ["7-00003"]), (None, ["2-00001", "4-00002", "6-00003", "7-00003"])]
+)
+def test_as_many_are_kept_as_were_asked_for(store, keep, kept):
+    store.keep, writer = keep, saver.Saver(store, job_of(None), None)
+    for step in range(1, 8):
+        writer.save(step, step // 2, {}, [])
+    writer.wait()
+    assert names(store) == kept
+
+
+@pytest.mark.parametrize("background_bytes", [0, 1 << 30])
+@pytest.mark.parametrize(("room", "kept"), [(2.2, ["4-00000", "5-00000"]), (1.5, ["1-00000"])])
+def test_a_small_disk_always_holds_a_whole_one(
+    store, tmp_path, monkeypatch, background_bytes, room, kept
+):
+    def used():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+
+    def write(path, chunks, real=storage.write):
+        real(path, chunks)
+        assert store.paths()
+        if used() > room * size:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(saver, "BACKGROUND_BYTES", background_bytes)
+    weights = [tf.Variable(np.arange(32.0))]
+    save(store, 1, weights=weights)
+    size = used()
+    monkeypatch.setattr(storage, "write", write)
+    failures = [save(store, step, weights=weights).failure for step in range(2, 6)]
+    assert list(map(bool, failures)) == [room < 2] * 4
+    assert names(store) == kept
+    assert newest(store).endswith(kept[-1])
+
+
+def test_the_cost_of_a_listing_grows_only_as_the_folder_does(store, monkeypatch):
+    class Counted(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            compared.append(other)
+            return str.__eq__(self, other)
+
+    compared, others = [], [Counted(f"{number}.weights.h5") for number in range(1000)]
+    monkeypatch.setattr(storage, "names_in", lambda folder: others)
+    assert store.paths() == []
+    assert len(compared) <= len(others)
+
+
+def test_a_users_file_with_the_name_of_our_note_stays(store, tmp_path):
+    (tmp_path / "job.txt").write_text("to do")
+    with pytest.raises(UsageError, match="not such a note"), store.locked():
+        pass
+    assert (tmp_path / "job.txt").read_text() == "to do"
 
 
 @pytest.mark.parametrize("name", ["state.json", "tensors-0.index", "tensors-0.data-00000-of-00001"])

@@ -119,6 +119,50 @@ def chief_alone_has_callbacks(c):
     return {"history": {"loss": history["loss"]}, "weights": model.get_weights()}
 
 
+def chief_alone_steers_the_loss(c):
+    """The loss's weight is outside the model. It changes by epoch, by batch and between calls."""
+    with c.scope():
+        beta = tf.Variable(0.0, trainable=False)
+    model = compiled(c, loss=lambda y, p: (y - p) ** 2 + beta * p**2)
+    by_epoch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda i, _: beta.assign(i / 2))
+    by_batch = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda i, logs: beta.assign(i % 2)
+    )
+    is_chief, losses = su.is_chief(c.strategy), []
+    for callback in (by_epoch, by_batch):
+        losses += c.fit(model, X, Y, epochs=2, callbacks=[callback] * is_chief, **HOW).history[
+            "loss"
+        ]
+    if is_chief:
+        beta.assign(3.0)
+    losses.append(c.evaluate(model, X, Y))
+    return {"history": {"loss": losses}, "weights": model.get_weights()}
+
+
+def constants_of_every_type(c):
+    """By what differs between the tasks: the error."""
+
+    def in_a_loop(p):
+        return tf.while_loop(lambda i, _: i < 2 + c.rank, lambda i, p: (i + 1, p / 2), (0, p))[1]
+
+    @tf.function
+    def noise(seed):
+        return tf.random.stateless_normal([], seed) * 0
+
+    def error_with(change):
+        return error_of(lambda: c.fit(compiled(c, loss=lambda y, p: (y - change(p)) ** 2), X, Y))
+
+    first, second = [(0.25, 0.75), (0.75, 0.25)][c.rank]
+    return {
+        "integer": error_with(lambda p: p * tf.cast(tf.constant(2 + c.rank), p.dtype)),
+        "integer in a loop": error_with(in_a_loop),
+        "swapped": error_with(lambda p: first * p + second * tf.tanh(p)),
+        "string": error_with(lambda p: p * tf.strings.to_number(str(c.rank))),
+        "attribute": error_with(lambda p: tf.nn.leaky_relu(p, first)),
+        "seed": error_with(lambda p: p + noise(tf.constant([c.rank, 1]) + 1)),
+    }
+
+
 def random_state_and_slots(c):
     model = compiled(c, lambda: dense(layers.Dropout(0.5)), keras.optimizers.Adam)
     c.fit(model, X, Y)

@@ -35,10 +35,12 @@ def differing_tasks(c):
         "activation: worker 0 has relu, worker 1 has tanh": fit(
             compiled(c, lambda: dense(activation=["relu", "tanh"][c.rank]))
         ),
-        "momentum: worker 0 has 0.0, worker 1 has 0.5": fit(
+        "momentum: worker 0 has 0, worker 1 has 0.5": fit(
             compiled(c, optimizer=lambda: keras.optimizers.SGD(0.1, 0.5 * c.rank))
         ),
-        "loss 0: worker 0 has mse, worker 1 has mae": fit(compiled(c, loss=["mse", "mae"][c.rank])),
+        "loss 0: worker 0 has mean_squared_error, worker 1 has mean_absolute_error": fit(
+            compiled(c, loss=["mse", "mae"][c.rank])
+        ),
         "constants in train_step": fit(compiled(c, loss=margin)),
         "shape of a new variable: worker 0 has float32[3, 2]": error_of(
             lambda: compiled(c, lambda: dense(layers.Dense(2 + c.rank)))

@@ -1,32 +1,88 @@
-"""The chief's weights, random state and optimizer state are the job's."""
+"""Every variable that a step uses follows the chief's, wherever it is held."""
+
+import weakref
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.types import Model, Variable
+from strategy_utils._compat.types import Layer, Model, Variable
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.errors import ClusterError
 from strategy_utils.logs import log
 from strategy_utils.runtime import replicated
 from strategy_utils.runtime.jobs import Job
+from strategy_utils.training.step import Step
 
 _ROUNDING = 1e-3  # Of a variable's norm. A GPU adds the rows of repeated ids in any order.
 
 
+class _Used(NamedTuple):
+    """Of the variables of one traced step.
+
+    Attributes:
+        outside: Those that neither the model nor its optimizers hold.
+        controls: Those that steer it: it only reads them, and they are scalars or outside.
+        read_only: The ids of all that it only reads.
+    """
+
+    outside: list[Variable]
+    controls: list[Variable]
+    read_only: set[int]
+
+
+_used: "weakref.WeakKeyDictionary[Model, dict[str, _Used]]" = weakref.WeakKeyDictionary()
+
+
+def outside_variables(step: Step, variables: list[Variable]) -> list[Variable]:
+    """Returns those of `variables` that are not the model's, its optimizers' or its metrics'."""
+    held = _held_variables(step.model) + keras_compat.metric_variables(step.model)
+    shards = [shard for variable in (*held, *step.variables) for shard in _shards(variable)]
+    covered = set(map(id, held + shards))
+    return [variable for variable in variables if id(variable) not in covered]
+
+
+def follow_variables(job: Job, step: Step) -> None:
+    """From now on the variables that a traced step uses are kept equal too."""
+    changing = set(map(id, step.written + keras_compat.trainable_variables(step.model)))
+    read_only = [variable for variable in step.variables if id(variable) not in changing]
+    scalars = [v for v in keras_compat.model_variables(step.model) if v.shape.rank == 0]
+    outside = outside_variables(step, step.variables)
+    steering = set(map(id, scalars + outside))
+    controls = [variable for variable in read_only if id(variable) in steering]
+    used = _Used(outside, controls, set(map(id, read_only)))
+    _used.setdefault(step.model, {})[step.method] = used
+    if any(job.communicator.all_gather_object("tracing", bool(outside))):
+        _announce(job, _copy_differing(job, step.model, outside, "tracing"))
+
+
+def has_controls(model: Model, method: str) -> bool:
+    """Tells whether a step of several tasks reads a variable that a callback may steer it by."""
+    used = _used.get(model, {}).get(method)
+    return bool(used and used.controls)
+
+
+def take_chiefs_controls(job: Job, model: Model, method: str) -> None:
+    """Copies such variables, after the batch hooks and before the next step."""
+    _copy_differing(job, model, _used[model][method].controls, "a batch's callbacks")
+
+
 def take_chiefs_state(job: Job, model: Model, topic: str) -> None:
     """After code that one task may have run alone. `topic` says where the tasks are."""
-    _announce(job, _copy_differing(job, model, topic))
+    _announce(job, _copy_differing(job, model, _variables(job, model), topic))
 
 
 def check_after_steps(job: Job, model: Model) -> None:
     """Steps keep the tasks equal but for rounding, unless a callback came between them."""
-    distances = _copy_differing(job, model, "the end of an epoch's steps")
+    distances = _copy_differing(job, model, _variables(job, model), "the end of an epoch's steps")
     changed = [(variable, each) for variable, each in distances if max(each) > _ROUNDING]
-    trained = set(map(id, keras_compat.trainable_variables(model))) if changed else set()
+    deciding = set(map(id, keras_compat.trainable_variables(model))) if changed else set()
+    if used := _used.get(model, {}).get("train_step"):
+        deciding |= used.read_only.difference(map(id, used.controls))
     for variable, each in changed:
-        if id(variable) in trained:
+        if id(variable) in deciding:
             other, chief = job.context.name(each.index(max(each))), job.context.name(0)
             raise ClusterError(
                 f"The weights of {other} have drifted from those of {chief} within an epoch "
@@ -36,16 +92,18 @@ def check_after_steps(job: Job, model: Model) -> None:
     _announce(job, changed)
 
 
-def _copy_differing(job: Job, model: Model, topic: str) -> list[tuple[Variable, list[float]]]:
+def _copy_differing(
+    job: Job, model: Model, variables: list[Variable], topic: str
+) -> list[tuple[Variable, list[float]]]:
     """Returns each variable that differed, and how far each task's was from the chief's."""
     if job.context.size == 1:
         return []
-    communicator, variables = job.communicator, _replicated_variables(model)
+    communicator, variables = job.communicator, list(filter(_is_replicated, variables))
     checksums = list(map(replicated.checksum, variables))
     if len(set(communicator.all_gather_object(topic, hash(tuple(checksums))))) == 1:
         return []
     layouts = {
-        f"variable {number} of the model and its optimizer": f"{v.dtype.name}{list(v.shape)}"
+        f"variable {number} of the model and its step": f"{v.dtype.name}{v.shape}"
         for number, v in enumerate(variables)
     }
     communicator.require_same(topic, layouts)
@@ -53,34 +111,51 @@ def _copy_differing(job: Job, model: Model, topic: str) -> list[tuple[Variable, 
     differing = [v for v, each in zip(variables, everyones, strict=True) if len(set(each)) > 1]
     own = [replicated.take_chiefs_value(communicator, topic, v) for v in differing]
     if not job.context.is_chief:
-        _refresh_constants(model, differing)
+        refresh_constants(model, differing)
     distances = map(list, zip(*communicator.all_gather_object(topic, own), strict=True))
     return list(zip(differing, distances, strict=True))
 
 
-def _replicated_variables(model: Model) -> list[Variable]:
-    """Shards and their slots, metrics, and sums that each replica keeps differ by design."""
+def _variables(job: Job, model: Model) -> list[Variable]:
+    if job.context.size == 1:
+        return []
+    outside = [variable for used in _used.get(model, {}).values() for variable in used.outside]
+    return keras_compat.distinct(_held_variables(model) + outside)
+
+
+def _held_variables(model: Model) -> list[Variable]:
     optimizers = optimizer_compat.in_use(model)
     slots = [v for optimizer in optimizers for v in optimizer_compat.variables_of(optimizer)]
-    return [
-        variable
-        for variable in keras_compat.distinct([*keras_compat.model_variables(model), *slots])
-        if not isinstance(variable, VirtualVariable) and not _is_partial_sum(variable)
-    ]
+    return keras_compat.model_variables(model) + slots
 
 
-def _is_partial_sum(variable: Variable) -> bool:
-    if not distribute.is_summed_on_read(variable):
+def _shards(variable: Variable) -> list[Variable]:
+    """Returns the variables that hold its values, if it does not."""
+    if isinstance(variable, VirtualVariable):
+        return variable.held_shards()
+    return [part for part in distribute.partitions_of(variable) if part is not variable]
+
+
+def _is_replicated(variable: Variable) -> bool:
+    """Sharded tables, and sums that each replica keeps, differ by design."""
+    if isinstance(variable, VirtualVariable):
         return False
-    return distribute.declared_aggregation(variable) == tf.VariableAggregation.SUM
+    if not distribute.is_summed_on_read(variable):
+        return True
+    return distribute.declared_aggregation(variable) != tf.VariableAggregation.SUM
 
 
-def _refresh_constants(model: Model, changed: list[Variable]) -> None:
-    """`Normalization` computes with constants that it makes from its weights when they load."""
-    identities, kind = set(map(id, changed)), keras_compat.keras_of(model).layers.Normalization
-    for layer in keras_compat.layers(model):
-        weights = keras_compat.distinct(layer.weights) if isinstance(layer, kind) else []
-        if identities.intersection(map(id, weights)):
+def adapted_layers(model: Model) -> list[Layer]:
+    """Returns the layers that compute with constants which they make from their weights."""
+    kind = keras_compat.keras_of(model).layers.Normalization
+    return [layer for layer in keras_compat.layers(model) if isinstance(layer, kind)]
+
+
+def refresh_constants(model: Model, changed: list[Variable]) -> None:
+    """Has each of `adapted_layers` that holds a changed variable make its constants again."""
+    identities = set(map(id, changed))
+    for layer in adapted_layers(model):
+        if identities.intersection(map(id, keras_compat.distinct(layer.weights))):
             layer.finalize_state()
 
 

@@ -10,6 +10,7 @@ LIKE_THE_CHIEF_ALONE = [
     "chief_loads_a_frozen_layer",
     "each_adapts_on_its_share",
     "chief_alone_has_callbacks",
+    "chief_alone_steers_the_loss",
 ]
 cases = cases_fixture("one_model", LIKE_THE_CHIEF_ALONE)
 
@@ -69,6 +70,16 @@ def test_what_cannot_be_copied_is_compared_whole(cases, setting, case, kind, wor
     chief, other = cases(setting, case)
     for error in (chief[kind], other[kind]):
         assert all(word in error for word in words), error
+
+
+@on(["workers2"], "constants_of_every_type")
+def test_every_constant_is_compared_but_a_seed(cases, setting, case):
+    for errors in cases(setting, case):
+        assert errors.pop("seed") == "nothing was raised"
+        assert "LeakyRelu(alpha=0." in errors.pop("attribute")
+        assert "worker 1 (3) is not that of worker 0 (2)" in errors["integer"]
+        for error in errors.values():
+            assert error.startswith("UsageError: The tasks differ in the constant of")
 
 
 @on(["workers2"], "writer_subclasses")
