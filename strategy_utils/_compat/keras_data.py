@@ -1,5 +1,6 @@
 """The kinds of input that only Keras's own adapters know."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +22,12 @@ def is_foreign_dataset(x: Any) -> bool:
     classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(x).__mro__}
     is_grain = any(package == "grain" for package, _ in classes)
     return is_grain or bool(classes & {("torch", "DataLoader"), ("keras", "DataAdapter")})
+
+
+def begin_pass_of(x: Any) -> Callable[[int], None]:
+    """Returns what tells a loader the number of its next pass, as PyTorch's samplers need."""
+    sampler = getattr(x, "sampler", None) if is_foreign_dataset(x) else None
+    return getattr(sampler, "set_epoch", lambda index: None)
 
 
 def foreign_dataset(x: Any) -> tf.data.Dataset:

@@ -10,61 +10,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from strategy_utils.checkpoint.progress import Progress
+from strategy_utils.data.fingerprints import Fingerprint
 from strategy_utils.errors import CheckpointError
-
-_SAMPLE = 32
-_KEPT_SHARE = 7 / 8  # Not all: bad rows may have been mended.
-
-
-@dataclasses.dataclass(frozen=True)
-class Fingerprint:
-    """Of a call's data. Shuffling its rows, or repeating them all, does not change it.
-
-    Attributes:
-        kind: "arrays" or "dataset".
-        scope: Fingerprints of one kind can be compared only within one scope.
-        total, count: The sum of a hash of each row in memory or file name, and their number.
-        sample: The smallest of those hashes, which data that has grown still has.
-        files: A hash of what some of the files hold.
-        stages: A hash of what a pipeline does with its rows.
-        rows: Every hash. They are not stored.
-    """
-
-    kind: str
-    scope: str
-    total: int
-    count: int
-    sample: list[int]
-    files: str
-    stages: str
-    rows: np.ndarray | None = None
-
-    @classmethod
-    def of(
-        cls, kind: str, rows: np.ndarray, scope: str = "", files: str = "", stages: str = ""
-    ) -> "Fingerprint":
-        """`rows` are 64-bit hashes."""
-        low, high = rows & np.uint64(0xFFFFFFFF), rows >> np.uint64(32)
-        total = int(np.sum((low * (high | np.uint64(1))) >> np.uint64(32), dtype=np.uint64))
-        sample = np.partition(rows, _SAMPLE)[:_SAMPLE] if len(rows) > _SAMPLE else rows
-        return cls(kind, scope, total, len(rows), sorted(sample.tolist()), files, stages, rows)
-
-    def differs_from(self, then: "Fingerprint") -> bool:
-        if self.kind != then.kind:
-            return True
-        has_same_rows = self.total * then.count == then.total * self.count
-        is_same = has_same_rows and (self.files, self.stages) == (then.files, then.stages)
-        return self.scope == then.scope and not is_same
-
-    def has_grown_from(self, then: "Fingerprint") -> bool:
-        if (self.kind, self.stages) != (then.kind, then.stages):
-            return False
-        if self.rows is None or not then.sample:
-            return False
-        return bool(np.isin(np.array(then.sample, np.uint64), self.rows).mean() >= _KEPT_SHARE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,10 +38,10 @@ class Call:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Call":
-        return cls(**{**state, "data": state["data"] and Fingerprint(**state["data"])})
+        return cls(**{**state, "data": state["data"] and Fingerprint.from_state(state["data"])})
 
     def get_state(self) -> dict[str, Any]:
-        return {**vars(self), "data": self.data and {**vars(self.data), "rows": None}}
+        return {**vars(self), "data": self.data and self.data.get_state()}
 
     def including(self, later: "Call") -> "Call":
         """With the values that things have come to have."""

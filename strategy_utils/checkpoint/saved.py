@@ -12,17 +12,18 @@ import tensorflow as tf
 from strategy_utils import storage
 from strategy_utils.checkpoint import files
 from strategy_utils.checkpoint.progress import Progress
+from strategy_utils.data import format3
 from strategy_utils.data.cursor import Place
 from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.runtime.jobs import Job
 
-_PLACE = ("seed", "passes", "position", "pauses")  # They are stored with the progress.
+_PLACE = ("seed", "passes", "position", "pauses", "orders")  # They are stored with the progress.
 
 
 def stored_progress(progress: Progress, place: Place) -> dict[str, Any]:
     """The part of a checkpoint from which `Saved` reads these two."""
     numbers = {name: getattr(place, name) for name in _PLACE}
-    return {"progress": {**vars(progress), **numbers}, "data": place.iterators}
+    return {"progress": {**vars(progress), **numbers}}
 
 
 class DamagedCheckpoint(StrategyUtilsError):
@@ -61,15 +62,28 @@ class Saved:
             self._stored.close()
 
     def progress(self) -> Progress:
-        return Progress.from_state(self.get("progress"))
+        progress = Progress.from_state(self.get("progress"))
+        if self._older_seeds() is None:
+            return progress
+        order, width = progress.order
+        return dataclasses.replace(progress, order=[order[:2], width])
 
     def place(self) -> Place:
-        """Where the data was. Its iterators serve only as many tasks as saved them."""
-        fields, iterators = self.state["progress"], self.get("data")
-        place = Place(**{name: fields[name] for name in _PLACE})
-        if iterators and len(iterators) == self._job.context.size:
-            return dataclasses.replace(place, iterators=iterators)
-        return place
+        """Where the data was."""
+        fields = self.state["progress"]
+        place = Place(**{name: fields[name] for name in _PLACE if name in fields})
+        if (seeds := self._older_seeds()) is None:
+            return place
+        width, size = fields["order"][1], self._job.context.size
+        orders = format3.orders(seeds, place.position, self.get("data"), bool(width), size)
+        return dataclasses.replace(place, orders=orders)
+
+    def _older_seeds(self) -> list[list[int]] | None:
+        """Up to format 3, a dataset's seeds were part of its `order`."""
+        match self.state["progress"].get("order"):
+            case [["dataset", _, seeds], _]:
+                return seeds
+        return None
 
     def get(self, key: str) -> Any:
         """A part of the state, with its arrays."""

@@ -6,7 +6,7 @@ with other randomness, and then all workers use the chief's, or other data, whic
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,14 +14,17 @@ import tensorflow as tf
 from strategy_utils._compat.types import Spec
 from strategy_utils.data import batches, hashes
 from strategy_utils.data.batches import Batch
+from strategy_utils.data.comparing import different_data, different_python
 from strategy_utils.data.sources import Randomness, Source
-from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 
 _MAX_BATCHES, _MAX_BYTES = 32, 4 << 20  # That are compared at once.
 _LABELLED_ROWS, _LONGEST_CYCLE = 256, 16  # For judging whether labels show an order.
+_MAX_BYTES_AHEAD = 256 << 20  # That are held, to show that an epoch has the same examples.
+
+_Upcoming = Callable[[], Iterator[Batch]]
 
 
 class BatchAgreement:
@@ -48,16 +51,13 @@ class BatchAgreement:
     def end_pass(self) -> None:
         """Before the source's own end of a pass, at which it may shuffle."""
         self._align_generators()
-        # A task that looks at a shuffled dataset alone has another order from then on.
-        if self._kind.shuffles and not self.is_comparing:
-            self.is_comparing, self.limit = True, 1
 
     def _align_generators(self) -> None:
         # During validation, the training data may have been read further ahead on one task.
         if self._kind.is_opaque and self._source.is_for_training:
             generators_of(self._job).take_chiefs()
 
-    def agree(self, own: list[Batch], upcoming: Iterable[Batch]) -> list[Batch]:
+    def agree(self, own: list[Batch], upcoming: _Upcoming) -> list[Batch]:
         """The batches that all tasks use in place of `own`. `upcoming` shows the next ones."""
         labels = [batches.unpack(batch)[1] for batch in own]
         size = _size_in_bytes(own[:1])
@@ -79,7 +79,7 @@ class BatchAgreement:
         return [batches.from_components(self._spec, parts) for parts in chiefs]
 
     def _require_same_data(
-        self, who: str, has_same_labels: bool, own: list[Batch], upcoming: Iterable[Batch]
+        self, who: str, has_same_labels: bool, own: list[Batch], upcoming: _Upcoming
     ) -> None:
         gather = self._job.communicator.all_gather_object
         descriptions = gather("comparing data", self._source.describe())
@@ -87,20 +87,26 @@ class BatchAgreement:
             if len({each.get(name) for each in descriptions}) > 1:
                 raise different_data(f"the datasets of {who} differ in {name}")
         if not self._kind.is_opaque:
-            if not (self._kind.is_random or self._kind.shuffles):
-                raise different_data(f"{who} read different batches")
+            self._source.require_same_loading(who)
             return
-        shows_order = has_same_labels and _shows_order(itertools.chain(own, upcoming))
+        shows_order = has_same_labels and _shows_order(itertools.chain(own, upcoming()))
         self._relies_on_labels = all(gather("comparing data", shows_order))
         if self._relies_on_labels:
             return
         examples = gather("comparing data", self._source.examples_hash())
+        if None in examples:
+            examples = gather("comparing data", self._hash_of_epoch(own, upcoming()))
         if None in examples or len(set(examples)) > 1:
-            raise different_data(
-                f"the Python code of {who} made different batches",
-                " If it is the same data, let that code draw from NumPy's global generator, or "
-                "give its own generator one seed on every worker.",
-            )
+            raise different_python(who)
+
+    def _hash_of_epoch(self, own: list[Batch], upcoming: Iterator[Batch]) -> int | None:
+        """Of a generator's examples in any order, from the start of an epoch to its end."""
+        read, size = [], 0
+        for batch in itertools.islice(itertools.chain(own, upcoming), self._source.steps):
+            read.append(batch)
+            if (size := size + _size_in_bytes(batch)) > _MAX_BYTES_AHEAD:
+                return None
+        return hashes.of_examples(read)
 
 
 def _size_in_bytes(batch: Batch) -> int:
@@ -145,13 +151,3 @@ def compare_digests(job: Job, digests: Sequence[int]) -> None:
 def _who(job: Job, values: Sequence[int]) -> str:
     other = next(rank for rank, value in enumerate(values) if value != values[0])
     return f"{job.context.name(0)} and {job.context.name(other)}"
-
-
-def different_data(what: str, advice: str = "") -> UsageError:
-    return UsageError(
-        f"The workers do not agree on the data: {what}, so examples would be dropped. Give every "
-        "worker all of the data, with its rows and columns in one order, and do not shard it: "
-        "each takes its own rows of every batch. To let each read a shard, pass an input "
-        "function: lambda context: dataset.shard(context.num_input_pipelines, "
-        f"context.input_pipeline_id).batch(per_replica_batch_size).{advice}"
-    )

@@ -38,6 +38,11 @@ class DataArguments:
         is_loader = keras_data.is_py_dataset(x) or keras_data.is_foreign_dataset(x)
         return not (isinstance(x, streams) or is_loader or callable(x))
 
+    @property
+    def is_input_function(self) -> bool:
+        is_loader = keras_data.is_py_dataset(self.x) or keras_data.is_foreign_dataset(self.x)
+        return callable(self.x) and not (is_loader or isinstance(self.x, Iterator))
+
     def labels_digest(self) -> list[int] | None:
         """For dense arrays: the sum of a hash of each label, and their number."""
         if self.y is None or not self.is_arrays:
@@ -105,6 +110,55 @@ def source_of(
     pipelines: list[tf.distribute.InputContext],
 ) -> sources.Source:
     """`pipelines` are the input pipelines that this task reads, should `x` be a function."""
+    global_generators = generators_of(job_of(keras_compat.strategy_of(model)))
+    if data.is_input_function:
+        global_generators.set_apart()
+        shares = [_source(model, _share(data, pipeline), steps, False) for pipeline in pipelines]
+        trained = getattr(getattr(model, "optimizer", None), "iterations", 0)
+        return own_shares.OwnShares(shares, pipelines, int(np.asarray(trained)))
+    if keras_data.is_py_dataset(data.x) or isinstance(data.x, Iterator):
+        global_generators.take_chiefs()
+    source = _source(model, data, steps, pipelines[0].num_replicas_in_sync > 1)
+    if source.pipeline and pipelines[0].num_input_pipelines > 1 and source.randomness().is_opaque:
+        global_generators.take_chiefs()
+    source.steps = steps
+    return source
+
+
+def _share(data: DataArguments, pipeline: tf.distribute.InputContext) -> DataArguments:
+    """Returns what an input function gives one pipeline. Arrays come as `(x, y, sample_weight)`."""
+    _require_no(data, "y", "sample_weight")
+    share = dataclasses.replace(data, x=data.x(pipeline))
+    if share.x is None or share.is_input_function:
+        raise UsageError(
+            f"The input function returned {share.x!r}. Return a dataset, a loader, a generator, or "
+            "arrays as (x, y)."
+        )
+    if not share.is_arrays:
+        return share
+    x, y, weight = batches.unpack(share.x if isinstance(share.x, tuple) else (share.x,))
+    size = -(-(data.batch_size or 32) // pipeline.num_replicas_in_sync)
+    if data.batch_size and data.batch_size % pipeline.num_replicas_in_sync:
+        raise UsageError(
+            f"batch_size={data.batch_size} cannot be divided among {pipeline.num_replicas_in_sync} "
+            "replicas, each of which batches its own arrays. Pass a multiple of that."
+        )
+    return dataclasses.replace(share, x=x, y=y, sample_weight=weight, batch_size=size)
+
+
+def _require_no(data: DataArguments, *names: str) -> None:
+    for name in names:
+        if getattr(data, name) is not None:
+            raise UsageError(
+                f"{name} applies to arrays only. With a {type(data.x).__name__}, the batches "
+                "themselves decide it; leave the argument out."
+            )
+
+
+def _source(
+    model: Model, data: DataArguments, steps: int | None, is_divided: bool
+) -> sources.Source:
+    """`is_divided`: whether each batch is cut into parts for several replicas."""
     x, keras = data.x, keras_compat.keras_of(model)
     float_type = keras.backend.floatx()
 
@@ -139,19 +193,11 @@ def source_of(
         size = data.batch_size or (math.ceil(int(batches.rows(whole)) / steps) if steps else 32)
         return arrays.ArraySource(whole, int(size) or 1, data.shuffle)
 
-    for name in ("y", "sample_weight", "batch_size"):
-        if getattr(data, name) is not None:
-            raise UsageError(
-                f"{name} applies to arrays only. With a {type(x).__name__}, the batches "
-                "themselves decide it; leave the argument out."
-            )
+    _require_no(data, "y", "sample_weight", "batch_size")
     if isinstance(x, sources.Source):
         return x
     if isinstance(x, tf.distribute.DistributedDataset):
         raise unsupported("Pass the dataset or input function itself, not a distributed dataset.")
-    job = job_of(keras_compat.strategy_of(model))
-    if keras_data.is_py_dataset(x) or isinstance(x, Iterator):
-        generators_of(job).take_chiefs()
     loose = not keras_compat.is_keras_3(model) and model.built
     if keras_data.is_py_dataset(x):
         source = generators.PyDatasetSource(x, bool(data.shuffle), prepare, loose)
@@ -160,33 +206,12 @@ def source_of(
         return source
     if isinstance(x, Iterator):
         return generators.GeneratorSource(x, prepare, loose)
-
-    x = keras_data.foreign_dataset(x) if keras_data.is_foreign_dataset(x) else x
-    if isinstance(x, tf.data.Dataset):
-        is_divided = pipelines[0].num_replicas_in_sync > 1
-        shared = datasets.DatasetSource(
-            _checked(x, is_divided, data, weigh), is_read_to_its_end=steps is None
-        )
-        if job.context.size > 1 and shared.randomness().is_opaque:
-            generators_of(job).take_chiefs()
-        return shared
-    generators_of(job).set_apart()
-    shares = [x(pipeline) for pipeline in pipelines]
-    if not isinstance(shares[0], tf.data.Dataset):
-        kind = type(shares[0]).__name__
-        raise UsageError(f"The input function must return a tf.data.Dataset, not {kind}.")
-    if job.context.size > 1:
-        own_shares.set_layers_apart(shares[0], job)
-        own_shares.compare_vocabularies(shares[0], job)
-    if len(shares) > 1:
-        own_shares.require_one_order(shares)
-    shares = [_checked(share, False, data, weigh) for share in shares]
-    return datasets.DatasetSource(_in_turns(shares), shares)
+    dataset = keras_data.foreign_dataset(x) if keras_data.is_foreign_dataset(x) else x
+    finish, begin_pass = weigh if data.class_weight else None, keras_data.begin_pass_of(x)
+    return datasets.DatasetSource(_checked(dataset, is_divided), finish, begin_pass)
 
 
-def _checked(
-    dataset: tf.data.Dataset, is_divided: bool, data: DataArguments, weigh: Any
-) -> tf.data.Dataset:
+def _checked(dataset: tf.data.Dataset, is_divided: bool) -> tf.data.Dataset:
     """The dataset as we read it."""
     x, *_ = batch = batches.unpack(dataset.element_spec)
     if all(part.shape.rank == 0 for part in batches.leaves(x)):
@@ -199,16 +224,7 @@ def _checked(
         options = tf.data.Options()
         options.deterministic = True
         dataset = dataset.with_options(options)
-    return dataset.map(do_not_convert(weigh)) if data.class_weight else dataset
-
-
-def _in_turns(shares: list[tf.data.Dataset]) -> tf.data.Dataset:
-    if len(shares) == 1:
-        return shares[0]
-    mixed = tf.data.Dataset.from_tensor_slices(shares).interleave(
-        do_not_convert(lambda dataset: dataset), cycle_length=len(shares)
-    )
-    return mixed.repeat() if any(map(datasets.never_ends, shares)) else mixed
+    return dataset
 
 
 def _with_class_weight(batch: Any, class_weight: Mapping[int, float], float_type: str) -> Any:

@@ -9,7 +9,8 @@ import tensorflow as tf
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils.data import batches, hashes
-from strategy_utils.data.sources import Examples, Source, untuned
+from strategy_utils.data.fingerprints import Fingerprint
+from strategy_utils.data.sources import Source, untuned
 from strategy_utils.errors import UsageError
 
 
@@ -52,9 +53,19 @@ class ArraySource(Source):
     def runs_python(self) -> bool:
         return False
 
-    def examples(self) -> Examples:
-        data = batches.from_components(self._spec, self._parts)
-        return Examples("arrays", hashes.of_rows(batches.leaves(data)))
+    @functools.cached_property
+    def _hashes(self) -> np.ndarray:
+        return hashes.of_rows(batches.leaves(batches.from_components(self._spec, self._parts)))
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of("arrays", self._hashes)
+
+    def state(self) -> int:
+        return self._order_of_rows
+
+    @functools.cached_property
+    def _order_of_rows(self) -> int:
+        return hashes.in_order(self._hashes)
 
     def order(self) -> Any:
         return ["arrays", self._rows, self.batch_size, self._shuffle]

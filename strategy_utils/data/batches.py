@@ -102,6 +102,11 @@ def static_rows(batch_or_spec: Batch | Spec) -> int | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
+def has_rows(batch: Batch, count: int) -> bool:
+    """Tells whether each part of an eager batch has so many rows."""
+    return all(part.shape.rank and int(rows(part)) == count for part in leaves(batch))
+
+
 def same_rows_checks(batch: Batch) -> list[tf.Operation]:
     """What fails unless all parts have as many rows, where the shapes do not show that they do."""
     if static_rows(batch) is not None or len(leaves(batch)) == 1:
@@ -179,12 +184,12 @@ def widened(part: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     return padded if tf.executing_eagerly() else tf.ensure_shape(padded, part.shape)
 
 
-def empty(spec: Spec, shapes: list[list[int | None]]) -> Batch:
-    """A batch with no example. `shapes`, one for each part, fill in what `spec` leaves open."""
+def empty(spec: Spec, shapes: list[list[int | None]], count: int = 0) -> Batch:
+    """A batch of `count` zero rows. `shapes`, one for each part, fill in what `spec` omits."""
     known = iter(shapes)
 
     def empty_one(part: AnyTensor) -> AnyTensor:
-        shape = [0, *(1 if size is None else size for size in next(known)[1:])]
+        shape = [count, *(1 if size is None else size for size in next(known)[1:])]
         if isinstance(part, tf.SparseTensorSpec):
             indices = tf.zeros([0, len(shape)], tf.int64)
             return tf.SparseTensor(indices, tf.zeros([0], part.dtype), shape)
@@ -198,14 +203,19 @@ def empty(spec: Spec, shapes: list[list[int | None]]) -> Batch:
     return map_parts(empty_one, spec)
 
 
-def value_or_empty(optional: tf.experimental.Optional, shapes: list[list[int | None]]) -> Batch:
+def value_or_empty(
+    optional: tf.experimental.Optional, shapes: list[list[int | None]], count: int = 0
+) -> Batch:
+    """Returns the batch, or else `empty`. A `count` must be the batch's static number of rows."""
     spec = optional.element_spec
     parts = tf.cond(
         optional.has_value(),
         lambda: dict(enumerate(components(optional.get_value()))),
-        lambda: dict(enumerate(components(empty(spec, shapes)))),
+        lambda: dict(enumerate(components(empty(spec, shapes, count)))),
     )
-    return from_components(any_size(spec), [parts[index] for index in range(len(parts))])
+    return from_components(
+        spec if count else any_size(spec), [parts[index] for index in range(len(parts))]
+    )
 
 
 def or_else(batch: Batch, example: Batch | None) -> Batch:

@@ -1,63 +1,99 @@
 """A position in a `Source`."""
 
+import collections
 import dataclasses
 import itertools
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat.datasets import dataset_of
 from strategy_utils._compat.types import DataIterator, Spec
-from strategy_utils.data import batches
-from strategy_utils.data.agreement import BatchAgreement, different_data
-from strategy_utils.data.sources import Source, untuned
+from strategy_utils.data import batches, hashes
+from strategy_utils.data.agreement import BatchAgreement
+from strategy_utils.data.comparing import different_data
+from strategy_utils.data.sources import Beginning, Division, Source, untuned
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
+from strategy_utils.runtime import global_generators
 from strategy_utils.runtime.jobs import Job
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A cursor's state. The default is the beginning.
+    """A cursor's state. It holds no example. The default is the beginning.
 
     Attributes:
         seed: That of a source that shuffles itself.
         passes: The steps that each finished pass had.
         position: The steps taken in the current pass.
         pauses: How many epochs have ended within a pass.
-        iterators: For each task, what lets it go on from there without reading again, if anything.
+        orders: JSON for each task that has its own data, or else for the chief: the "source"'s
+            state, and a `_Mark` if that state does not decide the order.
     """
 
     seed: int = 0
     passes: Sequence[int] = ()
     position: int = 0
     pauses: int = 0
-    iterators: Sequence[Any] | None = None
+    orders: Sequence[dict[str, Any]] = ()
+
+    @property
+    def is_beginning(self) -> bool:
+        return not (self.passes or self.position or self.pauses)
+
+
+class _Mark(NamedTuple):
+    """How a pass began.
+
+    Attributes:
+        generators: The state of the global generators before it.
+        batch: A hash of its first batch.
+        labels: A hash of that batch's labels, if they vary. Augmentation leaves them as they are.
+    """
+
+    generators: list[Any]
+    batch: int
+    labels: int | None
+
+    @classmethod
+    def of(cls, generators: list[Any], read: list[batches.Batch]) -> "_Mark":
+        labels = batches.leaves([batches.unpack(batch)[1] for batch in read])
+        vary = any(part.shape.rank and len(set(hashes.of_rows([part]))) > 1 for part in labels)
+        return cls(generators, hashes.of_values(read), hashes.of_values(labels) if vary else None)
+
+    def shows_order_of(self, other: "_Mark") -> bool:
+        return self.batch == other.batch or (
+            self.labels is not None and self.labels == other.labels
+        )
 
 
 class Cursor:
-    """Reads a source pass by pass, `width` batches a step.
+    """Reads a source pass by pass, `width` batches a step. Every task makes each call.
 
     Attributes:
         passes, position, pauses: As in `Place`.
+        division: This task's part of each global batch, if a step needs no more.
+        spec: That of a global batch, or with an input function that of a replica's.
         samples: The batches of one step, as far as this task has them.
-        shapes: Those of the parts of some task's first sample.
+        shapes: Those of the parts of some task's first such batch.
+        has_restarted: Whether the pass began again, because its order could not be restored.
         seconds_reading: How long `next_iterator` last took to read, compare and send batches.
     """
 
-    def __init__(self, source: Source, width: int = 1) -> None:
+    def __init__(self, source: Source, width: int = 1, division: Division | None = None) -> None:
         self.source, self.width = source, width if source.per_replica else 1
+        self.division = division
         self.passes: list[int] = []
         self.position = self.pauses = 0
         self.samples: list[batches.Batch] = []
         self.spec: Spec = None
         self.shapes: list[list[int | None]] = []
+        self.has_restarted = False
         self.seconds_reading = 0.0
-        self._dataset: tf.data.Dataset | None = None
         self._iterator: DataIterator = None
         self._agreement: BatchAgreement | None = None
         # Batches that have been taken from the iterator: the next steps', and those after them.
@@ -66,25 +102,36 @@ class Cursor:
         self._wanted = 0
         self._is_unread = True
         self._is_first_step = False
+        self._is_marked = False
+        self._mark: _Mark | None = None
+        self._before_look: Any = None
 
     def start(self, job: Job) -> None:
         """Goes to the beginning."""
         self.set_state(job, Place())
+
+    def look(self, job: Job, is_saved: bool = True) -> None:
+        """Finds the spec, samples and shapes. `set_state` follows, and acts as if it came first."""
+        before = global_generators.get_state()
+        self.set_state(job, Place(), is_saved)
+        self._before_look = before
 
     def set_state(self, job: Job, place: Place, is_saved: bool = False) -> None:
         """Takes a new cursor to a place. Refuses data that is empty, or not the same on every task.
 
         `is_saved`: whether `get_state` will be called.
         """
-        self.source.prepare(place.seed, is_saved)
-        for _ in range(place.pauses):
-            self.pause()
-        iterator = place.iterators[job.context.rank] if place.iterators else None
-        self.seek(place.passes, place.position, iterator)
-        shapes = [list(part.shape) for part in batches.leaves(self.samples[:1])]
-        mine = [self.source.length, shapes, bool(self._ready)]
-        everyones = job.communicator.all_gather_object("reading data", mine)
-        lengths, held, are_ready = zip(*everyones, strict=True)
+        before_look, self._before_look = self._before_look, None
+        self._job, self._place, self._is_saved = job, place, is_saved
+        if before_look and place.is_beginning:
+            self.source.reseed(place.seed)
+            return
+        self._iterator, self._ready, self._ahead, self._agreement = None, [], [], None
+        if before_look:
+            global_generators.set_state(before_look)
+        self._go_to(place)
+        mine = [self.source.length, self._shapes_of_sample(), bool(self._ready)]
+        lengths, held, are_ready = zip(*self._gather(mine), strict=True)
         self._is_first_step = any(are_ready)  # It is a call of its own, on every task.
         if not any(held) and not place.passes and not place.position:
             raise UsageError(
@@ -93,52 +140,117 @@ class Cursor:
         if len(set(lengths)) > 1:
             raise different_data(f"their data has {', '.join(map(str, lengths))} batches")
         self.shapes = max(held, key=len) or [list(x.shape) for x in batches.leaves(self.spec)]
-        if job.context.size > 1 and not self.source.per_replica and self.source.decodes:
+        is_read_by_all = not self.source.per_replica and not self.source.is_split
+        if job.context.size > 1 and is_read_by_all and self.source.decodes:
             self._agreement = BatchAgreement(self.source, job, self.spec)
             self._ready, self._ahead = [], self._ready
 
-    def seek(self, passes: Sequence[int], position: int, state: Any = None) -> None:
-        """Goes there on this task, and looks at a batch.
+    def read_whole_batches(self) -> None:
+        """Begins again without a split, before any step has been taken."""
+        self.division = None
+        self.set_state(self._job, self._place, self._is_saved)
+
+    def get_state(self, job: Job) -> Place:
+        order = self._order()
+        orders = self._gather(order) if self.source.per_replica else [order]
+        return Place(self.source.seed, list(self.passes), self.position, self.pauses, orders)
+
+    def _order(self) -> dict[str, Any]:
+        return {"source": self.source.state(), "mark": self._mark}
+
+    # Finding a place.
+
+    def _go_to(self, place: Place) -> None:
+        context, source = self._job.context, self.source
+        number = context.rank if source.per_replica else 0
+        order = place.orders[number] if number < len(place.orders) else {}
+        steps = sum(place.passes) + place.position
+        beginning = Beginning(place.seed, self._is_saved, steps, order.get("source"), self.division)
+        is_in_order = source.prepare(self._job, beginning)
+        if source.per_replica and len(place.orders) not in (0, context.size):
+            is_in_order = False
+        are_in_order, are_steady = zip(*self._gather([is_in_order, source.is_steady]), strict=True)
+        self._is_marked = self._is_saved and not all(are_steady)
+        for _ in range(place.pauses - self.pauses):
+            self.pause()
+        self.passes = list(place.passes)
+        self.position = place.position if self._all(are_in_order) else 0
+        self.seek(order)
+        self.has_restarted = self.position != place.position
+        if self.has_restarted:
+            log.warning(
+                "The data is not in the order that it had, and that order cannot be brought back, "
+                "so this pass over it begins again. Keep its rows, batch size and buffers as they "
+                "were, and seed any Python code that shuffles it."
+            )
+
+    def seek(self, order: dict[str, Any]) -> None:
+        """Opens the data at the position, and looks at a batch.
 
         Unless the source can show one, the look uses the pass's own iterator: opening another
         would reshuffle the data.
         """
-        self.passes, self.position = list(passes), position
-        if isinstance(state, np.ndarray) and (restored := self.source.restore(state)):
-            self._dataset, self._iterator = restored
+        source, position = self.source, self.position
+        source.replay([steps * self.width for steps in self.passes])
+        self.spec, self.samples = (shown := source.show()) or (source.spec, [])
+        if position and source.restored() is not None:
+            self._iterator = source.restored()
+            self._ready = self._look()
+        elif position and self._is_marked and any(self._gather(bool(order.get("mark")))):
+            self._seek_by_reading(_Mark(*order["mark"]) if order.get("mark") else None)
+        elif position and not shown:
+            self._open(position - 1)
+            self._look()
+        elif not shown:
+            self._begin_pass()
+            self._ready = self._ready if self._is_marked else self._look()
+
+    def _seek_by_reading(self, mark: _Mark | None) -> None:
+        """Goes on from the position only if the pass begins with the batch that it began with."""
+        if mark:
+            global_generators.set_state(mark.generators)
+        self._begin_pass()
+        is_same = mark is None or self._mark is None or mark.shows_order_of(self._mark)
+        if not self._all(self._gather(is_same)):
+            self.position = 0
+        elif self.source.is_indexed:
+            self._iterator, self._ready = None, []
         else:
-            self.source.replay([steps * self.width for steps in passes])
-            if shown := self.source.show():
-                self.spec, self.samples = shown
-                return
-            if position and self.source.is_unseeded():
-                log.warning(
-                    "The order of an unseeded shuffle could not be restored, so the rest of this "
-                    "pass is drawn anew. Give shuffle a seed to resume exactly."
-                )
-            self.position = max(position - 1, 0)
-            self._open()
-        assert self._dataset is not None
-        self.spec = self._dataset.element_spec
-        self.samples = list(itertools.islice(self._iterator, self.width))
-        if self.position == position:
-            self._ready = list(self.samples)
-        self.position, self._is_unread = position, False
+            collections.deque(itertools.islice(self._iterator, (self.position - 1) * self.width), 0)
+            self._ready = []
 
-    def get_state(self, job: Job) -> Place:
-        """Every task calls it."""
-        iterators = self._iterator_states(job)
-        return Place(self.source.seed, list(self.passes), self.position, self.pauses, iterators)
+    def _begin_pass(self) -> None:
+        generators = global_generators.get_state() if self._is_marked else None
+        self._open(0)
+        if generators:
+            self._ready = self._look()
+            self._mark = _Mark.of(generators, self._ready[:1])
 
-    def _iterator_states(self, job: Job) -> list[Any]:
-        """Each task's iterator, if the source can go on from that without reading again."""
-        own = []
-        if self.source.can_save() and not self._ready and not self._ahead:
-            if self._iterator is None:
-                self._open()
-            own = self.source.save(self._iterator)
-        everyones = job.communicator.all_gather_tensors("saving the data's place", own)
-        return [np.frombuffer(each[0].numpy(), np.uint8) if each else None for each in everyones]
+    def _look(self) -> list[batches.Batch]:
+        """Takes one step's batches from the iterator."""
+        read = list(itertools.islice(self._iterator, self.width))
+        self.samples = [rows for _, rows in read] if self.source.is_split else read or self.samples
+        self._total = int(read[0][0].facts[0, 0]) if self.source.is_split and read else None
+        self._is_unread = False
+        return list(read)
+
+    def _open(self, position: int) -> None:
+        self._dataset = self.source.open(len(self.passes), position * self.width)
+        self._iterator = iter(self._dataset)
+        self.spec = self.spec or self._dataset.element_spec
+
+    def _shapes_of_sample(self) -> list[list[int | None]]:
+        shapes = [list(part.shape) for part in batches.leaves(self.samples[:1])]
+        return [[self._total, *shape[1:]] for shape in shapes] if self.source.is_split else shapes
+
+    def _gather(self, value: Any) -> list[Any]:
+        return self._job.communicator.all_gather_object("reading data", value)
+
+    def _all(self, everyones: Sequence[bool]) -> bool:
+        """Where the tasks read the same data, the chief's order is the job's."""
+        return all(everyones) if self.source.per_replica else everyones[0]
+
+    # Reading.
 
     def batch_size(self) -> int | None:
         """If the data has one: a short last batch does not count."""
@@ -152,12 +264,18 @@ class Cursor:
         return len({tuple(shape[:1]) for shape in self.shapes}) > 1
 
     def bounded(self, steps: int) -> int:
-        """How many of `steps` the next call may take. Every task calls it."""
+        """How many of `steps` the next call may take."""
+        self.source.check(self._is_unread)
         if self._agreement:
             self._agreement.before_reading(self._is_unread)
         self._is_unread = False
-        if self._iterator is None:
-            self._open()
+        if self._iterator is None and self.position:
+            self._open(self.position)
+        elif self._iterator is None:
+            self._begin_pass()
+            self._is_first_step = self._is_marked
+            if self._agreement and self._is_marked:
+                self._ready, self._ahead, self._agreement.is_comparing = [], self._ready, True
         steps = steps if self.left is None else min(steps, self.left)
         if not self._agreement:
             return 1 if self._is_first_step else steps
@@ -174,13 +292,12 @@ class Cursor:
             start = time.monotonic()
             own = list(itertools.islice(self._upcoming(), wanted))
             del self._ahead[: len(own)]
-            self._ready = self._agreement.agree(own, self._upcoming())
+            self._ready = self._agreement.agree(own, self._upcoming)
             self.seconds_reading = time.monotonic() - start
-        if self._ready:
-            with tf.device("/device:CPU:0"):
-                return iter(untuned(dataset_of(self._ready, self.spec)))
-        assert self._dataset is not None
-        return iter(self._dataset.take(0)) if wanted else self._iterator
+        with tf.device("/device:CPU:0"):
+            if self._ready:
+                return iter(untuned(dataset_of(self._ready, self._iterator.element_spec)))
+            return iter(self._dataset.take(0)) if wanted else self._iterator
 
     def _upcoming(self) -> Iterator[batches.Batch]:
         """This task's next batches. They stay in `_ahead`."""
@@ -204,21 +321,19 @@ class Cursor:
         """An epoch has ended within the pass."""
         self.source.pause()
         self.pauses += 1
+        if self.source.is_indexed:  # It may have shuffled itself.
+            self._mark = None
 
     def end_pass(self) -> None:
         if self._iterator is not None and self.left == 0:
             self._iterator.get_next_as_optional()  # A cache is kept only once it has seen its end.
-        self._iterator, self._ready, self._ahead = None, [], []
+        self._iterator, self._ready, self._ahead, self._mark = None, [], [], None
         self._is_unread, self._is_first_step = True, False
         if self._agreement:
             self._agreement.end_pass()
         self.source.close()
         self.passes.append(self.position)
         self.position = 0
-
-    def _open(self) -> None:
-        self._dataset = self.source.open(len(self.passes), self.position * self.width)
-        self._iterator = iter(self._dataset)
 
 
 def require_end(source: Source, job: Job, steps: int | None, name: str, or_warn: bool) -> None:

@@ -20,6 +20,7 @@ class _PythonSource(Source):
     """Batches made by Python code. Their types are read off the first two."""
 
     decodes = True
+    is_steady = False
 
     def __init__(self, samples: list[Any], prepare: Callable[[Any], Any], loose: bool) -> None:
         if not samples:
@@ -41,10 +42,13 @@ class _PythonSource(Source):
 class PyDatasetSource(_PythonSource):
     """A `keras.utils.PyDataset` or `Sequence`."""
 
+    is_indexed = True
+
     def __init__(
         self, data: Any, shuffle: bool, prepare: Callable[[Any], Any], loose: bool
     ) -> None:
         self._data, self._shuffle = data, shuffle
+        self._begun: int | None = None
         self.length = keras_data.py_dataset_length(data)
         self.endless = self.length is None
         count = 2 if self.length is None else min(2, self.length)
@@ -53,7 +57,9 @@ class PyDatasetSource(_PythonSource):
             warnings.warn("The PyDataset's workers are threads here, not processes.", stacklevel=2)
 
     def open(self, index: int, skip: int) -> tf.data.Dataset:
-        getattr(self._data, "on_epoch_begin", lambda: None)()
+        if index != self._begun:
+            getattr(self._data, "on_epoch_begin", lambda: None)()
+        self._begun = index
         if not self.endless:
             self.length = keras_data.py_dataset_length(self._data)
         order = list(range(self.length or 0))

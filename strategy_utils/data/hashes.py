@@ -1,10 +1,11 @@
 """Hashes of data, computed on the host, which are equal in every process."""
 
-import contextlib
+import hashlib
 import heapq
 import itertools
 import zlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -56,25 +57,55 @@ def in_any_order(rows: np.ndarray) -> int:
     return int(np.sum(rows * (rows >> np.uint64(32) | np.uint64(1)), dtype=np.uint64))
 
 
+def in_order(rows: np.ndarray) -> int:
+    """Of the hashes of rows, in their order."""
+    return int.from_bytes(hashlib.blake2b(rows.tobytes(), digest_size=7).digest())
+
+
 def of_examples(read: Iterable[batches.Batch]) -> int:
     """Of the examples in some batches, whichever batch each is in."""
     return sum(in_any_order(of_rows(batches.leaves(batch))) for batch in read) % 2**64
 
 
-def of_files(paths: list[bytes]) -> tuple[list[bytes], int]:
-    """The paths without the folder that they share, and a hash of a sample of the files.
+class Files(NamedTuple):
+    """Strings that may be paths. Asking for every file would take hours in a bucket.
 
-    It covers their sizes and first bytes. Asking for every file would take hours in a bucket.
-    Strings of which the sample names no file are returned as they are.
+    Attributes:
+        names: The paths without the folder that they share, or as they are if none names a file.
+        folder: That folder.
+        sample: What `of_file` gives for up to 16 of them, by a hash of the name.
     """
-    first, last = min(paths).split(b"/")[:-1], max(paths).split(b"/")[:-1]
-    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
-    folder = b"/".join(part for part, _ in shared)
-    names = [path[len(folder) :] for path in paths]
-    found = []
-    for name in heapq.nsmallest(_SAMPLED_FILES, set(names), key=zlib.crc32):
-        with contextlib.suppress(tf.errors.OpError, ValueError):
-            path = (folder + name).decode()
-            with tf.io.gfile.GFile(path, "rb") as file:
-                found += [file.size(), zlib.crc32(file.read(_SAMPLED_BYTES))]
-    return (names if found else paths), hash(tuple(found))
+
+    names: list[bytes]
+    folder: bytes
+    sample: dict[str, list[int]]
+
+    @classmethod
+    def of(cls, paths: list[bytes]) -> "Files":
+        pairs = zip(min(paths).split(b"/")[:-1], max(paths).split(b"/")[:-1], strict=False)
+        folder = b"/".join(a for a, _ in itertools.takewhile(lambda x: x[0] == x[1], pairs))
+        names = [path[len(folder) :] for path in paths]
+        chosen = heapq.nsmallest(_SAMPLED_FILES, set(names), key=zlib.crc32)
+        sample = {_of_name(name): held for name in chosen if (held := of_file(folder + name))}
+        return cls(names, folder, sample) if sample else cls(paths, b"", {})
+
+    def digest(self) -> int:
+        """Returns a hash of the sample."""
+        return hash(tuple(itertools.chain(*self.sample.values())))
+
+    def by_hash(self) -> dict[str, bytes]:
+        """Returns each path, by the hash that `sample` has for its name."""
+        return {_of_name(name): self.folder + name for name in self.names}
+
+
+def of_file(path: bytes) -> list[int] | None:
+    """Returns a file's size and a hash of its first bytes, or None if there is no such file."""
+    try:
+        with tf.io.gfile.GFile(path.decode(), "rb") as file:
+            return [file.size(), zlib.crc32(file.read(_SAMPLED_BYTES))]
+    except (tf.errors.OpError, ValueError):
+        return None
+
+
+def _of_name(name: bytes) -> str:
+    return hashlib.blake2b(name, digest_size=8).hexdigest()

@@ -1,80 +1,203 @@
-"""The dataset that an input function gives to one of several workers."""
+"""What an input function returns: a share of the data for each input pipeline."""
 
-import numpy as np
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import tensorflow as tf
 
-from strategy_utils._compat import distribute
-from strategy_utils._compat.datasets import kind_of, seeds_of
-from strategy_utils._compat.tensorflow import graph_of
-from strategy_utils.data.pipelines import Pipeline
-from strategy_utils.errors import UsageError
+from strategy_utils._compat.datasets import Stage
+from strategy_utils._compat.types import DataIterator
+from strategy_utils.data import batches, comparing, pipelines, share_checks
+from strategy_utils.data.datasets import DatasetSource, salt_of
+from strategy_utils.data.fingerprints import Fingerprint
+from strategy_utils.data.share_logs import OrderLog, RowLog
+from strategy_utils.data.sources import Beginning, Source
+from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 
 
-def set_layers_apart(share: tf.data.Dataset, job: Job) -> None:
-    """Random layers that every worker has made alike would augment each share alike."""
-    for state in Pipeline(share).seed_generators():
-        if not distribute.is_distributed(distribute.container_of(state)):
-            offset = np.array([65537 * job.context.rank, 0], state.dtype.as_numpy_dtype)
-            state.assign(state.numpy() + offset)
+class OwnShares(Source):
+    """The shares that this task has made: its own, or under parameter server one for each worker.
 
-
-def require_one_order(shares: list[tf.data.Dataset]) -> None:
-    """For shares that one task has made. Shards of two orders would repeat and lose examples."""
-    stages = [_random_before_shard(share) for share in shares]
-    first, *others = ([seeds_of(stage) for stage in own] for own in stages)
-    if [0, 0] in first or any(seeds != first for seeds in others):
-        raise UsageError(
-            "The input function shuffles before `shard`, in another order for each worker, so some "
-            "examples would be used twice and others never. Shard first, or give that `shuffle`, "
-            "`list_files` or `sample_from_datasets` one seed."
-        )
-    is_shared = not set(map(id, stages[0])).isdisjoint(map(id, stages[1]))
-    if is_shared and from_first_order(shares[0]) is shares[0]:
-        raise UsageError(
-            "The input function shuffles before `shard`, with a `shuffle` that was made outside "
-            "it, and its dataset cannot be copied: it reads a variable, as random layers do, or "
-            "holds over 2 GB. Each worker would get another order. Shard first, or shuffle inside "
-            "the function."
-        )
-
-
-def from_first_order(share: tf.data.Dataset) -> tf.data.Dataset:
-    """A copy whose shuffles begin at their first order, as on a worker that is sent the share.
-
-    A shuffle takes its next order whenever anything reads it, another share included. The share
-    itself is returned if no shuffle comes before its `shard`, or if it cannot be copied.
+    Attributes:
+        is_sent: Whether other tasks read them, so that `copy_of` is used in place of `open`.
     """
-    if not _random_before_shard(share) or Pipeline(share).reads_variables:
-        return share
-    try:
-        graph = tf.compat.v1.GraphDef.FromString(graph_of(share).numpy())
-    except tf.errors.OpError:
-        return share
-    shuffles = [node for node in graph.node if node.op in ("ShuffleDatasetV3", "RandomDatasetV2")]
-    generators = {node.input[-1] for node in shuffles}
-    for node in graph.node:
-        if node.name in generators:  # In this process the handle would find the share's own.
-            node.op = "DummySeedGenerator"
-            node.ClearField("attr")
-    with tf.device("/device:CPU:0"):
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
-    return tf.data.experimental.from_variant(variant, share.element_spec)
 
+    per_replica = decodes = True
 
-def _random_before_shard(share: tf.data.Dataset) -> list[tf.data.Dataset]:
-    shards = [stage for stage in Pipeline(share).stages if kind_of(stage) == "Shard"]
-    before = (stage for shard in shards for stage in Pipeline(shard).stages)
-    return [stage for stage in before if kind_of(stage).startswith(("Shuffle", "Random"))]
+    def __init__(
+        self, shares: Sequence[Source], contexts: Sequence[tf.distribute.InputContext], trained: int
+    ) -> None:
+        """`trained`: the steps that the model has taken, so that each `fit` draws anew."""
+        self.shares, self.is_sent, self._trained = shares, False, trained
+        self._first = shares[0]
+        self._count = contexts[0].num_input_pipelines
+        self._numbers = {id(x): c.input_pipeline_id for x, c in zip(shares, contexts, strict=True)}
+        self._datasets = [share for share in shares if isinstance(share, DatasetSource)]
+        self.pipeline, self.spec = self._first.pipeline, self._first.spec
+        self.endless = any(share.endless for share in shares)
+        self.is_indexed = self._first.is_indexed
+        self._shared_caches: set[str] = set()
+        self._orders: dict[int, dict[str, OrderLog]] = {}
+        self._rows: RowLog | None = None
 
+    def prepare(self, job: Job, beginning: Beginning) -> bool:
+        self._job, self.seed = job, beginning.seed
+        stored = beginning.state or [None] * len(self.shares)
+        is_in_order = len(stored) == len(self.shares)
+        for share, state in zip(
+            self.shares, itertools.chain(stored, itertools.repeat(None)), strict=False
+        ):
+            share.is_for_training = self.is_for_training
+            if not isinstance(share, DatasetSource) or (self._count == 1 and not self.is_sent):
+                is_in_order &= share.prepare(job, beginning._replace(state=state, division=None))
+            elif not (self.is_sent and share.endless):  # Such a share begins again.
+                is_in_order &= share.adopt(state)
+        if self._count > 1:
+            self._compare()
+            for share in self._datasets:
+                share.read(self.copy_of(share), beginning.steps)
+            self._has_orders = any(self._gather([any(self._orders.values())]))
+        self.is_steady = all(share.is_steady for share in self.shares)
+        self.check(is_new_pass=True)
+        return is_in_order
 
-def compare_vocabularies(share: tf.data.Dataset, job: Job) -> None:
-    """A table with other keys may belong to the share. One with the same keys must be the same."""
-    chiefs, *others = job.communicator.all_gather_object("reading data", Pipeline(share).tables())
-    for rank, tables in enumerate(others, 1):
-        if any(chiefs.get(keys, entries) != entries for keys, entries in tables.items()):
-            raise UsageError(
-                f"The tasks differ in a vocabulary that the input function uses: "
-                f"{job.context.name(rank)} has the words of {job.context.name(0)} in another "
-                "order. A set of strings has another order in each process: use sorted(words)."
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        for share in self.shares:
+            share.reseed(seed)
+
+    def state(self) -> Any:
+        return [share.state() for share in self.shares]
+
+    # The shares of all workers.
+
+    def _gather(self, values: list[Any]) -> list[Any]:
+        """Returns the values of every pipeline, from those of this task's."""
+        everyones = self._job.communicator.all_gather_object("comparing shares", values)
+        return [value for task in everyones for value in task]
+
+    def _compare(self) -> None:
+        """Gives the shares one order wherever they divide it, and refuses those that do not fit."""
+        chiefs = self._gather([share.ordering.choices() for share in self._datasets[:1]])
+        for share in self._datasets:
+            share.ordering.adopt(chiefs[0], _is_before_dividing)
+        facts = self._gather([share_checks.facts_of(share) for share in self._datasets])
+        is_sampled = self.is_sent and self.endless
+        is_sharded = len(facts) == self._count and share_checks.compare(facts, is_sampled)
+        self._dividing = share_checks.dividing_shards(facts)
+        names = self._gather([comparing.cache_files(share.pipeline) for share in self._datasets])
+        names = [name for each in names for name in set(each)]
+        self._shared_caches = {name for name in names if names.count(name) > 1}
+        in_python = [x for share in self._datasets for x in self._before_shards(share.pipeline)]
+        self._reads_alike = any(self._gather([any(map(pipelines.runs_python, in_python))]))
+        self._rows = None if is_sharded or self.is_sent else RowLog(self._job)
+
+    def _before_shards(self, pipeline: Stage) -> list[Stage]:
+        shards = [stage for stage in pipeline.walk() if stage.kind == "Shard"]
+        return [x.inputs[0] for place, x in enumerate(shards) if place in self._dividing]
+
+    def copy_of(self, share: DatasetSource) -> Stage:
+        """Returns a new copy of a share, with its own draws and its own files for caches."""
+        number = self._numbers[id(share)]
+        names = {name: f"{name}.share-{number}-of-{self._count}" for name in self._shared_caches}
+        copy = share.ordering.copy(names, is_for_reading=not self.is_sent)
+        if self._count == 1:
+            return copy
+        entering = zip(self._before_shards(share.pipeline), self._before_shards(copy), strict=True)
+        watched = {
+            cause: share.description.layout(original)
+            for original, copied in entering
+            if (cause := share_checks.cause_of_order(copied))
+        }
+        self._orders[number] = logs = dict[str, OrderLog]()
+        common = {stage for last in self._before_shards(copy) for stage in last.walk()}
+
+        def change(stage: Stage, inputs: list[Stage]) -> Stage:
+            changed = stage.rebuilt(inputs)
+            if number and stage not in common and _draws_alike(stage):
+                changed = pipelines.redrawn(changed, salt_of(number, self._trained))
+            return (
+                logs.setdefault(watched[stage], OrderLog()).tap(changed)
+                if stage in watched
+                else changed
             )
+
+        copy = pipelines.rewritten(copy, change)
+        if set(watched.values()) - set(logs):
+            raise share_checks.other_orders("a later stage keeps that order from being compared")
+        return copy
+
+    def check(self, is_new_pass: bool) -> None:
+        if self._count == 1:
+            return
+        if self._reads_alike and is_new_pass:
+            generators_of(self._job).take_chiefs()
+        if self._has_orders:
+            OrderLog.compare(list(self._orders.values()), self._gather)
+        if self._rows:
+            self._rows.compare_first()
+
+    # Reading. With several shares, this is the first one's.
+
+    def open(self, index: int, skip: int) -> tf.data.Dataset:
+        dataset = self._first.open(index, skip)
+        return self._rows.tap(dataset) if self._rows else dataset
+
+    def close(self) -> None:
+        self.check(is_new_pass=False)
+        self._compare_rows()
+        self._forget_orders()
+        for share in self.shares:
+            share.close()
+
+    def pause(self) -> None:
+        self._compare_rows()
+        for share in self.shares:
+            share.pause()
+
+    def _compare_rows(self) -> None:
+        if self._rows and self._rows.compare_all():
+            self._rows = None
+
+    def _forget_orders(self) -> None:
+        """Workers may have read ahead by different amounts."""
+        for logs in self._orders.values():
+            for log in logs.values():
+                log.clear()
+
+    def replay(self, lengths: list[int]) -> None:
+        self._first.replay(lengths)
+        self._forget_orders()
+
+    def show(self) -> tuple[Any, list[batches.Batch]] | None:
+        return self._first.show()
+
+    def restored(self) -> DataIterator | None:
+        return self._first.restored()
+
+    def runs_python(self) -> bool:
+        return any(share.runs_python() for share in self.shares)
+
+    def fingerprint(self) -> Fingerprint | None:
+        """It covers the first share, which depends on their number."""
+        if isinstance(self._first, DatasetSource):
+            return self._first.fingerprint(self._count)
+        fingerprint = self._first.fingerprint()
+        return fingerprint and dataclasses.replace(fingerprint, scope=f"{self._count} shares")
+
+    def order(self) -> Any:
+        return ["dataset", None]
+
+
+def _is_before_dividing(stage: Stage, later: tuple[str, ...]) -> bool:
+    """Tells whether workers may take their shares by the positions that this stage decides."""
+    may_divide = {"Shard", "Filter"} & {*later} or pipelines.is_split_by(later)
+    return "Shard" in later or (bool(may_divide) and "Shard" not in pipelines.kinds_in(stage))
+
+
+def _draws_alike(stage: Stage) -> bool:
+    """Tells whether the workers' copies of the stage may draw the same numbers."""
+    return any(f.generators or f.draws_with_a_seed for f in stage.functions.values())

@@ -1,32 +1,22 @@
-"""Giving the batches of an input function one width, as one `padded_batch` would have."""
+"""Giving the batches of several replicas one width, as one `padded_batch` would have."""
 
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from strategy_utils._compat import datasets as dataset_compat
+from strategy_utils._compat.datasets import Stage
 from strategy_utils._compat.types import AnyTensor, Spec
-from strategy_utils.data import batches
+from strategy_utils.data import batches, pipelines
 from strategy_utils.errors import UsageError
 
 # They pass batches on as they are.
-_UNCHANGING = (
-    "Prefetch",
-    "Options",
-    "Cache",
-    "Repeat",
-    "Take",
-    "Skip",
-    "Shard",
-    "Shuffle",
-    "Filter",
-)
+_UNCHANGING = pipelines.ORDERING | {"Cache", "Filter"}
 
 
 class Padding:
     """For the dense parts of a batch whose later axes have no fixed size."""
 
-    def __init__(self, spec: Spec, dataset: tf.data.Dataset) -> None:
+    def __init__(self, spec: Spec, pipeline: Stage | None) -> None:
         parts = batches.leaves(spec)
         self._places = [
             place
@@ -34,7 +24,7 @@ class Padding:
             if isinstance(part, tf.TensorSpec) and not part.shape[1:].is_fully_defined()
         ]
         self._shapes = [part.shape for part in batches.leaves(batches.any_size(spec))]
-        self._values = _values(dataset, len(parts)) if self._places else []
+        self._values = _values(pipeline, len(parts)) if self._places else []
 
     def shapes(self, batch: batches.Batch) -> list[tf.Tensor]:
         """Those of the parts that may differ."""
@@ -57,14 +47,14 @@ class Padding:
         return batches.map_parts(lambda _: next(given), batch)
 
 
-def _values(dataset: tf.data.Dataset, count: int) -> Sequence[tf.Tensor | None]:
+def _values(pipeline: Stage | None, count: int) -> Sequence[tf.Tensor | None]:
     """For each part, what the pipeline pads it with. None stands for zeros."""
-    stages = list(dataset_compat.stages(dataset))
+    stages = list(pipeline.walk()) if pipeline else []
     for number, stage in reversed(list(enumerate(stages))):
-        values = dataset_compat.padding_values(stage)
+        values = stage["padding_values"] or []
         if any(value.numpy() not in (0, b"") for value in values):
-            if all(dataset_compat.kind_of(later) in _UNCHANGING for later in stages[number + 1 :]):
-                return values
+            if all(later.kind in _UNCHANGING for later in stages[number + 1 :]):
+                return [*values, *[None] * (count - len(values))]
             raise UsageError(
                 "The replicas' batches are joined into one, and so need one width, but we cannot "
                 "tell what to pad them with: padded_batch has padding_values, and a later stage "

@@ -1,210 +1,147 @@
 """What a `tf.data` pipeline shows of itself without being read."""
 
-import functools
 import re
-import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat import datasets as dataset_compat
-from strategy_utils._compat import graph_contents
-from strategy_utils._compat.datasets import functions_of, kind_of
-from strategy_utils._compat.graph_contents import Node
-from strategy_utils.data import batches, hashes
-from strategy_utils.data.sources import Examples
+from strategy_utils._compat.dataset_functions import PYTHON_OPS, Function
+from strategy_utils._compat.datasets import Stage, flat_specs, seeds_of
+from strategy_utils.data import batches
 
-_DRAWS = re.compile(
-    r"(?!Stateless).*(Random|Rng|Multinomial|TruncatedNormal|Sample|Shuffle)|Assign.*Variable"
-)
-_READS_FILES = re.compile(r"ReadFile|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset|.*PyFunc")
-_KEEPS_EXAMPLES = re.compile(r"[Bb]atch|Shuffle|Repeat|Prefetch|Cache|Options|AssertCardinality")
-_READABLE_SOURCES = ("TensorSlice", "Tensor", "SparseTensorSlice", "Range", "Random", "List", "Csv")
-
-
-class Pipeline:
-    """A dataset, as its stages."""
-
-    def __init__(self, dataset: tf.data.Dataset) -> None:
-        self.stages = list(dataset_compat.stages(dataset))
-
-    @functools.cached_property
-    def op_types(self) -> set[str]:
-        """Those in its functions."""
-        return {node.op for nodes in self._nodes for node in nodes}
-
-    @property
-    def runs_python(self) -> bool:
-        return any("PyFunc" in kind for kind in self.op_types)
-
-    @property
-    def reads_variables(self) -> bool:
-        return not self.op_types.isdisjoint({"ReadVariableOp", "ResourceGather"})
-
-    @property
-    def shuffle_seeds(self) -> list[list[int]]:
-        """[0, 0] for an unseeded shuffle."""
-        return list(filter(None, map(dataset_compat.shuffle_seeds, self.stages)))
-
-    @property
-    def shuffles(self) -> bool:
-        """Whether the order of a pass may depend on how often it has been read."""
-        return any(kind_of(stage).startswith(("Shuffle", "Random")) for stage in self.stages)
-
-    @property
-    def is_random(self) -> bool:
-        """Whether two processes may get other batches, even if its stages have the same seeds."""
-        draws = any(map(_DRAWS.match, self.op_types))
-        reorders = any(map(dataset_compat.may_reorder, self.stages))
-        return draws or reorders or self.runs_python or self.is_opaque
-
-    @functools.cached_property
-    def is_opaque(self) -> bool:
-        """Whether examples come from, or are chosen by, something that `describe` cannot see."""
-        return any(map(_is_opaque, self.stages, self._nodes))
-
-    def describe(self) -> dict[str, str]:
-        """A hash for each stage. They are equal for the same program on the same examples,
-        whatever its seeds, the order of its arrays' rows, and the folder that holds its files."""
-        found, has_files = {}, self._has_files
-        for number, (stage, nodes) in enumerate(zip(self.stages, self._nodes, strict=True), 1):
-            values = [*_arguments(stage, has_files), *_code(stage, nodes, has_files)]
-            found[f"stage {number} ({kind_of(stage)})"] = f"{zlib.crc32(repr(values).encode()):08x}"
-        return found
-
-    def examples(self) -> Examples | None:
-        """Like `describe`, without the stages that only order, group or buffer examples."""
-        rows, files, stages = [np.zeros(0, np.uint64)], list[int](), list[Any]()
-        for stage, nodes in zip(self.stages, self._nodes, strict=True):
-            if kind_of(stage) == "Variant" and stage.element_spec == tf.TensorSpec([], tf.int64):
-                continue  # The count that `enumerate` adds.
-            if _is_opaque(stage, nodes):
-                return None
-            parts = dataset_compat.arguments_of(stage).get("tensors", [])
-            is_plain = parts and all(part.dtype != tf.variant for part in parts)
-            if kind_of(stage) == "TensorSlice" and is_plain:
-                columns, samples = zip(*(_named(x, self._has_files) for x in parts), strict=True)
-                rows.append(hashes.of_rows(columns))
-                files += samples
-            elif nodes:
-                stages += _code(stage, nodes, self._has_files)
-            elif not _KEEPS_EXAMPLES.search(kind_of(stage)):
-                stages += [kind_of(stage), *_arguments(stage, self._has_files)]
-        hashed = (f"{zlib.crc32(repr(values).encode()):08x}" for values in (files, stages))
-        return Examples("dataset", np.concatenate(rows), *hashed)
-
-    def opaque_examples_hash(self) -> int | None:
-        """Of all that its last opaque stage gives, in any order. That stage is read once more.
-
-        The pipeline must end. None if that does not show that the stage does.
-        """
-        last = max(
-            i
-            for i, pair in enumerate(zip(self.stages, self._nodes, strict=True))
-            if _is_opaque(*pair)
-        )
-        stage, later = self.stages[last], " ".join(map(kind_of, self.stages[last + 1 :]))
-        if re.search("Take|Zip|Concatenate|Directed", later):
-            return None
-        if isinstance(stage.element_spec, tf.data.DatasetSpec):
-            return None
-        if "Batch" in later and "Unbatch" not in later:
-            return sum(map(hashes.of_values, stage)) % 2**64
-        return hashes.of_examples(stage)
-
-    def tables(self) -> dict[int, int]:
-        """For each lookup table in its functions, from a hash of the keys to one of the entries."""
-        found = {}
-        for stage, nodes in zip(self.stages, self._nodes, strict=True):
-            for handle in _captured(stage):
-                if handle.dtype == tf.resource and (
-                    entries := graph_contents.table_entries(handle, nodes)
-                ):
-                    keys = hashes.in_any_order(hashes.of_rows(entries[:1]))
-                    found[keys] = hashes.in_any_order(hashes.of_rows(entries))
-        return found
-
-    def seed_generators(self) -> list[tf.Variable]:
-        """The state of the Keras 3 random layers in its functions."""
-        graphs = (graph for stage in self.stages for graph in functions_of(stage))
-        found = {id(v): v for g in graphs for v in g.variables if "seed_generator_state" in v.name}
-        return list(found.values())
-
-    @functools.cached_property
-    def _has_files(self) -> bool:
-        kinds = [*self.op_types, *(f"{kind_of(stage).upper()}Dataset" for stage in self.stages)]
-        return any(map(_READS_FILES.match, kinds))
-
-    @functools.cached_property
-    def _nodes(self) -> list[list[Node]]:
-        """For each stage."""
-        return [
-            [
-                node
-                for g in functions_of(stage)
-                for node in graph_contents.nodes_of(g.as_graph_def())
-            ]
-            for stage in self.stages
-        ]
+MAPS = {"Map", "ParallelMap"}
+BATCHES = {"Batch", "ParallelBatch", "PaddedBatch"}
+INTERLEAVES = {"Interleave", "ParallelInterleave", "ParallelReads"}
+# These give each element once, in its place.
+PASSING = {"Prefetch", "Options", "AssertCardinality"}
+# These choose and order elements by their positions alone.
+ORDERING = PASSING | {"Shuffle", "Repeat", "Take", "Skip", "Shard"}
+_BLIND = ORDERING | MAPS | BATCHES | {"Zip", "Concatenate", "Cache"}
+_READABLE_SOURCES = {"TensorSlice", "Tensor", "SparseTensorSlice", "Range", "Random", "List", "Csv"}
+_READS_VARIABLES = {"ReadVariableOp", "ResourceGather"}
 
 
-def _is_opaque(stage: tf.data.Dataset, nodes: list[Node]) -> bool:
-    inputs = dataset_compat.inputs_of(stage)
-    if not inputs:
-        specs = batches.leaves(stage.element_spec)
-        holds_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
-        return holds_datasets or kind_of(stage) not in _READABLE_SOURCES
-    if any(outer.dtype == tf.variant for outer in _captured(stage)):
+def functions_in(pipeline: Stage) -> list[Function]:
+    return [function for stage in pipeline.walk() for function in stage.functions.values()]
+
+
+def op_types_in(pipeline: Stage) -> set[str]:
+    return {op for function in functions_in(pipeline) for op in function.op_types}
+
+
+def kinds_in(pipeline: Stage) -> set[str]:
+    return {stage.kind for stage in pipeline.walk()}
+
+
+def runs_python(pipeline: Stage) -> bool:
+    return bool(op_types_in(pipeline) & PYTHON_OPS)
+
+
+def reads_variables(pipeline: Stage) -> bool:
+    return bool(op_types_in(pipeline) & _READS_VARIABLES)
+
+
+def name_of(stage: Stage, pipeline: Stage) -> str:
+    """Returns a name by which users can find the stage in their pipeline."""
+    method = re.sub("(?<!^)(?=[A-Z])", "_", stage.kind.removeprefix("Parallel")).lower()
+    alike = [
+        x
+        for x in pipeline.walk()
+        if x.kind.removeprefix("Parallel") == stage.kind.removeprefix("Parallel")
+    ]
+    has_number = len(alike) > 1 and stage in alike
+    return f"`{method}` number {alike.index(stage) + 1}" if has_number else f"its `{method}` stage"
+
+
+def with_later_kinds(stage: Stage, later: tuple[str, ...] = ()) -> Iterator[tuple[Stage, tuple]]:
+    """Yields each stage as `walk` does, with the kinds of those that follow it, in their order."""
+    for source in stage.inputs:
+        yield from with_later_kinds(source, (stage.kind, *later))
+    yield stage, later
+
+
+def is_split_by(later: tuple[str, ...]) -> bool:
+    """Tells whether stages of these kinds keep a part of the elements, by their positions."""
+    once = later[: later.index("Repeat")] if "Repeat" in later else later
+    return bool({"Take", "Skip", "TakeWhile"} & {*once}) or {"Zip", "Filter"} <= {*once}
+
+
+def rewritten(pipeline: Stage, change: Callable[[Stage, list[Stage]], Stage]) -> Stage:
+    """Returns the pipeline with `change(stage, its changed inputs)` in place of each stage.
+
+    Stages before one that cannot be built again stay as they are.
+    """
+    changed: dict[Stage, Stage] = {}
+
+    def visit(stage: Stage) -> Stage:
+        if stage not in changed:
+            is_sealed = stage.arguments is None
+            changed[stage] = change(stage, [x if is_sealed else visit(x) for x in stage.inputs])
+        return changed[stage]
+
+    return visit(pipeline)
+
+
+def redrawn(stage: Stage, salt: int, is_fixed: bool = False) -> Stage:
+    """Returns a `map` that draws other numbers, and any other stage as it is."""
+    if stage.kind not in MAPS or stage.arguments is None or not stage.functions["f"].draws:
+        return stage
+    return stage.rebuilt(functions={"f": stage.functions["f"].redrawn(salt, is_fixed)})
+
+
+def reshuffles(stage: Stage) -> bool:
+    """Tells whether the stage takes another order each time that it is started."""
+    if stage.arguments is None:
+        return seeds_of(stage.dataset) is not None
+    return bool(stage["reshuffle_each_iteration"] or stage["rerandomize_each_iteration"])
+
+
+def is_count(stage: Stage) -> bool:
+    """Tells whether the stage is the numbers that `enumerate` adds."""
+    return stage.kind == "Variant" and stage.spec == tf.TensorSpec([], tf.int64)
+
+
+def is_opaque(stage: Stage) -> bool:
+    """Tells whether the stage makes or chooses examples by something that cannot be described."""
+    if not stage.inputs:
+        holds_datasets = any(isinstance(x, tf.data.DatasetSpec) for x in batches.leaves(stage.spec))
+        return holds_datasets or not (stage.kind in _READABLE_SOURCES or is_count(stage))
+    functions = stage.functions.values()
+    if any(outer.dtype == tf.variant for function in functions for outer in function.captured):
         return True
-    if not any("PyFunc" in node.op for node in nodes):
+    if not any(function.op_types & PYTHON_OPS for function in functions):
         return False
     # Python that maps an example changes it. Given only numbers, it looks one up.
-    given = batches.leaves(inputs[0].element_spec)
-    are_indices = all(isinstance(spec, tf.TensorSpec) and spec.dtype.is_integer for spec in given)
-    are_indices = are_indices and all(spec.shape.rank in (0, 1) for spec in given)
-    return are_indices or not kind_of(stage).endswith("Map") or kind_of(stage) == "FlatMap"
+    given = flat_specs(stage.inputs[0].spec)
+    are_indices = all(spec.dtype.is_integer and spec.shape.rank in (0, 1) for spec in given)
+    return are_indices or stage.kind not in MAPS
 
 
-def _captured(stage: tf.data.Dataset) -> list[tf.Tensor]:
-    return [outer for g in functions_of(stage) for outer, _ in graph_contents.eager_captures(g)]
+def varies(stage: Stage) -> bool:
+    """Tells whether the stage's functions may give another result for the same element."""
+    return any(f.draws or f.other_state or f.has_own_order for f in stage.functions.values())
 
 
-def _arguments(stage: tf.data.Dataset, has_files: bool) -> Iterator[Any]:
-    specs = batches.leaves(stage.element_spec)
-    if any(isinstance(spec, tf.data.DatasetSpec) for spec in specs):
-        return
-    for name, parts in sorted(dataset_compat.arguments_of(stage).items()):
-        if (kind_of(stage), name) != ("TensorSlice", "tensors"):
-            yield name, [_hash(x, has_files) if tf.is_tensor(x) else x for x in parts]
-        elif any(part.dtype == tf.variant for part in parts):  # Ragged or sparse rows.
-            yield name, [_hash(part, has_files) for part in parts]
-        else:
-            columns, samples = zip(*(_named(part, has_files) for part in parts), strict=True)
-            yield name, samples, hashes.in_any_order(hashes.of_rows(columns))
+def is_unsteady(stage: Stage) -> bool:
+    """Tells whether the stage itself may give other examples, or another order, in another process.
+
+    It is for a pipeline that `Ordering` has copied.
+    """
+    is_users_shuffle = reshuffles(stage) and "generator" not in (stage.arguments or {})
+    if is_users_shuffle or is_opaque(stage) or stage["deterministic"] == "false":
+        return True
+    return stage.kind not in _BLIND and any(map(varies, stage.walk()))
 
 
-def _code(stage: tf.data.Dataset, nodes: list[Node], has_files: bool) -> Iterator[Any]:
-    """The ops of its functions, and the values that they hold."""
-    yield sorted(node.op for node in nodes)
-    kept = (node for node in nodes if not re.search("assert|seed", node.name, re.IGNORECASE))
-    values = [value for value in map(graph_contents.value_of, kept) if value is not None]
-    values += [x for x in _captured(stage) if x.dtype not in (tf.resource, tf.variant)]
-    with tf.device("/device:CPU:0"):
-        yield sorted(_hash(tf.convert_to_tensor(value), has_files) for value in values)
+def is_steady(pipeline: Stage) -> bool:
+    """Tells whether a copy's order follows from its `Ordering` alone."""
+    return not any(map(is_unsteady, pipeline.walk()))
 
 
-def _hash(tensor: tf.Tensor, has_files: bool) -> int:
-    if tensor.dtype == tf.variant:
-        return hashes.of_values(tf.io.serialize_tensor(tensor))
-    names, sample = _named(tensor, has_files)
-    return hash((hashes.of_values(names), sample))
-
-
-def _named(tensor: tf.Tensor, has_files: bool) -> tuple[tf.Tensor, int]:
-    """The tensor, with paths made relative, and a hash of the files at those paths."""
-    if not has_files or tensor.dtype != tf.string or not tensor.shape.num_elements():
-        return tensor, 0
-    names, sample = hashes.of_files(np.ravel(np.asarray(tensor.numpy(), object)).tolist())
-    return tf.constant(names, shape=tensor.shape), sample
+def never_ends(stage: Stage) -> bool:
+    """TensorFlow's own cardinality loses sight of a `repeat` behind a `filter`, say."""
+    count = stage.dataset.cardinality()
+    if count != tf.data.UNKNOWN_CARDINALITY:
+        return bool(count == tf.data.INFINITE_CARDINALITY)
+    is_passed_on = len(stage.inputs) == 1 and stage.kind not in ("Take", "TakeWhile")
+    return is_passed_on and never_ends(stage.inputs[0])

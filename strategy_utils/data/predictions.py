@@ -9,22 +9,27 @@ from strategy_utils.data import batches
 _BYTES_PER_CALL = 16 << 20  # A call's outputs are copied several times on their way here.
 
 
+def steps_per_call(outputs: Nest) -> int:
+    """Returns how many steps with such outputs a call may take."""
+    size = sum(part.shape.num_elements() * part.dtype.size for part in batches.components(outputs))
+    return max(1, _BYTES_PER_CALL // max(1, size))
+
+
 class Predictions:
     """`add` each step's outputs, then take the `result`."""
 
     def __init__(self) -> None:
         self._columns: Nest = None
-        self._step_bytes = _BYTES_PER_CALL
+        self._steps = 1
 
     def add(self, outputs: Nest) -> None:
         if self._columns is None:
             self._columns = batches.map_parts(lambda _: _Column(), outputs)
         batches.map_parts(_Column.add, self._columns, outputs)
-        parts = batches.components(outputs)
-        self._step_bytes = sum(part.shape.num_elements() * part.dtype.size for part in parts)
+        self._steps = steps_per_call(outputs)
 
     def steps_per_call(self) -> int:
-        return max(1, _BYTES_PER_CALL // max(1, self._step_bytes))
+        return self._steps
 
     def result(self) -> Nest:
         """Arrays, and ragged or sparse tensors where the outputs need them."""

@@ -1,14 +1,14 @@
 """A step's input, read on the host: the global batch, or the batches of this task's replicas."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from strategy_utils._compat.types import DataIterator
 from strategy_utils.data import batches
 from strategy_utils.data.cursor import Cursor
-from strategy_utils.data.datasets import DatasetSource
 from strategy_utils.data.padding import Padding
+from strategy_utils.data.splitting import Note
 from strategy_utils.runtime.jobs import Job
 
 HOST = "/device:CPU:0"
@@ -19,10 +19,10 @@ class StepInput(NamedTuple):
 
     Attributes:
         more: Whether any task had a batch left. If not, the rest means nothing.
-        batches: The global batch, or with an input function one for each of this task's replicas.
-            A replica whose data has ended has an empty one.
+        batches: The global batch, or this task's rows of it if the pipeline is split. With an input
+            function, one for each of this task's replicas; an empty one if its data has ended.
         total: The examples in the step, over all tasks.
-        digest: A hash of a global batch that several tasks read.
+        digest: A hash of a global batch that several tasks read, or of its cheap elements.
         counts: With an input function, the examples of each replica of the job.
         seconds: The wait for it, if each of those tasks had to decode it.
     """
@@ -41,7 +41,9 @@ class Reader:
     def __init__(self, cursor: Cursor, job: Job, same_shapes: bool) -> None:
         """`same_shapes`: the replicas need batches of one width, or one and the same batch."""
         source, self._tasks = cursor.source, job.communicator.group
-        self._is_timed = self._tasks.size > 1 and source.decodes and not source.per_replica
+        self.is_split = source.is_split
+        is_read_by_all = not source.per_replica and (source.obstacle or not source.is_split)
+        self._is_timed = self._tasks.size > 1 and source.decodes and is_read_by_all
         self._stalls = job.health.stalls
         self.per_replica, self._width, self._shapes = (
             source.per_replica,
@@ -51,10 +53,14 @@ class Reader:
         self._has_end = source.per_replica or (source.length is None and not source.endless)
         varies = not all(part.shape.is_fully_defined() for part in batches.components(cursor.spec))
         self._compares = self._tasks.size > 1 and (self._has_end or (same_shapes and varies))
+        is_dense = all(isinstance(part, tf.TensorSpec) for part in batches.leaves(cursor.spec))
+        # The step is traced for a static number of rows, which the end of the data must not hide.
+        is_static = is_dense and not (source.per_replica or source.is_split)
+        self._rows_at_the_end = (is_static and batches.static_rows(cursor.spec)) or 0
         self.padding = None
-        is_joined = self._tasks.size * cursor.width > 1 and same_shapes
-        if is_joined and isinstance(source, DatasetSource) and source.shares:
-            self.padding = Padding(batches.with_ranks(cursor.spec, cursor.shapes), source.shares[0])
+        is_joined = source.per_replica and self._tasks.size * cursor.width > 1 and same_shapes
+        if is_joined or self.is_split:
+            self.padding = Padding(batches.with_ranks(cursor.spec, cursor.shapes), source.pipeline)
 
     def read(self, iterator: DataIterator) -> StepInput:
         if not self._is_timed:
@@ -66,12 +72,15 @@ class Reader:
             return read._replace(seconds=tf.cast(tf.timestamp() - start, tf.float32))
 
     def _read(self, iterator: DataIterator) -> StepInput:
+        shapes: list[Any] = [[0], [0, 2], *self._shapes] if self.is_split else self._shapes
         if self._has_end:
             optionals = [iterator.get_next_as_optional() for _ in range(self._width)]
-            own = [batches.value_or_empty(optional, self._shapes) for optional in optionals]
+            own = [batches.value_or_empty(x, shapes, self._rows_at_the_end) for x in optionals]
             more = tf.reduce_any([optional.has_value() for optional in optionals])
         else:
             own, more = [iterator.get_next()], tf.constant(True)
+        if self.is_split:
+            return self._own_rows(more, *own[0])
         own = [batches.with_ranks(batch, self._shapes) for batch in own]
         total, digest = tf.add_n(list(map(batches.rows, own))), tf.constant(0, tf.int64)
         if self._tasks.size > 1 and not self.per_replica:
@@ -88,6 +97,25 @@ class Reader:
         everyones = self._everyones(tf.stack(mine))
         agree = tf.reduce_all(everyones == everyones[:1])
         return StepInput(more & agree, own, total, tf.where(agree, digest, self._tasks.index + 1))
+
+    def _own_rows(self, more: tf.Tensor, note: Note, rows: batches.Batch) -> StepInput:
+        """This task's rows of a split pipeline's batch, as wide as the whole batch would be."""
+        assert self.padding
+        rows = batches.with_ranks(rows, self._shapes)
+        total, digest = tf.unstack(tf.reduce_sum(note.facts[:1], 0), 2)
+        with tf.control_dependencies([total]):
+            self._stalls.count_batch()
+        shapes = [tf.cast(shape, tf.int64) for shape in self.padding.shapes(rows)]
+        if self._has_end or shapes:
+            mine = [total[None], *shapes]
+            totals, *widths = tf.split(
+                self._everyones(tf.concat(mine, 0)), [x.shape[0] for x in mine], 1
+            )
+            agree = tf.reduce_all(totals == total)
+            more, digest = more & agree, tf.where(agree, digest, self._tasks.index + 1)
+            widest = [tf.cast(tf.reduce_max(each, 0), tf.int32) for each in widths]
+            rows = self.padding.fitted(rows, widest)
+        return StepInput(more, [rows], tf.cast(total, tf.int32), digest)
 
     def _joined(self, more: tf.Tensor, own: list[batches.Batch], digest: tf.Tensor) -> StepInput:
         """An input function's batches, as runs of one batch."""

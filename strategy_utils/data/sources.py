@@ -2,11 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat.types import DataIterator
+from strategy_utils._compat.datasets import Stage
+from strategy_utils._compat.types import Count, DataIterator, Spec
 from strategy_utils.data import batches
+from strategy_utils.data.fingerprints import Fingerprint
+from strategy_utils.partition import first_row
+from strategy_utils.runtime.jobs import Job
 
 
 class Randomness(NamedTuple):
@@ -14,31 +17,43 @@ class Randomness(NamedTuple):
 
     Attributes:
         is_random: Any batch may differ.
-        shuffles: The order of a pass depends on how often the source has been read.
         is_opaque: Its examples come from Python code, so that they cannot be compared unread.
         reads_ahead: That code may run on another thread, between two steps.
     """
 
     is_random: bool = False
-    shuffles: bool = False
     is_opaque: bool = False
     reads_ahead: bool = True
 
 
-class Examples(NamedTuple):
-    """What tells a source's data from other data, whatever its order, batches and folder.
+class Division(NamedTuple):
+    """A task holds the replicas from `first` to before `stop`, of `replicas` in the job."""
+
+    first: int = 0
+    stop: int = 1
+    replicas: int = 1
+
+    def start_of(self, replica: int, total: Count) -> Count:
+        """Returns the first of a replica's rows, in a batch of `total`."""
+        return first_row(total, replica, self.replicas)
+
+
+class Beginning(NamedTuple):
+    """What a source is told before its first pass.
 
     Attributes:
-        kind: "arrays" or "dataset".
-        rows: A hash of each row that is held in memory, or of each file's name.
-        files: A hash of what a sample of those files holds.
-        stages: A hash of what a pipeline does with the rows.
+        seed: Decides the order of a source that shuffles itself. The same on every task.
+        is_saved: Whether its `state` will be asked for.
+        steps: Those that earlier runs have taken.
+        state: What `state` returned in the run that is resumed.
+        division: This task's part of each global batch, if it need not read the rest.
     """
 
-    kind: str
-    rows: np.ndarray
-    files: str = ""
-    stages: str = ""
+    seed: int = 0
+    is_saved: bool = False
+    steps: int = 0
+    state: Any = None
+    division: Division | None = None
 
 
 class Source:
@@ -49,24 +64,57 @@ class Source:
         endless: Whether a pass never ends.
         per_replica: Whether each batch is one replica's, rather than a global batch.
         decodes: Whether a batch is made by a pipeline or by code of the user's.
-        is_saved: Whether `save` will be called. It turns false if that cannot work.
         is_for_training: Whether `fit` takes its training steps on it.
+        keeps_outputs: Whether each task keeps its predictions for it to itself.
+        is_steady: Whether its `state` brings its order back. If not, a batch must show that.
+        is_indexed: Whether a pass can be opened twice, and at any place without reading.
+        is_split: Whether it gives `(Note, this task's rows)` in place of each global batch.
+        obstacle: Why each of several tasks runs all or some of its pipeline's maps for every row.
+        pipeline: The user's, if it is a dataset.
+        spec: That of its batches, if it is known without reading.
         batch_size: If it is known without reading.
-        seed: Decides the order of a source that shuffles itself. The same on every task.
+        steps: How many the call takes in an epoch, if it was told.
+        seed: As in `Beginning`.
     """
 
     length: int | None = None
     endless = False
     per_replica = False
     decodes = False
-    is_saved = False
     is_for_training = False
+    keeps_outputs = False
+    is_steady = True
+    is_indexed = False
+    is_split = False
+    obstacle: str | None = None
+    pipeline: Stage | None = None
+    spec: Spec = None
     batch_size: int | None = None
+    steps: int | None = None
     seed = 0
 
-    def prepare(self, seed: int, is_saved: bool) -> None:
-        """Called before the first pass."""
-        self.seed, self.is_saved = seed, is_saved
+    def prepare(self, job: Job, beginning: Beginning) -> bool:
+        """Readies the first pass, and tells whether the data is in the order of the stored state.
+
+        Every task calls it.
+        """
+        self.seed = beginning.seed
+        return beginning.state in (None, beginning.state and self.state())
+
+    def state(self) -> Any:
+        """Returns JSON that decides or shows the order of the passes. It holds no example."""
+        return None
+
+    def reseed(self, seed: int) -> None:
+        """Changes the seed that `prepare` was given, before any step has been taken."""
+        self.seed = seed
+
+    def restored(self) -> DataIterator | None:
+        """Returns the iterator that format 3 has stored, if only that knows the pass's order."""
+        return None
+
+    def check(self, is_new_pass: bool) -> None:
+        """Compares what the tasks have read so far. Every task calls it between steps."""
 
     def open(self, index: int, skip: int) -> tf.data.Dataset:
         """Pass number `index`, without its first `skip` batches."""
@@ -85,18 +133,6 @@ class Source:
         """The batches' spec and a first batch, if that is possible without any effect."""
         return None
 
-    def can_save(self) -> bool:
-        """Whether `save` is worth trying."""
-        return False
-
-    def save(self, iterator: DataIterator) -> list[tf.Tensor]:
-        """A string from which `restore` goes on where an iterator of `open` is, or nothing."""
-        return []
-
-    def restore(self, state: np.ndarray) -> tuple[tf.data.Dataset, Any] | None:
-        """The dataset and such an iterator, unless the state no longer fits."""
-        return None
-
     def runs_python(self) -> bool:
         """Whether reading it needs this process."""
         return True
@@ -105,10 +141,6 @@ class Source:
         """JSON that is equal only if a position means the same again."""
         return [type(self).__name__, self.length]
 
-    def is_unseeded(self) -> bool:
-        """Whether only `restore` can bring its order back in another run."""
-        return False
-
     def randomness(self) -> Randomness:
         return Randomness()
 
@@ -116,9 +148,12 @@ class Source:
         """Named values that are equal on tasks which have the same data, whatever their seeds."""
         return {}
 
-    def examples(self) -> Examples | None:
-        """None if that cannot be known without reading it."""
+    def fingerprint(self) -> Fingerprint | None:
+        """Returns what tells it from other data, unless that cannot be known without reading it."""
         return None
+
+    def require_same_loading(self, who: str) -> None:
+        """Refuses tasks, named by `who`, whose equal descriptions hide different data."""
 
     def examples_hash(self) -> int | None:
         """Of a pass's examples in any order, if it ends and can be read once more."""

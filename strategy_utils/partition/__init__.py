@@ -16,7 +16,7 @@ from strategy_utils.partition.comparison import DIFFERENCE, difference
 from strategy_utils.partition.effects import STATEFUL_DRAWS
 from strategy_utils.partition.partitioned import Partitioned
 from strategy_utils.partition.replay import compiles_with_xla
-from strategy_utils.partition.row_range import RowRange
+from strategy_utils.partition.row_range import RowRange, first_row
 from strategy_utils.partition.row_wise import keeps_rows_apart
 from strategy_utils.partition.rules import (
     STATELESS_DRAWS,
@@ -37,6 +37,7 @@ __all__ = [
     "all_reduce",
     "compiles_with_xla",
     "difference",
+    "first_row",
     "in_own_slot",
     "keeps_rows_apart",
     "moments",

@@ -1,12 +1,15 @@
-"""NumPy's and Python's global generators on the tasks of a multi-worker job.
+"""The global generators of NumPy, Python and, if it is loaded, PyTorch, on the tasks of a job.
 
 Scripts split and shuffle their data with them, so every task starts with the chief's. They are
 not seeded by that: the chief's are new in each run.
 """
 
+import contextlib
 import functools
 import random
+import sys
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,14 +37,16 @@ class GlobalGenerators:
             self._mark = random.getstate()[2]
         if not any(self._communicator.all_gather_object("seeding", _is_numpy_seeded())):
             self._take_numpy()
+        self._take_unseeded_torch()
 
     def take_chiefs(self) -> None:
         """Before Python code makes batches, in case one task has drawn alone."""
         if self._communicator.size == 1:
             return
-        _, key, *rest = _numpy_state()
-        own = [hash(random.getstate()[1]), zlib.crc32(key.tobytes() + repr(rest).encode())]
-        python, numpy = zip(*self._communicator.all_gather_object("seeding", own), strict=True)
+        everyones = self._communicator.all_gather_object("seeding", _hashes())
+        python, numpy, torch = zip(*everyones, strict=True)
+        if None not in torch and len(set(torch)) > 1:
+            self._take_torch()
         if len(set(python)) > 1:
             self._take_python()
         if len(set(numpy)) > 1:
@@ -58,6 +63,8 @@ class GlobalGenerators:
             random.setstate((version, words, self._mark))
         if not _is_numpy_seeded():
             np.random.set_state(np.random.RandomState().get_state())
+        if _is_torch_unseeded():
+            _torch_generator().seed()
 
     def rejoin(self) -> None:
         """Undoes `set_apart`, after the call that read the input function."""
@@ -70,6 +77,15 @@ class GlobalGenerators:
             self._take_python()
         if not any(seeded):
             self._take_numpy()
+        self._take_unseeded_torch()
+
+    def _take_unseeded_torch(self) -> None:
+        if all(self._communicator.all_gather_object("seeding", _is_torch_unseeded())):
+            self._take_torch()
+
+    def _take_torch(self) -> None:
+        state = self._communicator.broadcast("seeding", _torch_generator().get_state().numpy())
+        _torch_generator().set_state(sys.modules["torch"].from_numpy(state))
 
     def _take_python(self) -> None:
         version, words, spare = self._chiefs(random.getstate())
@@ -94,6 +110,52 @@ def generators_of(job: Job) -> GlobalGenerators:
 
 
 _generators_of = functools.cache(GlobalGenerators)
+
+
+def get_state() -> list[Any]:
+    """Returns the state of this process's generators, as JSON."""
+    (name, key, *rest), torch = _numpy_state(), _torch_generator()
+    return [random.getstate(), [name, key.tolist(), *rest], torch and torch.get_state().tolist()]
+
+
+def set_state(state: list[Any]) -> None:
+    (version, words, spare), numpy, torch = state
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(tuple(numpy))
+    if torch and _torch_generator():
+        _torch_generator().set_state(sys.modules["torch"].from_numpy(np.array(torch, np.uint8)))
+
+
+@contextlib.contextmanager
+def fixed() -> Iterator[Callable[[], bool]]:
+    """The block draws the same in every process. It yields what tells whether it has drawn."""
+    before = get_state()
+    random.setstate(random.Random(1).getstate())
+    np.random.set_state(np.random.RandomState(1).get_state())
+    if torch := _torch_generator():
+        torch.manual_seed(1)
+    unused = _hashes()
+    try:
+        yield lambda: _hashes() != unused
+    finally:
+        set_state(before)
+
+
+def _hashes() -> list[int | None]:
+    """Returns those of Python's, NumPy's and PyTorch's state."""
+    (_, key, *rest), torch = _numpy_state(), _torch_generator()
+    numpy = zlib.crc32(key.tobytes() + repr(rest).encode())
+    return [hash(random.getstate()[1]), numpy, torch and zlib.crc32(torch.get_state().numpy())]
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _is_torch_unseeded() -> bool:
+    """PyTorch seeds itself with more bits than the seeds that scripts share with NumPy."""
+    torch = _torch_generator()
+    return torch is not None and torch.initial_seed() >= 2**32
 
 
 def _numpy_state() -> Any:

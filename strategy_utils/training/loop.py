@@ -44,6 +44,8 @@ class Loop:
 
     def __init__(self, runner: Runner, cursor: Cursor) -> None:
         self.runner, self.cursor, self.job = runner, cursor, runner.job
+        if cursor.source.is_split and runner.needs_whole_batch:
+            cursor.read_whole_batches()
         self._pace = pace_of(runner.step)
         self._pace.expect_other_data()
         self.logs: Logs = {}
@@ -115,9 +117,11 @@ class Loop:
         self._times += [waited, seconds]
         if self._times[1] > _INPUT_SECONDS:
             share, self._times = self._times[0] / self._times[1], np.zeros(2)
+            obstacle = self.cursor.source.obstacle or "Python code makes its batches"
             message = (
                 "Every worker reads and decodes the whole dataset, and the steps mostly wait for "
-                "that. Give fit an input function, so that each reads its own shard: lambda "
+                f"that. It cannot be divided among them: {obstacle}. Change that, or "
+                "give fit an input function, so that each reads its own shard: lambda "
                 "context: files.shard(context.num_input_pipelines, context.input_pipeline_id)"
                 ".map(decode).batch(context.get_per_replica_batch_size(batch_size))."
             )

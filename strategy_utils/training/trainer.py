@@ -53,6 +53,8 @@ class Trainer:
         self._model_state = ModelState(self.loop.runner.step)
         start.settle(self.loop.runner.step, cursor.batch_size())
         self.progress = start.progress
+        if cursor.has_restarted and not options.steps_per_epoch:
+            self.progress.step = 0
         good_step = self.progress.total if start.saved else None
         self._saver = self.store and Saver(self.store, self.job, good_step)
         self._schedule = SaveSchedule(options.checkpoint_steps, self.progress.total)

@@ -69,7 +69,7 @@ def test_only_a_finished_backup_on_the_same_data_precedes_a_later_phase():
         (record(2, stopped_at=5), call(ROWS), 5, "a finished run on other data"),
         (record(5), call(ROWS[500:]), 6, None),
         (record(3), call(ROWS), 5, None),
-        (record(3), call(ROWS[9:909]), 5, None),
+        (record(3), call(ROWS[9:909]), 5, "an unfinished run on other data"),
         (record(3), call(ROWS), 3, "a finished run on other data"),
         (record(3), call(ROWS[300:]), 5, "an unfinished run on other data"),
         (record(3), call(rate="0.2"), 5, "an unfinished run with another learning_rate"),

@@ -1,10 +1,12 @@
 """The place in the data, with no model and no cluster."""
 
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from strategy_utils.data import arrays, datasets
+from strategy_utils.data import arrays, datasets, generators
 from strategy_utils.data.cursor import Cursor, Place
 from strategy_utils.runtime.jobs import job_of
 
@@ -13,6 +15,10 @@ pytestmark = pytest.mark.stack
 
 def shuffled():
     return tf.data.Dataset.range(10).shuffle(10, seed=1)
+
+
+def generated(numbers=lambda: range(10)):
+    return tf.data.Dataset.from_generator(numbers, output_signature=tf.TensorSpec([], tf.int64))
 
 
 SOURCES = {
@@ -24,11 +30,14 @@ SOURCES = {
         tf.data.Dataset.range(10).cache().shuffle(10, seed=1).batch(3)
     ),
     "joined": lambda: datasets.DatasetSource(shuffled().concatenate(shuffled()).batch(5)),
+    "from_generator": lambda: datasets.DatasetSource(generated().shuffle(10, seed=1).batch(3)),
 }
 
 
-def started(name, is_saved, place=None):
+def started(name, is_saved, place=None, looks=False):
     cursor = Cursor(SOURCES[name]())
+    if looks:
+        cursor.look(job_of(None))
     cursor.set_state(job_of(None), place or Place(), is_saved)
     return cursor
 
@@ -45,29 +54,22 @@ def read(cursor, steps):
     return found
 
 
-@pytest.mark.parametrize("is_saved", [False, True])
+def stored(cursor):
+    return Place(**json.loads(json.dumps(vars(cursor.get_state(job_of(None))))))
+
+
+@pytest.mark.parametrize("looks", [False, True])
 @pytest.mark.parametrize("name", SOURCES)
-def test_going_on_from_any_place_reads_what_would_have_followed(name, is_saved):
+def test_going_on_from_any_place_reads_what_would_have_followed(name, looks):
     whole = read(started(name, False), 16)
     assert sorted(set(np.concatenate(whole[:4]))) == list(range(10))
     assert whole[:4] != whole[4:8]
     for stop in (1, 4, 6):
-        cursor = started(name, is_saved)
+        cursor = started(name, True, looks=looks)
         for steps in (stop, 2):
             read(cursor, steps)
-            cursor = started(name, is_saved, cursor.get_state(job_of(None)))
+            cursor = started(name, True, stored(cursor), looks)
         assert read(cursor, 14 - stop) == whole[stop + 2 :]
-
-
-@pytest.mark.parametrize("name", ["dataset", "unknown length"])
-def test_a_place_without_a_saved_iterator_is_found_and_can_then_be_saved(name):
-    whole = read(started(name, False), 8)
-    cursor = started(name, True, Place(position=2))  # The iterator then begins with a `skip`.
-    assert read(cursor, 1) == whole[2:3]
-    place = cursor.get_state(job_of(None))
-    assert read(started(name, True, place), 5) == whole[3:]
-    # Reading the pass again would give those batches too, but not from a wrong position.
-    assert read(started(name, True, Place(position=1, iterators=place.iterators)), 1) == whole[3:4]
 
 
 def test_a_place_after_the_last_batch_of_a_pass_still_has_a_sample():
@@ -77,19 +79,123 @@ def test_a_place_after_the_last_batch_of_a_pass_still_has_a_sample():
     assert list(cursor.next_iterator()) == []
 
 
-@pytest.mark.parametrize("laps", [1, 2])
-def test_an_unseeded_shuffle_goes_on_with_the_examples_that_were_left(laps):
-    def cursor_at(place):
-        dataset = tf.data.Dataset.range(40).shuffle(40).repeat(laps).batch(10)
-        cursor = Cursor(datasets.DatasetSource(dataset))
-        cursor.set_state(job_of(None), place, True)
-        return cursor
+def at(source, place=None):
+    source.is_for_training = True
+    cursor = Cursor(source)
+    cursor.set_state(job_of(None), place or Place(), True)
+    return cursor
 
-    before = cursor_at(Place())
-    found = read(before, 2)
-    after = cursor_at(before.get_state(job_of(None)))
-    assert after.source.order() == before.source.order()
-    assert sorted(np.concatenate(found + read(after, 2))) == list(range(40))
+
+def inside_a_function():
+    def part(number):
+        return tf.data.Dataset.range(10 * number, 10 * number + 10).shuffle(10)
+
+    return tf.data.Dataset.range(4).interleave(part, num_parallel_calls=2, deterministic=False)
+
+
+def time_series():
+    windows = tf.keras.utils.timeseries_dataset_from_array(
+        np.arange(41), None, 2, shuffle=True, batch_size=None
+    )
+    return windows.map(lambda window: window[0])
+
+
+def like_a_directory_reader():
+    seed = np.random.default_rng().integers(10**6)
+    rows = np.random.RandomState(seed).permutation(40)
+    return tf.data.Dataset.from_tensor_slices(rows).shuffle(8, seed)
+
+
+UNSEEDED = {
+    "shuffle": lambda: tf.data.Dataset.range(40).shuffle(40),
+    "twice": lambda: tf.data.Dataset.range(40).shuffle(40).repeat(2),
+    "once": lambda: tf.data.Dataset.range(40).shuffle(40, reshuffle_each_iteration=False),
+    "cached": lambda: tf.data.Dataset.range(40).shuffle(40).cache().shuffle(9),
+    "sampled": lambda: tf.data.Dataset.sample_from_datasets(
+        [tf.data.Dataset.range(15), tf.data.Dataset.range(15, 40)]
+    ),
+    "of a generator": lambda: generated(lambda: range(40)).shuffle(40),
+    "by NumPy": lambda: generated(lambda: np.random.permutation(40)),
+    "inside a function": inside_a_function,
+    "time series": time_series,
+    "a directory reader's": like_a_directory_reader,
+}
+
+
+@pytest.mark.parametrize("name", UNSEEDED)
+def test_an_unseeded_shuffle_goes_on_with_the_examples_that_were_left(name):
+    def source():
+        return datasets.DatasetSource(UNSEEDED[name]().batch(10))
+
+    before = at(source())
+    read(before, 4 * (name != "twice"))
+    first = read(before, 2)
+    after = at(source(), stored(before))
+    assert not after.has_restarted
+    assert sorted(np.concatenate(first + read(after, 2))) == list(range(40))
+    assert first[0] != sorted(first[0])
+
+
+def in_any_order():
+    return np.random.default_rng().permutation(40)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: arrays.ArraySource(tf.constant(in_any_order()), 10, False),
+        lambda: datasets.DatasetSource(
+            tf.data.Dataset.from_tensor_slices(in_any_order()).batch(10)
+        ),
+        lambda: datasets.DatasetSource(generated(in_any_order).batch(10)),
+        lambda: generators.GeneratorSource(iter(in_any_order().reshape(4, 10)), tf.constant, False),
+    ],
+)
+def test_a_pass_whose_order_is_gone_begins_again_and_loses_nothing(source, caplog):
+    before = at(source())
+    read(before, 2)
+    after = at(source(), stored(before))
+    assert after.has_restarted
+    assert "begins again" in caplog.text
+    assert sorted(np.concatenate(read(after, 4))) == list(range(40))
+
+
+def test_a_late_place_in_endless_data_is_found_without_maps_or_earlier_laps(tmp_path):
+    (tmp_path / "rows").write_text("\n".join(map(str, range(10))))
+    printed = f"file://{tmp_path}/mapped"
+
+    def parse(line):
+        tf.print(line, output_stream=printed)
+        return tf.strings.to_number(line, tf.int64)
+
+    def pipeline():
+        lines = tf.data.TextLineDataset(str(tmp_path / "rows"))
+        return lines.map(parse).shuffle(4, seed=1).repeat().batch(3)
+
+    stock = pipeline().skip(1000).take(3)
+    expected = [batch.tolist() for batch in stock.as_numpy_iterator()]
+    (tmp_path / "mapped").unlink()
+    cursor = at(datasets.DatasetSource(pipeline()), Place(position=1000))
+    assert [next(cursor.next_iterator()).numpy().tolist() for _ in range(3)] == expected
+    assert len((tmp_path / "mapped").read_text().split()) < 300
+    # Reading a million laps of a million rows would never end.
+    rows = tf.data.Dataset.range(10**6).shuffle(4, seed=1).repeat().batch(1000)
+    assert len(at(datasets.DatasetSource(rows), Place(position=10**7)).samples) == 1
+
+
+@pytest.mark.parametrize("kind", ["layer", "op"])
+def test_a_seeded_map_does_not_repeat_its_first_draws_after_a_resume(kind):
+    def draws(place):
+        flip = tf.keras.layers.RandomBrightness(0.5, seed=1)
+        noise = flip if kind == "layer" else lambda x: x + tf.random.normal([], seed=1)
+        data = tf.data.Dataset.from_tensor_slices(tf.fill([4, 1, 1, 1], 128.0)).map(noise)
+        cursor = at(datasets.DatasetSource(data.repeat().batch(4)), place)
+        return {*cursor.samples[0].numpy().ravel(), *next(cursor._iterator).numpy().ravel()}
+
+    first = draws(Place())
+    assert first == draws(Place())
+    assert len(first) == 8
+    assert not first & draws(Place(position=5))
 
 
 def test_named_specs_can_be_read():

@@ -87,6 +87,7 @@ def test_a_call_on_one_task_raises(cases, setting, case):
 def test_workers_that_wait_for_decoding_are_shown_an_input_function(cases, setting, case):
     for warnings in cases(setting, case):
         assert warnings.count("context.input_pipeline_id") == 1
+        assert "its `map` stage is in the way" in warnings
 
 
 @on(["ps2"], "where_input_is_read")
@@ -103,11 +104,9 @@ def test_workers_read_their_input_unless_they_cannot(cases, setting, case):
 
 
 @on(["ps2"], "shuffled_before_the_shard", core=[])
-def test_shards_of_a_shuffle_hold_each_example_once_or_are_refused(cases, setting, case):
-    ((refused, trained),) = cases(setting, case)
-    assert (len(refused), len(trained)) == (3, 5)
-    for name, error in refused.items():
-        assert "UsageError: The input function shuffles before `shard`" in error, name
+def test_shards_of_a_shuffle_hold_each_example_once(cases, setting, case):
+    (trained,) = cases(setting, case)
+    assert len(trained) == 8
     for name, seen in trained.items():
         np.testing.assert_array_equal(seen, np.ones((2, 23)), name)
 

@@ -1,6 +1,7 @@
 """Scripts put together from parts, chosen by a seed."""
 
 import random
+import shutil
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +18,9 @@ PARTS = {
     "map": ["none", "random", "parallel", "unordered", "Python"],
     "chief": ["nothing", "looks", "looks each epoch", "draws", "draws each epoch", "sets weights"],
     "step": ["split", "gathered"],
+    "held out": ["nothing", "nothing", "by skip", "by take"],
+    "after the batch": ["nothing", "a map", "rows moved", "unbatch", "repeat"],
+    "passed as": ["data", "data", "an input function"],
 }
 
 
@@ -32,15 +36,32 @@ def seed(c, what):
         keras.utils.set_random_seed(c.rank)
 
 
-def pipeline(c, parts):
+def held_out(data, parts):
+    """Returns the rows to train on, and the ids of the others, which this task reads alone."""
+    if parts["held out"] == "nothing" or parts["source"] != "slices":
+        return data, []
+    seed = 5 if parts["is stopped"] or parts["seeded"] == "each task otherwise" else None
+    once = data.shuffle(COUNT, seed, reshuffle_each_iteration=False)
+    kept, others = once.skip(6), once.take(6)
+    if parts["held out"] == "by take":
+        kept, others = once.take(COUNT - 6), once.skip(COUNT - 6)
+    return kept, [int(np.argmax(x)) for x, _ in others]
+
+
+def rows_of(c, parts):
     if parts["source"] == "files":
         data = inputs.in_files(c.folder / str(c.rank), np.array_split(range(COUNT), 4))
     elif parts["source"] == "from_generator":
         data = tf.data.Dataset.from_generator(inputs.rows_in_random_order, output_signature=SPEC)
     else:
         data = slices((X, Y))
+    data, others = held_out(data, parts)
     if parts["shuffle"] in ("first", "once"):
         data = data.shuffle(COUNT, reshuffle_each_iteration=parts["shuffle"] == "first")
+    return data, others
+
+
+def batches_of(data, parts, size):
     if parts["map"] == "random":
         data = data.map(inputs.noisy)
     elif parts["map"] == "Python":
@@ -49,8 +70,18 @@ def pipeline(c, parts):
         data = data.map(inputs.noisy, AUTO, deterministic=parts["map"] == "parallel")
     if parts["shuffle"] == "after the map":
         data = data.shuffle(COUNT)
-    data = data.batch(BATCH)
-    return (data.shuffle(5) if parts["shuffle"] == "of batches" else data).prefetch(AUTO)
+    data = data.batch(size)
+    if parts["shuffle"] == "of batches":
+        data = data.shuffle(5)
+    if parts["after the batch"] == "a map":
+        data = data.map(lambda x, y: (x, y + 1))
+    elif parts["after the batch"] == "rows moved":
+        data = data.map(lambda x, y: (x[::-1], y[::-1]))
+    elif parts["after the batch"] == "unbatch":
+        data = data.unbatch().batch(size)
+    elif parts["after the batch"] == "repeat":
+        data = data.repeat(1)
+    return data.prefetch(AUTO)
 
 
 def from_python(parts):
@@ -65,24 +96,28 @@ def from_python(parts):
     return generator()
 
 
-def script(c, parts):
+def script(c, parts, **options):
     seed(c, parts["seeded"])
     alone = parts["chief"] if su.is_chief(c.strategy) else "nothing"
-    options = {"step": parts["step"]}
+    options["step"], looked_at, others = parts["step"], None, []
     if alone == "draws":
         np.random.rand(), random.random(), tf.random.uniform([])
     if parts["source"] == "arrays":
         data = X
         options |= {"y": Y, "batch_size": BATCH, "shuffle": parts["shuffle"] != "none"}
     elif parts["source"] in ("PyDataset", "generator"):
-        data = from_python(parts)
+        data = looked_at = from_python(parts)
         options["steps_per_epoch"] = 5 if parts["source"] == "generator" else None
     else:
-        data = pipeline(c, parts)
+        looked_at, others = rows_of(c, parts)
+        if parts["passed as"] == "data":
+            data = looked_at = batches_of(looked_at, parts, BATCH)
+        else:
+            data = lambda context: batches_of(inputs.shard(looked_at, context), parts, 3)  # noqa: E731
 
     def look(*_):
-        if isinstance(data, tf.data.Dataset):
-            list(data)
+        if isinstance(looked_at, tf.data.Dataset):
+            list(looked_at)
         elif isinstance(data, Loader):
             data[0]
 
@@ -97,17 +132,47 @@ def script(c, parts):
         "sets weights": set_bias,
     }
     if alone in hooks:
-        options["callbacks"] = [keras.callbacks.LambdaCallback(on_epoch_end=hooks[alone])]
-    return inputs.counted(c, data, **options)
+        callback = keras.callbacks.LambdaCallback(on_epoch_end=hooks[alone])
+        options["callbacks"] = [*options.get("callbacks", ()), callback]
+    return {**inputs.counted(c, data, **options), "held out": others}
 
 
-def scripts(c, seeds):
+class Killed(Exception):
+    pass
+
+
+def killer():
+    """Ends the second epoch after two steps, so that only the checkpoints are left."""
+    epochs = []
+
+    def after_step(step, logs):
+        if len(epochs) == 2 and step == 2:
+            raise Killed
+
+    return keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_: epochs.append(1), on_train_batch_end=after_step
+    )
+
+
+def scripts(c, seeds, part=None):
+    """With `part`, each script is stopped, or is resumed from where two workers stopped it."""
     found = []
     for number in seeds:
-        choose = random.Random(number).choice
+        choose, options = random.Random(number).choice, {}
         parts = {name: choose(choices) for name, choices in PARTS.items()}
+        parts["is stopped"] = bool(part)
+        if parts["source"] == "PyDataset" and parts["chief"] == "draws":
+            # One that is shuffled otherwise on the chief, and augments, looks like other data.
+            parts["map"] = "none"
+        if part:
+            options = {"model_dir": c.folder / f"run{number}", "checkpoint_steps": 1}
+        if part == "stop":
+            options["callbacks"] = [killer()]
+        elif part and su.is_chief(c.strategy):
+            stopped = c.folder.parents[1] / "workers2/interrupted_scripts" / f"run{number}"
+            shutil.copytree(stopped, options["model_dir"])
         try:
-            found.append((parts, script(c, parts)))
-        except su.UsageError as error:
-            found.append((parts, str(error)))
+            found.append((parts, script(c, parts, **options)))
+        except (su.UsageError, Killed) as error:
+            found.append((parts, repr(error)))
     return found

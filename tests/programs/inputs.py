@@ -13,9 +13,19 @@ import numpy as np
 import tensorflow as tf
 
 import strategy_utils as su
+from strategy_utils.api.streaming import predict_batches
 from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import job_of
-from tests.programs.common import KERAS_3, Messages, compiled, error_of, keras, layers
+from tests.programs.common import (
+    KERAS_3,
+    Messages,
+    compiled,
+    error_of,
+    keras,
+    layers,
+    same_start,
+    warnings_of,
+)
 
 COUNT, BATCH, EPOCHS = 24, 5, 3
 X = np.eye(COUNT, COUNT + 1, dtype="float32")
@@ -61,6 +71,7 @@ def counted(c, *data, step="split", callbacks=(), **options):
         "features": changes[:, -1],
         "weights": model.get_weights(),
         "was sent": any("the chief sends" in line for line in lines),
+        "began again": any("begins again" in x or "from the start" in x for x in lines),
     }
 
 
@@ -200,12 +211,21 @@ def other_orders(c):
     unseeded(c)
     looked_at = slices((X, Y)).shuffle(COUNT).batch(BATCH)
     look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: next(iter(looked_at)))
+    repeated = slices((X, Y)).shuffle(COUNT).repeat().batch(4)
+    look_again = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: next(iter(repeated)))
     draw = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: np.random.rand())
     nested = tf.data.Dataset.range(1).flat_map(lambda _: slices((X, Y)).shuffle(COUNT))
     is_chief = su.is_chief(c.strategy)
     return {
         "a seed for each": counted(c, slices((X, Y)).shuffle(COUNT, seed=c.rank).batch(BATCH)),
         "the chief looks": counted(c, looked_at, callbacks=[look] if is_chief else []),
+        "the chief looks at endless data": counted(
+            c, repeated, steps_per_epoch=6, callbacks=[look_again] if is_chief else []
+        ),
+        "a generator with its own": counted(
+            c, endless(Loader(shuffle=np.random.default_rng().shuffle)), steps_per_epoch=5
+        ),
+        "a cache in files": counted(c, slices((X, Y)).cache(str(c.folder / "cache")).batch(BATCH)),
         "in a flat_map": counted(c, nested.batch(BATCH)),
         "a generator of its own": counted(c, Loader(shuffle=np.random.default_rng().shuffle)),
         "the chief draws": counted(
@@ -233,7 +253,24 @@ def other_data(c):
     def generated():
         yield from zip(X[mine], Y[mine], strict=True)
 
+    def by_name(read):
+        """Each task has its own rows under the names 0 to 11."""
+        folder = c.folder / f"named.{c.rank}"
+        folder.mkdir(exist_ok=True)
+        for number, row in enumerate(X[mine]):
+            tf.io.write_file(f"{folder}/{number}", tf.io.serialize_tensor(row))
+        os.chdir(folder)
+        rows = slices(list(map(str, range(12)))).map(lambda name: read("./" + name))
+        return augmented(rows.map(lambda x: (tf.ensure_shape(x, [COUNT + 1]), [0.0])))
+
+    def in_python(name):
+        return tf.numpy_function(lambda name: X[mine][int(name[2:])], [name], tf.float32)
+
     forms = {
+        "loaded by Python": by_name(in_python),
+        "loaded by TensorFlow": by_name(
+            lambda x: tf.io.parse_tensor(tf.io.read_file(x), "float32")
+        ),
         "shard": augmented(pairs.shard(2, c.rank)),
         "filter": augmented(pairs.filter(lambda x, y: y[0] % 2 == c.rank)),
         "sliced": augmented(slices((X[mine], Y[:12]))),
@@ -253,6 +290,7 @@ def other_data(c):
         steps = 3 if hasattr(data, "__next__") else None
         errors[name] = error_of(functools.partial(counted, c, data, steps_per_epoch=steps))
         assert not counter(c.strategy, "split").get_weights()[0].any(), name
+    os.chdir(c.folder)
     errors["columns"] = error_of(lambda: counted(c, columns, Y))
     errors["columns, as a dataset"] = error_of(lambda: counted(c, slices((columns, Y)).batch(4)))
     return errors
@@ -262,13 +300,12 @@ def held_out_rows(c):
     """The rows that are trained on, and those that are then predicted."""
     unseeded(c)
     found = []
-    for seed in (None, c.rank):
+    for seed in (None, 1):
         once = slices((X, Y)).shuffle(COUNT, seed, reshuffle_each_iteration=False)
         counts = counted(c, once.skip(8).map(noisy).batch(BATCH))["counts"]
-        model = counter(c.strategy, "split")
-        model.set_weights([np.arange(COUNT + 1)[:, None], np.zeros(1)])
-        found.append((counts, c.predict(model, once.take(8).batch(4))[:, 0]))
-    return found
+        found.append((counts, [int(np.argmax(x)) for x, _ in once.take(8)]))
+    by_rank = slices((X, Y)).shuffle(COUNT, c.rank, reshuffle_each_iteration=False)
+    return found, error_of(lambda: counted(c, by_rank.skip(8).batch(BATCH)))
 
 
 def seeded_twice(c):
@@ -281,16 +318,21 @@ def seeded_twice(c):
 
 def draws_in_an_input_function(c):
     def draws():
-        found, layer = [], layers.GaussianNoise(1.0)
+        found, layer = [], layers.GaussianNoise(1.0, seed=1)
+        noises = c.folder / f"noises.{c.rank}"
+
+        def add_noise(x, y):
+            noise = layer(0.0 * y, training=True)
+            tf.print(noise, output_stream=f"file://{noises}")
+            return x + FEATURE * noise, y
 
         def function(context):
             found.extend([np.random.rand(), random.random()])
             own = slices((X, Y)).shuffle(COUNT).shard(2, context.input_pipeline_id)
-            return own.map(lambda x, y: (x + FEATURE * layer(y, training=True), y)).batch(3)
+            return own.map(add_noise).batch(3)
 
         counts = counted(c, function)["counts"]
-        state = [int(v[0]) for v in layer.variables]
-        return counts, found + state, (np.random.rand(), random.random())
+        return counts, found, set(noises.read_text().split()), (np.random.rand(), random.random())
 
     unseeded(c)
     first = draws()
@@ -371,9 +413,184 @@ def resumed_in_mid_epoch(c):
     return found
 
 
+def printing(c, name):
+    """Returns a `map` that augments, and what gives the noise that it has drawn on this task."""
+    path = c.folder / f"{name}.{c.rank}"
+
+    def augment(x, y):
+        noise = tf.random.normal([1])
+        tf.print(noise, output_stream=f"file://{path}")
+        return x + FEATURE * noise, y
+
+    return augment, lambda: path.read_text().split()
+
+
+def split_forms(c):
+    """For each pipeline: the counts, and the noise drawn on this task, once for each row mapped."""
+    tf.random.set_seed(1)
+    (c.folder / str(c.rank)).mkdir()
+    path = str(c.folder / str(c.rank) / "records")
+    with tf.io.TFRecordWriter(path) as writer:
+        for row in range(COUNT):
+            writer.write(str(row))
+
+    def parse(record):
+        row = tf.strings.to_number(record, tf.int32)
+        return tf.gather(X, row), tf.gather(Y, row)
+
+    records = tf.data.TFRecordDataset(path)
+    forms = {
+        "before the shuffle": lambda f: records.map(parse).map(f, AUTO).shuffle(9).batch(6),
+        "after the shuffle": lambda f: records.shuffle(9).map(parse).map(f, AUTO).batch(6, True),
+        "and after the batch": lambda f: (
+            slices((X, Y)).map(f, AUTO).batch(6).map(lambda x, y: (x, 2 * y))
+        ),
+        "shuffled batches": lambda f: slices((X, Y)).map(f, AUTO).batch(6).shuffle(3).prefetch(1),
+    }
+    found = {}
+    for name, make in forms.items():
+        augment, drawn = printing(c, name)
+        found[name] = {**counted(c, make(augment), epochs=1), "drawn": drawn()}
+    return found
+
+
+def seeded_pipelines(c):
+    """What a model that depends on each batch, and on its width, makes of seeded pipelines."""
+
+    def model():
+        stack = [layers.Embedding(COUNT, 2), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        return same_start(keras.Sequential([keras.Input((None,), dtype="int64"), *stack]))
+
+    def sentence(row):
+        return tf.range(row % 5 + 1) + row // 2, tf.cast([row], tf.float32) / COUNT
+
+    def pair(row):
+        return tf.stack([row, row // 2]), tf.cast([row], tf.float32) / COUNT
+
+    tf.random.set_seed(None)
+    rows, found = tf.data.Dataset.range(COUNT).filter(lambda row: row < COUNT - 3), {}
+    forms = {
+        "padded": rows.map(sentence).shuffle(9, seed=1).padded_batch(5, None, (np.int64(3), 0.0)),
+        "looked at": rows.shuffle(9, seed=1).map(pair).batch(4, drop_remainder=True),
+        "batches that mix rows": rows.map(pair).batch(4).map(lambda x, y: (x, y - y[0])),
+        "weighted": rows.map(pair).shuffle(9, seed=1).batch(4).repeat(2),
+    }
+    next(iter(forms["looked at"]))
+    for name, data in forms.items():
+        if c.stock:  # Keras starts a dataset more often than it reads it, and so skips orders.
+            data = tf.data.Dataset.from_generator(data.__iter__, output_signature=data.element_spec)
+        trained, weights = compiled(c, model), {0: 1.0, 1: 3.0} if name == "weighted" else None
+        losses = [
+            c.fit(trained, data, epochs=2, class_weight=weights).history["loss"] for _ in "ab"
+        ]
+        found[name] = [
+            *np.ravel(losses),
+            c.evaluate(trained, data),
+            *c.predict(trained, data)[:, 0],
+        ]
+    return found
+
+
+def shard(data, context):
+    return data.shard(context.num_input_pipelines, context.input_pipeline_id)
+
+
+def input_functions(c):
+    """Those that must train on each example once, and the errors of those that cannot."""
+    unseeded(c)
+    pairs, looked_at = slices((X, Y)), slices((X, Y)).shuffle(COUNT, seed=1)
+    if su.is_chief(c.strategy):
+        next(iter(looked_at))
+
+    def mine(context):
+        return slice(context.input_pipeline_id, None, context.num_input_pipelines)
+
+    def permuted():
+        order = np.random.permutation(COUNT)
+        return X[order], Y[order]
+
+    def generated(rows):
+        return tf.data.Dataset.from_generator(rows, output_signature=SPEC)
+
+    def in_own_order():
+        return ((X[row], Y[row]) for row in np.random.default_rng().permutation(COUNT))
+
+    def with_own_words(context):
+        lookup = layers.StringLookup(vocabulary=["a", "b", "c"][mine(context)])
+        return shard(pairs, context).map(lambda x, y: (x, y * tf.cast(lookup("b"), y.dtype)))
+
+    def unordered():
+        parts = tf.data.Dataset.range(4)
+        return parts.interleave(
+            lambda n: slices((tf.gather(X, tf.range(n, COUNT, 4)), tf.zeros([6, 1]))).shuffle(6),
+            num_parallel_calls=AUTO,
+            deterministic=False,
+        )
+
+    def batched(function):
+        return lambda context: function(context).batch(3)
+
+    whole = {
+        "a seed for each": batched(lambda x: shard(pairs.shuffle(COUNT, c.rank), x)),
+        "the chief has looked": batched(lambda x: shard(looked_at, x)),
+        "unordered": batched(lambda x: shard(unordered(), x)),
+        "NumPy shuffles a generator": batched(lambda x: shard(generated(rows_in_random_order), x)),
+        "one file for caches": batched(lambda x: shard(pairs, x).cache(str(c.folder / "cache"))),
+        "arrays": lambda context: (X[mine(context)], Y[mine(context)]),
+        "PyDataset": lambda context: Loader(X[mine(context)], Y[mine(context)]),
+    }
+    found = {name: counted(c, function) for name, function in whole.items()}
+    found["generator"] = counted(
+        c,
+        lambda context: endless(Loader(X[mine(context)], Y[mine(context)])),
+        steps_per_epoch=-(-COUNT // c.tasks // BATCH),
+    )
+    refused = {
+        "same data": batched(lambda _: pairs.shuffle(COUNT).map(noisy)),
+        "another order": batched(lambda x: shard(slices(permuted()), x)),
+        "another order on each": batched(lambda x: shard(generated(in_own_order), x)),
+        "do not make up": batched(lambda x: pairs.shard(4, x.input_pipeline_id)),
+        "do not make up its": batched(lambda x: shard(slices((X[mine(x)], Y[mine(x)])), x)),
+        "a vocabulary": batched(with_own_words),
+        "overlap": lambda _: Loader(),
+        "shares overlap": lambda _: endless(Loader(shuffle=lambda order: None)),
+    }
+    errors = {}
+    for name, function in refused.items():
+        steps = 2 if name == "shares overlap" else None
+        errors[name] = error_of(functools.partial(counted, c, function, steps_per_epoch=steps))
+    return found, errors
+
+
+def streamed(c):
+    """For each kind of input, this task's rows and the ids that the model saw in them."""
+    model = counter(c.strategy, "split")
+    model.set_weights([np.arange(COUNT + 1)[:, None], np.zeros(1)])
+    rows = tf.data.Dataset.range(COUNT - 1).map(lambda row: tf.gather(X, row))
+    forms = {
+        "arrays": (X[:-1], 11),
+        "dataset": (rows.batch(11),),
+        "input function": (lambda context: shard(rows, context).batch(5),),
+    }
+    found = {}
+    for name, data in forms.items():
+        positions, outputs = zip(*predict_batches(model, *data), strict=True)
+        found[name] = np.concatenate(positions), np.concatenate(outputs)[:, 0]
+    return found, warnings_of(lambda: c.predict(model, *forms["input function"]))
+
+
 def a_few_scripts(c):
-    return importlib.import_module("tests.programs.generated").scripts(c, range(12))
+    return importlib.import_module("tests.programs.generated").scripts(c, range(16))
 
 
 def many_scripts(c):
-    return importlib.import_module("tests.programs.generated").scripts(c, range(12, 72))
+    return importlib.import_module("tests.programs.generated").scripts(c, range(16, 96))
+
+
+def interrupted_scripts(c):
+    return importlib.import_module("tests.programs.generated").scripts(c, range(100, 110), "stop")
+
+
+def resumed_scripts(c):
+    """Goes on from what `interrupted_scripts` has left on two workers."""
+    return importlib.import_module("tests.programs.generated").scripts(c, range(100, 110), "resume")

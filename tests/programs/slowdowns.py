@@ -33,7 +33,8 @@ def data(c, wait):
     def share(context):
         options = tf.data.Options()
         options.experimental_optimization.inject_prefetch = False
-        return tf.data.Dataset.range(STEPS).map(batch).with_options(options)
+        numbers = tf.data.Dataset.range(STEPS * c.tasks).shard(c.tasks, c.rank)
+        return numbers.map(lambda number: batch(number // c.tasks)).with_options(options)
 
     return share if c.tasks > 1 else share(None)
 

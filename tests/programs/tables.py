@@ -285,7 +285,7 @@ def where_input_is_read(c):
 
 
 def shuffled_before_the_shard(c):
-    """The refusals, and for each other pipeline how often each example was used."""
+    """For each pipeline, how often each example was used."""
     scale = tf.Variable(1.0)
 
     def in_python(x, y):
@@ -305,12 +305,10 @@ def shuffled_before_the_shard(c):
         return c.fit(model, function, epochs=2).history["seen"]
 
     model, outside = counter(c), pairs().shuffle(COUNT, 7)
-    refused = {
-        "unseeded": error_of(lambda: trained(lambda: pairs().shuffle(COUNT))),
-        "sampled": error_of(lambda: trained(lambda: sampled(None))),
-        "outside, with a variable": error_of(lambda: trained(lambda: outside, with_variable)),
-    }
-    return refused, {
+    return {
+        "unseeded": trained(lambda: pairs().shuffle(COUNT)),
+        "sampled": trained(lambda: sampled(None)),
+        "outside, with a variable": trained(lambda: outside, with_variable),
         "inside": trained(lambda: pairs().shuffle(COUNT, 7)),
         "inside, with a variable": trained(lambda: pairs().shuffle(COUNT, 7), with_variable),
         "outside": trained(lambda: outside),

@@ -14,7 +14,6 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Optimizer
 from strategy_utils.checkpoint.ownership import Call, Fingerprint
-from strategy_utils.data.sources import Source
 from strategy_utils.training.resuming.model_state import describe
 from strategy_utils.training.step import Step
 
@@ -23,18 +22,6 @@ _NOT_A_SETTING = re.compile(r"(?!class_name).*name|module|jit_compile")
 
 # For each optimizer, the last call that it served in this process.
 _served: "weakref.WeakKeyDictionary[Optimizer, Call]" = weakref.WeakKeyDictionary()
-
-
-def fingerprint_of(source: Source, pipelines: int) -> Fingerprint | None:
-    """Of an input function it covers the chief's share, which depends on their number."""
-    examples = source.examples()
-    if examples is None:
-        return None
-    scope = ""
-    if examples.kind == "dataset":  # Its functions are traced to other ops by another release.
-        shares = f"{pipelines} shares" if source.per_replica else "whole"
-        scope = f"TensorFlow {tf.__version__}, {shares}"
-    return Fingerprint.of(examples.kind, examples.rows, scope, examples.files, examples.stages)
 
 
 def call_of(step: Step, initial_epoch: int, data: Fingerprint | None) -> Call:

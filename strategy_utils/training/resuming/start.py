@@ -78,7 +78,7 @@ class Start:
     def _look_in(self, store: Checkpoints, runner: Runner, source: Source) -> None:
         self._holds_state = _ended_in.get(self._model) == store.folder
         if self._job.context.is_chief:
-            data = calls.fingerprint_of(source, runner.input_contexts()[0].num_input_pipelines)
+            data = source.fingerprint()
             call = calls.call_of(runner.step, int(self._options.initial_epoch), data)
             self.call = calls.as_first_made(call, self._model.optimizer)
         path, self.is_new_phase = self._job.communicator.on_chief(

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -11,6 +11,14 @@ from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.sources import Source
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.step import Step
+
+
+class Rows(NamedTuple):
+    """A task has `held` of a global batch's `total` rows, from `start` on."""
+
+    start: int
+    held: int
+    total: int
 
 
 @dataclasses.dataclass
@@ -22,7 +30,7 @@ class LoopResult:
         logs: As after the last step.
         digest: A hash of the global batches, if several tasks read them.
         outputs: For `predict_step`, each step's.
-        input_seconds: Spent waiting for global batches that every worker decodes.
+        rows: For each of those, this task's rows in the step's batch.
     """
 
     steps: int
@@ -31,6 +39,7 @@ class LoopResult:
     digest: int = 0
     outputs: list[Nest] = dataclasses.field(default_factory=list)
     input_seconds: float = 0.0
+    rows: list[Rows] = dataclasses.field(default_factory=list)
 
 
 class Runner(Protocol):
@@ -39,11 +48,13 @@ class Runner(Protocol):
     Attributes:
         seconds_per_loop: How long a call should take: long enough to hide its cost, short enough
             to notice a signal.
+        needs_whole_batch: Once it is built, whether each task must have all of a global batch.
     """
 
     step: Step
     job: Job
     seconds_per_loop: float
+    needs_whole_batch: bool
 
     def input_contexts(self) -> list[tf.distribute.InputContext]:
         """The input pipelines that this task reads, if the data is a function."""

@@ -18,7 +18,7 @@ from strategy_utils._compat.types import DataIterator
 from strategy_utils._patches import optimizer_updates
 from strategy_utils.data import batches
 from strategy_utils.data.cursor import Cursor
-from strategy_utils.data.datasets import DatasetSource
+from strategy_utils.data.own_shares import OwnShares
 from strategy_utils.data.sources import Source
 from strategy_utils.errors import BAD_INPUT
 from strategy_utils.logs import log
@@ -43,6 +43,7 @@ class CoordinatorRunner:
     """
 
     seconds_per_loop = 1.0
+    needs_whole_batch = True
 
     def __init__(self, step: Step) -> None:
         self.step, self.job, self._model = step, job_of(step.strategy), step.model
@@ -52,8 +53,7 @@ class CoordinatorRunner:
         return [tf.distribute.InputContext(self._workers, i) for i in range(self._workers)]
 
     def cursor(self, source: Source) -> Cursor:
-        is_shared_out = isinstance(source, DatasetSource) and source.shares
-        return WorkerCursor(source) if is_shared_out else Cursor(source)  # type: ignore[arg-type]
+        return WorkerCursor(source) if isinstance(source, OwnShares) else Cursor(source)
 
     def build(self, cursor: Cursor) -> None:
         checks.check_asynchronous(self.step)

@@ -22,7 +22,7 @@ from strategy_utils.training import checks
 from strategy_utils.training.replicas import running_state
 from strategy_utils.training.replicas.nests import global_batch
 from strategy_utils.training.runners import graph_loop
-from strategy_utils.training.runners.base import LoopResult
+from strategy_utils.training.runners.base import LoopResult, Rows
 from strategy_utils.training.runners.pace import pace_of
 from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
@@ -31,6 +31,7 @@ class SingleDeviceRunner:
     """Where there are several tasks, each of them takes every step."""
 
     seconds_per_loop = 0.25
+    needs_whole_batch = True
 
     def __init__(self, step: Step, device: str | None) -> None:
         self.step, self.device, self.job = step, device, job_of(step.strategy)
@@ -81,6 +82,7 @@ class SingleDeviceRunner:
             if not more:
                 break
             result.outputs.append(self._call(batch))
+            result.rows.append(Rows(0, *[int(batches.rows(batch))] * 2))
             result.steps += 1
         return result
 

@@ -1,19 +1,19 @@
 """Under parameter server: each worker's share of the data, read on that worker where possible."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.datasets import Stage, seeds_of
 from strategy_utils._compat.types import DataIterator
-from strategy_utils.data import datasets, own_shares
+from strategy_utils.data import pipelines
 from strategy_utils.data.batches import Batch
 from strategy_utils.data.cursor import Cursor
-from strategy_utils.data.pipelines import Pipeline
+from strategy_utils.data.datasets import DatasetSource
+from strategy_utils.data.own_shares import OwnShares
 from strategy_utils.logs import log
-from strategy_utils.runtime.jobs import Job
 
 
 class WorkerInput:
@@ -24,8 +24,9 @@ class WorkerInput:
         position: The batches taken in this pass.
     """
 
-    def __init__(self, dataset: tf.data.Dataset, number: int) -> None:
-        self.number, self._dataset = number, dataset
+    def __init__(self, shares: OwnShares, number: int) -> None:
+        self.number, self._shares, self._source = number, shares, shares.shares[number]
+        self.spec = self._source.spec
         self.position, self.has_ended = 0, False
         self.device: str | None = None
         self.obstacle: str | None = None
@@ -38,14 +39,20 @@ class WorkerInput:
 
     def show(self) -> list[Batch]:
         """Its first batch, if any. Reading it shows whether the worker can."""
-        pipeline = Pipeline(self._dataset)
-        if pipeline.runs_python:
+        if not isinstance(self._source, DatasetSource):
+            self.obstacle = "it is not a tf.data.Dataset"
+            self.spec, samples = self._source.show() or (None, [])
+            return samples
+        pipeline = self._source.copy
+        if pipelines.runs_python(pipeline):
             self.obstacle = "it runs Python code"
-        elif pipeline.reads_variables:
+        elif pipelines.reads_variables(pipeline):
             self.obstacle = "it reads a variable"
+        elif any(x.arguments is None and seeds_of(x.dataset) == [0, 0] for x in pipeline.walk()):
+            self.obstacle = "only the chief knows the order of an unseeded shuffle in it"
         else:
             try:
-                self._graph = tf_compat.graph_of(self._dataset)
+                self._graph = tf_compat.graph_of(self._copy())
                 with tf_compat.own_executor(self.number), tf.device(self._worker):
                     graph = tf.identity(self._graph)  # It may hold data, so it is sent once.
                     # Not `next`, whose error at the end TensorFlow prints as a traceback.
@@ -55,7 +62,7 @@ class WorkerInput:
                     return first
             except tf.errors.OpError as error:
                 self.obstacle = error.message.split("\n")[0].rpartition("}} ")[2][:200]
-        return list(self._dataset.take(1))
+        return list(self._copy().take(1))
 
     def iterator(self) -> DataIterator:
         if self._iterator is None:
@@ -66,11 +73,21 @@ class WorkerInput:
                 self._open()
         return self._iterator
 
+    def _copy(self) -> tf.data.Dataset:
+        """Returns one whose shuffles have never been started."""
+        assert isinstance(self._source, DatasetSource)
+        self._stage: Stage = self._shares.copy_of(self._source)
+        return self._source.finished(self._stage.dataset)
+
     @functools.cached_property
     def _local(self) -> tf.data.Dataset:
-        return own_shares.from_first_order(self._dataset)
+        return self._copy()
 
     def _open(self) -> None:
+        if not isinstance(self._source, DatasetSource):
+            self._dataset = self._source.open(self._passes, self.position)
+            self._iterator = iter(self._dataset)
+            return
         copy, dataset = ("worker", self._remote) if self.device else ("chief", self._local)
         assert dataset is not None
         for _ in range(self._passes - self._starts[copy]):  # A shuffle's order follows from these.
@@ -80,7 +97,7 @@ class WorkerInput:
 
     def seek(self, passes: int, position: int) -> None:
         """Endless data begins again: going on would read every earlier epoch."""
-        self._passes, self.position = passes, 0 if datasets.never_ends(self._dataset) else position
+        self._passes, self.position = passes, 0 if self._source.endless else position
 
     def advance(self, steps: int, has_ended: bool) -> None:
         self.position, self.has_ended = self.position + steps, has_ended
@@ -97,23 +114,28 @@ class WorkerInput:
 
     def _on_worker(self, graph: tf.Tensor) -> tf.data.Dataset:
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
-        return tf.data.experimental.from_variant(variant, self._dataset.element_spec)
+        return tf.data.experimental.from_variant(variant, self.spec)
 
 
 class WorkerCursor(Cursor):
     """A position in each share. `position` counts the steps of all."""
 
-    def __init__(self, source: datasets.DatasetSource) -> None:
+    def __init__(self, source: OwnShares) -> None:
         super().__init__(source)
-        self.shares = [WorkerInput(dataset, number) for number, dataset in enumerate(source.shares)]
-        self.spec = source.shares[0].element_spec
+        source.is_sent, self._source = True, source
+        self.shares: list[WorkerInput] = []
 
-    def seek(self, passes: Sequence[int], position: int, state: Any = None) -> None:
-        self.passes, self.position, count = list(passes), position, len(self.shares)
+    def seek(self, order: dict[str, Any]) -> None:
+        count, positions = len(self._source.shares), order.get("positions") or ()
+        self.shares = [WorkerInput(self._source, number) for number in range(count)]
         self.samples = [batch for share in self.shares for batch in share.show()][:1]
-        for share in self.shares:
-            in_turns = (position + count - 1 - share.number) // count  # As the chief reads them.
-            share.seek(len(passes), state[share.number] if isinstance(state, list) else in_turns)
+        self.spec = self.shares[0].spec
+        if len(positions) != count:
+            self.position = 0
+        for share, source in zip(self.shares, self._source.shares, strict=True):
+            share.seek(len(self.passes), positions[share.number] if self.position else 0)
+            if not isinstance(source, DatasetSource):
+                source.replay([steps // count for steps in self.passes])
         if blocked := [share for share in self.shares if share.obstacle]:
             log.info(
                 "The input of %d of %d workers goes through the chief, because they cannot read "
@@ -123,10 +145,11 @@ class WorkerCursor(Cursor):
                 blocked[0].obstacle,
             )
 
-    def _iterator_states(self, job: Job) -> list[Any]:
-        return [[share.position for share in self.shares]]
+    def _order(self) -> dict[str, Any]:
+        return {**super()._order(), "positions": [share.position for share in self.shares]}
 
     def bounded(self, steps: int) -> int:
+        self.source.check(is_new_pass=False)
         return steps
 
     def end_pass(self) -> None:

@@ -1,0 +1,102 @@
+"""Finding a place in a copied pipeline again, with as little reading as its stages allow."""
+
+import collections
+
+import tensorflow as tf
+
+from strategy_utils._compat.datasets import Stage
+from strategy_utils.data import pipelines
+
+# These start each of their inputs once, whenever they are started.
+_STARTING_ONCE = pipelines.MAPS | pipelines.BATCHES | pipelines.INTERLEAVES | pipelines.PASSING
+_STARTING_ONCE |= {"Shuffle", "Take", "Skip", "Shard", "Zip", "Filter", "FlatMap", "Unbatch"}
+_STARTING_ONCE |= {"IgnoreErrors", "GroupByWindow", "Window", "Rebatch", "Unique", "TakeWhile"}
+_STARTING_ONCE |= {"Restructured", "Scan"}
+# These give as many elements in any order of their input.
+_COUNTING = pipelines.MAPS | pipelines.BATCHES | pipelines.ORDERING | {"Zip", "Cache"}
+# After these, which elements there are depends on their order.
+_BY_POSITION = pipelines.BATCHES | {"Take", "Skip", "Shard", "Zip", "TakeWhile", "Window"}
+_BY_POSITION |= {"GroupByWindow", "Rebatch", "Scan"}
+
+
+def replay(order: Stage, lengths: list[int]) -> None:
+    """Brings the shuffles to where passes of so many elements would have left them."""
+    if not _advance(order, len(lengths)):
+        for length in lengths:
+            iter(order.dataset.skip(length)).get_next_as_optional()
+
+
+def skipped(stage: Stage, count: int, salt: int) -> Stage:
+    """Returns the pipeline without its first `count` elements. It must be read next, and once.
+
+    `salt` changes the draws of a `map` that is not run for the skipped elements.
+    """
+    if not count:
+        return stage
+    if stage.arguments is not None and (each := _inputs_per_element(stage)):
+        inputs = [skipped(source, count * each, salt) for source in stage.inputs]
+        return pipelines.redrawn(stage.rebuilt(inputs), salt)
+    if stage.kind == "Repeat" and stage.arguments is not None and int(stage["count"]) < 0:
+        (lap,) = stage.inputs
+        length = _length(lap, count + 1) if _has_one_length(lap) else 0
+        if length and _advance(lap, count // length):
+            count %= length
+            stage = pipelines.rewritten(stage, lambda x, inputs: _redrawn(x, inputs, salt))
+    return stage.then(lambda data: data.skip(count))
+
+
+def _redrawn(stage: Stage, inputs: list[Stage], salt: int) -> Stage:
+    return stage if stage.kind == "Cache" else pipelines.redrawn(stage.rebuilt(inputs), salt)
+
+
+def _inputs_per_element(stage: Stage) -> int | None:
+    """Returns how many elements of its inputs make one of the stage's, if that is fixed."""
+    if stage.kind in pipelines.BATCHES:
+        return int(stage["batch_size"])
+    if stage.kind == "Shard":
+        return int(stage["num_shards"])
+    if stage.kind in pipelines.MAPS and stage.functions["f"].draws_with_a_seed:
+        return 1 if pipelines.never_ends(stage) else None  # Running it brings its draws back.
+    return 1 if stage.kind in pipelines.MAPS | {"Prefetch", "Options", "Zip"} else None
+
+
+def _advance(pipeline: Stage, starts: int) -> bool:
+    """Uses up the orders of so many starts of the pipeline, if that can be done without reading."""
+    shuffles = collections.Counter[Stage]()
+    for stage, later in pipelines.with_later_kinds(pipeline):
+        is_cached = "Cache" in later and not {"Take", "TakeWhile", "Zip"} & {*later}
+        if pipelines.reshuffles(stage) and not is_cached:
+            if not stage["generator"] or not {*later} <= _STARTING_ONCE:
+                return False
+            shuffles[stage] += 1
+    for stage, count in shuffles.items():
+        stage["generator"].advance(starts * count)
+    return True
+
+
+def _has_one_length(lap: Stage) -> bool:
+    """Tells whether each reading of the pipeline gives equally many elements."""
+    for stage, later in pipelines.with_later_kinds(lap):
+        if pipelines.reshuffles(stage):
+            chooses = [place for place, kind in enumerate(later) if kind in _BY_POSITION]
+            is_drawn = stage.kind != "Shuffle"
+            if (chooses or is_drawn) and not {*later[0 if is_drawn else chooses[0] :]} <= _COUNTING:
+                return False
+    return True
+
+
+def _length(lap: Stage, at_most: int) -> int:
+    """Returns the number of the pipeline's elements, or `at_most` if it has more."""
+    if (length := int(lap.dataset.cardinality())) >= 0:
+        return length
+
+    def apart(stage: Stage, inputs: list[Stage]) -> Stage:
+        """Counting must start none of the pipeline's own shuffles."""
+        if stage.kind == "Cache":
+            return stage
+        return (
+            stage.rebuilt(inputs, generator=None) if stage["generator"] else stage.rebuilt(inputs)
+        )
+
+    elements = pipelines.rewritten(lap, apart).dataset.take(at_most)
+    return int(elements.reduce(tf.constant(0, tf.int64), lambda count, _: count + 1))
