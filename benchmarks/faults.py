@@ -55,7 +55,7 @@ def flags_that_differ(command, step, model_dir):
     run(two_workers(command))
 
 
-def nan_in_the_data(command, step, model_dir):
+def weights_that_become_nan(command, step, model_dir):
     assert "NaN or infinite between steps" in run(two_workers([*command, "--nan"]))
     run(two_workers(command))
 
@@ -131,7 +131,7 @@ def slowdown(command, step, model_dir):
 
 
 MISHAPS = (
-    *(None, kill_in_mid_write, flags_that_differ, nan_in_the_data, full_disk),
+    *(None, kill_in_mid_write, flags_that_differ, weights_that_become_nan, full_disk),
     *(stalled_callback, second_job, pause, partition, slowdown),
 )
 

@@ -18,7 +18,8 @@ from strategy_utils.startup.names import MIRRORED_STRATEGY, MWMS_STRATEGY, PS_ST
 from strategy_utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from strategy_utils.api.functions import evaluate, fit, predict
+    from strategy_utils.api.functions import evaluate, fit, predict, restore
+    from strategy_utils.api.streaming import predict_batches
     from strategy_utils.embedding.layer import ShardedEmbedding
     from strategy_utils.flags import define_flags, get_strategy_from_flags
     from strategy_utils.launcher.function import launch
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from strategy_utils.training.declarations import per_example, per_replica
 
 _MODULES = {
-    "api.functions": ["evaluate", "fit", "predict"],
+    "api.functions": ["evaluate", "fit", "predict", "restore"],
+    "api.streaming": ["predict_batches"],
     "embedding.layer": ["ShardedEmbedding"],
     "flags": ["define_flags", "get_strategy_from_flags"],
     "launcher.function": ["launch"],
@@ -68,6 +70,8 @@ __all__ = [
     "per_example",
     "per_replica",
     "predict",
+    "predict_batches",
+    "restore",
     "strategy_scope",
 ]
 

@@ -1,4 +1,4 @@
-"""`fit`, `evaluate` and `predict`."""
+"""`fit`, `restore`, `evaluate` and `predict`."""
 
 import contextlib
 import os
@@ -11,11 +11,13 @@ from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.bench.timing import time_fit
 from strategy_utils.bench.trial import Trial
 from strategy_utils.data.arguments import DataArguments
+from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training.evaluate import run_evaluation
 from strategy_utils.training.fit import run_fit
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.predict import run_prediction
+from strategy_utils.training.resuming.restoring import restore_weights
 
 Data = Nest  # Arrays, a dataset, a `PyDataset`, a generator or an input function.
 
@@ -61,7 +63,7 @@ def fit(
 
     Raises:
       UsageError: A model, data or argument that cannot be honoured.
-      CheckpointError: `model_dir` holds the checkpoint of another model.
+      CheckpointError: `model_dir` holds the checkpoint of another call.
       ClusterError: A peer was lost, or its call has failed.
       Preempted: A task got SIGTERM, and the job has saved.
 
@@ -99,6 +101,40 @@ def fit_or_time(model: Model, options: FitOptions) -> History:
         time_fit(model, options, trial)
     with adoption.naming_stray_optimizers():
         return run_fit(model, options)
+
+
+def restore(model: Model, model_dir: str | os.PathLike[str], epoch: int | None = None) -> None:
+    """Loads the weights of a checkpoint that `fit` has written, under any strategy or none.
+
+    Every task calls it, and the chief reads. It needs no data, optimizer or lock, and changes
+    nothing in the folder, whose job may still be running.
+
+    Args:
+      model: A built model with the layers of the one that was trained.
+      model_dir: The `model_dir` of `fit`, a `BackupAndRestore` folder, or one checkpoint's path.
+      epoch: The number of finished epochs. Left out, the newest checkpoint is loaded.
+
+    Raises:
+      CheckpointError: No checkpoint is of this model and epoch. The message lists what is there.
+
+    >>> import tempfile, tensorflow as tf
+    >>> def build():
+    ...     layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    ...     return tf.keras.Sequential([tf.keras.Input((1,)), layer])
+    >>> trained, model = build(), build()
+    >>> trained.compile(tf.keras.optimizers.SGD(0.25), "mse")
+    >>> with tempfile.TemporaryDirectory() as run:
+    ...     _ = fit(trained, tf.ones([4, 1]), tf.zeros([4, 1]), epochs=2, verbose=0, model_dir=run)
+    ...     restore(model, run, epoch=1)
+    >>> model.get_weights()[0].tolist()
+    [[0.5]]
+    """
+    with on_every_task(model, "restore"):
+        if epoch is not None and (not hasattr(epoch, "__index__") or epoch < 0):
+            raise UsageError(f"epoch must be a number of finished epochs, or None, not {epoch!r}.")
+        job = job_of(keras_compat.strategy_of(model))
+        with outside_scope(), job.health.guard("restoring"):
+            restore_weights(job, model, os.fspath(model_dir), epoch)
 
 
 def evaluate(

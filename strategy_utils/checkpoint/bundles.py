@@ -19,7 +19,7 @@ import tensorflow as tf
 from strategy_utils import storage
 from strategy_utils.runtime import variable_io
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE = "state.json"  # It is written last, so a folder without it is not a checkpoint yet.
 HELD_BYTES = 400_000_000  # Up to this size, the chief may hold a copy of a whole state.
 

@@ -40,6 +40,7 @@ class Checkpoints:
         is_shared: Whether several calls may each keep their own there, as in a backup folder.
         keep: How many of the call's newest are kept. None keeps each epoch's, and the newest.
         own: The paths, oldest first, of those that this call may remove.
+        damage: By path, what has been found wrong with a checkpoint.
         writer: Marks those that this call has written.
     """
 
@@ -49,7 +50,7 @@ class Checkpoints:
         self.keep = keep
         self.own: list[str] = []
         self._opened: dict[str, Stored] = {}
-        self._damage: dict[str, str] = {}
+        self.damage: dict[str, str] = {}
         self._has_made_room = False
 
     @contextlib.contextmanager
@@ -95,15 +96,15 @@ class Checkpoints:
 
     def take_over(self, own: Sequence[str], has_found_one: bool) -> None:
         """Once the call has chosen: sets aside what it saw to be damaged, and notes its own."""
-        if len(self._damage) > 1 and not has_found_one:
+        if len(self.damage) > 1 and not has_found_one:
             raise CheckpointError(
                 f"Every checkpoint of this run in {self.folder} is damaged "
-                f"({next(iter(self._damage.values()))}). Restore one from a copy, or remove the "
+                f"({next(iter(self.damage.values()))}). Restore one from a copy, or remove the "
                 "folder to start again."
             )
-        for path, damage in self._damage.items():
+        for path, damage in self.damage.items():
             self.set_aside(path, damage)
-        self.own = [path for path in own if path not in self._damage]
+        self.own = [path for path in own if path not in self.damage]
 
     def set_aside(self, path: str, damage: str) -> None:
         log.warning("Skipping the damaged checkpoint %s: %s. It is kept aside.", path, damage)
@@ -189,8 +190,12 @@ class Checkpoints:
 
     def _passes(self, path: str, check: Callable[[Stored], str | None]) -> bool:
         if damage := damage_in(lambda: check(self.open(path))):
-            self._damage[path] = damage
+            self.damage[path] = damage
         return not damage
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
 
 
 def open_checkpoint(path: str) -> Stored:

@@ -1,102 +1,163 @@
 """Which `fit` call a checkpoint belongs to. No TensorFlow.
 
-It belongs to the call with its model, compiled optimizer, `initial_epoch` and data. Any other call
-leaves it alone in a `BackupAndRestore` folder. In a `model_dir` it is refused, unless it takes the
-run further: to a later phase, to more epochs, or, while the run is unfinished, to more data.
+It belongs to a call that would have trained the same weights. Any other call leaves it alone in a
+`BackupAndRestore` folder. In a `model_dir` it is refused, unless it takes the run further: to a
+later phase, to data that has grown, or, once the run is finished, to more epochs on new data.
 """
 
 import dataclasses
 import os
+import re
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from strategy_utils.checkpoint.progress import Progress
+from strategy_utils.checkpoint.traced_step import TracedStep
 from strategy_utils.data.fingerprints import Fingerprint
 from strategy_utils.errors import CheckpointError
+
+_NOT_STORED = ("is_under_way", "is_ahead", "as_format_3")
+_FOUND_IN_DATA = re.compile(r".*(class_weight|vocabulary_size|bin_boundaries|idf_weights)")
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A call of `fit`. Each list has the values that something had during the call: a model may
-    be built by it, and a callback may change the learning rate.
+    """A call of `fit`. Only what both of two calls have recorded is compared.
 
     Attributes:
-        layouts: Hashes of the model's layers and weights.
-        compilations: Hashes of which weights are trained, and by which class of optimizer.
-        settings: By name, those of the layers and the loss.
-        optimizer: By name, its settings. Programs scale them by `replicas`.
+        settings: By name, those of the layers, the losses and the optimizers.
+        variables: By name, the values of what a callback may change, such as a learning rate. The
+            first is the one with which the call began.
+        replicas: Their number, by which programs scale the learning rate.
         data: None for data that cannot be known without reading it, such as a generator's.
+        step: None for a step that runs only eagerly.
+        earlier_fits, before: How many calls with checkpoints the model had finished in its
+            process, and the last of them.
+        is_under_way: The optimizer has taken steps, so `variables` may have moved. Not stored.
+        is_ahead: The call before it has left the model with later weights than its own, so
+            `variables`, and data that is made with the model, may differ. Not stored.
+        as_format_3: The values under the names that format 3 gave them. Not stored.
     """
 
     initial_epoch: int
-    layouts: list[str]
-    compilations: list[str]
-    settings: dict[str, list[str]]
-    optimizer: dict[str, list[str]]
+    settings: dict[str, str]
+    variables: dict[str, list[str]]
     replicas: int
     data: Fingerprint | None
+    step: TracedStep | None = None
+    earlier_fits: int = 0
+    before: "Call | None" = None
+    is_under_way: bool = False
+    is_ahead: bool = False
+    as_format_3: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Call":
-        return cls(**{**state, "data": state["data"] and Fingerprint.from_state(state["data"])})
+        data = state["data"] and Fingerprint.from_state(state["data"])
+        if "layouts" in state:  # Format 3.
+            recorded = state["settings"] | state["optimizer"]
+            return cls(state["initial_epoch"], {}, recorded, state["replicas"], data)
+        step = state["step"] and TracedStep(**state["step"])
+        before = state["before"] and cls.from_state(state["before"])
+        return dataclasses.replace(cls(**state), data=data, step=step, before=before)
 
     def get_state(self) -> dict[str, Any]:
-        return {**vars(self), "data": self.data and self.data.get_state()}
+        state = {k: v for k, v in vars(self).items() if k not in _NOT_STORED}
+        parts = {"data": self.data, "step": self.step, "before": self.before}
+        return state | {name: part and part.get_state() for name, part in parts.items()}
 
-    def including(self, later: "Call") -> "Call":
-        """With the values that things have come to have."""
-        return dataclasses.replace(
-            self,
-            layouts=_union(self.layouts, later.layouts),
-            compilations=_union(self.compilations, later.compilations),
-            settings=_merged(self.settings, later.settings),
-            optimizer=_merged(self.optimizer, later.optimizer),
-        )
+    @property
+    def digest(self) -> int:
+        """A hash of the settings, which tells whether the model was compiled anew."""
+        kept = [item for item in self.settings.items() if "learning_rate" not in item[0]]
+        return zlib.crc32(repr([x for x in kept if not _FOUND_IN_DATA.fullmatch(x[0])]).encode())
 
-    def other_setting(self, then: "Call") -> str | None:
-        """One in which this call differs from an earlier one."""
-        now = self.settings | (self.optimizer if self.replicas == then.replicas else {})
-        for name, there in (then.settings | then.optimizer).items():
-            if name in now and not {*now[name]} & {*there}:
-                return f"{name} ({there[0]} there, {now[name][0]} here)"
-        return None
+    def difference_from(self, then: "Call") -> str | None:
+        """Names something besides the data in which this call differs from an earlier one."""
+        has_other_data = self.has_other_data(then)
+        ours = {k: [v] for k, v in self.settings.items()} | self.variables | self.as_format_3
+        for name, there in ({k: [v] for k, v in then.settings.items()} | then.variables).items():
+            is_scaled = "learning_rate" in name and self.replicas != then.replicas
+            if name not in ours or is_scaled or (has_other_data and _FOUND_IN_DATA.fullmatch(name)):
+                continue
+            if self.is_ahead and name in then.variables:
+                continue
+            if not {*ours[name]} & {*(there if self.is_under_way else there[:1])}:
+                return (
+                    f"another {name.removeprefix('the ')} ({there[0]} there, {ours[name][0]} here)"
+                )
+        # A program may compute a constant from its data.
+        return None if has_other_data else self.other_step(then)
+
+    def other_step(self, then: "Call") -> str | None:
+        difference = self.step and then.step and self.step.difference_from(then.step)
+        return f"another {difference}" if difference else None
 
     def has_other_data(self, then: "Call") -> bool:
         return bool(self.data and then.data and self.data.differs_from(then.data))
 
 
 class Record(NamedTuple):
-    """What a checkpoint says of itself. Formats 1 and 2 have no `call`."""
+    """What a checkpoint says of itself, and how that differs from the model of a call.
+
+    Attributes:
+        call: None in formats 1 and 2.
+        other_model: How its layers or weights differ, if they do.
+        other_compilation: The same for its trainable weights and its optimizer.
+    """
 
     path: str
     progress: Progress
     call: Call | None
+    other_model: str | None = None
+    other_compilation: str | None = None
+
+
+def way_out(path: str) -> str:
+    """Returns the advice with which each refusal ends."""
+    return (
+        "To start from its weights, load them with "
+        f"strategy_utils.restore(model, {path!r}), and train in another folder."
+    )
 
 
 def why_not_own(record: Record, call: Call) -> str | None:
-    """For a `BackupAndRestore` folder."""
+    """Returns how a call differs from that of a checkpoint in a `BackupAndRestore` folder."""
     then = record.call
+    if then and then.initial_epoch != call.initial_epoch:
+        return f"initial_epoch={then.initial_epoch}"
+    if layout := record.other_model or record.other_compilation:
+        return f"another model: {layout}"
     if then is None:
         return None
-    if then.initial_epoch != call.initial_epoch:
+    if difference := _difference(call, then):
+        return difference
+    # The weights with which a call begins are those that the call before it has left.
+    if then.before and call.before:
+        if difference := _difference(call.before, then.before):
+            return f"an earlier fit with {difference}"
+    elif not then.before or _difference(call, then.before):
+        return None
+    if then.earlier_fits != call.earlier_fits:
+        return f"a model that had been through fit {then.earlier_fits} time(s)"
+    return None
+
+
+def _difference(call: Call, then: Call) -> str | None:
+    if call.initial_epoch != then.initial_epoch:
         return f"initial_epoch={then.initial_epoch}"
-    if not {*call.layouts} & {*then.layouts}:
-        return "another model"
-    if not {*call.compilations} & {*then.compilations}:
-        return "another optimizer or other trainable weights"
-    if setting := call.other_setting(then):
-        return f"another {setting}"
-    return "other data" if call.has_other_data(then) else None
+    return call.difference_from(then) or ("other data" if call.has_other_data(then) else None)
 
 
 def precedes(record: Record, call: Call) -> bool:
-    """Whether a backup that was kept is the end of an earlier phase of the call's run."""
+    """Tells whether a backup that was kept is the end of an earlier phase of the call's run."""
     then, progress = record.call, record.progress
-    if then is None or not progress.why_finished(progress.epochs or 0):
+    if then is None or record.other_model or not progress.why_finished(progress.epochs or 0):
         return False
-    is_same_model = bool({*call.layouts} & {*then.layouts})
-    is_earlier = then.initial_epoch < call.initial_epoch
-    return is_same_model and is_earlier and not call.has_other_data(then)
+    if call.before:
+        return then.initial_epoch < call.initial_epoch and not _difference(call.before, then)
+    return then.initial_epoch < call.initial_epoch and not call.has_other_data(then)
 
 
 def by_preference(records: Sequence[Record], call: Call, epochs: int) -> list[Record]:
@@ -110,7 +171,8 @@ def by_preference(records: Sequence[Record], call: Call, epochs: int) -> list[Re
         and record.progress.phase == call.initial_epoch
         and record.progress.why_finished(epochs)
     ]
-    return [*(record for record in records if record not in ends), *ends]
+    later = [record for record in records if record.progress.phase > call.initial_epoch]
+    return [*later[::-1], *ends]
 
 
 def require_same_run(record: Record, call: Call, epochs: int) -> str | None:
@@ -119,31 +181,35 @@ def require_same_run(record: Record, call: Call, epochs: int) -> str | None:
     Returns what is new about one that does.
     """
     then, progress = record.call, record.progress
-    if then is None:
-        return None
     if progress.phase > call.initial_epoch:
         raise CheckpointError(
             f"{record.path} is of a later phase, which began with initial_epoch={progress.phase}. "
-            "It is left as it is. Pass that initial_epoch to go on, or use another model_dir."
+            f"It is left as it is. Pass that initial_epoch to go on. {way_out(record.path)}"
         )
-    setting = call.other_setting(then)
+    if layout := record.other_model or record.other_compilation:
+        hint = "" if record.other_model else " To begin a phase after it, pass initial_epoch."
+        raise CheckpointError(
+            f"{record.path} is of a different model: {layout}. It is left as it is. Use another "
+            f"model_dir, or the model that wrote it.{hint} {way_out(record.path)}"
+        )
+    has_ended = progress.why_finished(progress.epochs or 0)
+    if then is None or (call.is_ahead and call.digest == then.digest and epochs <= progress.epoch):
+        return None
+    setting = call.difference_from(then)
     if not setting and not call.has_other_data(then):
         return None
-    difference = f"with another {setting}" if setting else "on other data"
-    is_finished = progress.why_finished(epochs)
-    has_grown = not setting and call.data and then.data and call.data.has_grown_from(then.data)
-    if not is_finished and (has_grown or epochs > (progress.epochs or 0)):
-        return difference
+    if not setting and not progress.why_finished(epochs):
+        assert call.data and then.data
+        if call.data.has_grown_from(then.data):
+            return "data that has grown"
+        if has_ended:
+            return "other data, so rows that are held out now may have been trained on"
+    is_finished = has_ended or progress.why_finished(epochs)
+    advice = "Give each run, such as each fold or trial, a model_dir of its own."
+    if not setting and not is_finished:
+        advice = f"Not every earlier row or file is shown to remain: seed a random split. {advice}"
     raise CheckpointError(
-        f"{record.path} is {'a finished' if is_finished else 'an unfinished'} run {difference}, so "
-        "it is not this call's. It is left as it is. Give each run, such as each fold, a model_dir "
-        f"of its own; or to train that model further, ask for more epochs than {progress.epochs}."
+        f"{record.path} is {'a finished' if is_finished else 'an unfinished'} run "
+        f"{f'with {setting}' if setting else 'on other data'}, so it is not this call's. It is "
+        f"left as it is. {advice} {way_out(record.path)}"
     )
-
-
-def _union(first: list[str], second: list[str]) -> list[str]:
-    return list(dict.fromkeys([*first, *second]))
-
-
-def _merged(first: dict[str, list[str]], second: dict[str, list[str]]) -> dict[str, list[str]]:
-    return {name: _union(first.get(name, []), second.get(name, [])) for name in first | second}

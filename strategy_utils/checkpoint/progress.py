@@ -19,7 +19,9 @@ class Progress:
         stopped_at: The `epochs` of a run that a callback stopped.
         order: The data's `order()`.
         phase, epochs: The `initial_epoch` with which this phase began, and its `epochs`.
-        earlier_phases: The names of their last checkpoints, which are kept.
+        earlier_phases: The names of those of their last checkpoints that are kept.
+        ended_phases: A note of each, which `phases` writes and reads.
+        run: Text that is the same in all checkpoints which follow from one beginning.
         compiled_rate: The learning rate with which the phase began.
         sizes: The batch size and `steps_per_epoch`.
         labels: In format 2, the `labels_digest` of arrays.
@@ -39,6 +41,8 @@ class Progress:
     compiled_rate: float | None = None
     sizes: dict[str, int | None] | None = None
     labels: list[int] | None = None
+    ended_phases: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    run: str | None = None
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":

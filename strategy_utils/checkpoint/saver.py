@@ -134,7 +134,8 @@ class Saver:
                 log.warning(
                     "%s became NaN or infinite between steps %d and %d. No checkpoint is written "
                     "while that lasts, so a rerun starts from the last good state. Look at the "
-                    "data of those steps, and at the learning rate.",
+                    "data of those steps, and at the learning rate. If you change either, load "
+                    "that state with strategy_utils.restore, and train in another folder.",
                     error,
                     self._finite_step,
                     step,

@@ -15,7 +15,7 @@ from strategy_utils.checkpoint.progress import Progress
 from strategy_utils.checkpoint.saved import DamagedCheckpoint, Saved
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.heartbeat import Heartbeat, lost_message
-from strategy_utils.errors import ClusterError, UsageError
+from strategy_utils.errors import CheckpointError, ClusterError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.callbacks import Callbacks
@@ -93,7 +93,11 @@ def _evaluate(
         if damage:
             raise DamagedCheckpoint(path, damage)
         with contextlib.closing(Saved(store, path, job)) as saved:
-            state.check(saved, "layers", "weights")
+            if difference := state.difference(saved, "layers", "weights"):
+                raise CheckpointError(
+                    f"{path} is of a different model: {difference}. Run the same program on the "
+                    "evaluator as on the chief."
+                )
             state.set_state(saved, ["weights"])
     except DamagedCheckpoint as error:
         if path in store.paths():

@@ -25,33 +25,36 @@ from strategy_utils.training.resuming import calls
 from strategy_utils.training.resuming.model_state import (
     ModelState,
     require_known_optimizers,
+    take_adapted_weights,
     variable_groups,
 )
-from strategy_utils.training.resuming.start import Start, note_end
+from strategy_utils.training.resuming.start import Start
 from strategy_utils.training.runners.base import LoopResult, Runner
 from strategy_utils.training.runners.pace import MAX_STEPS
-from strategy_utils.training.runners.selection import built
+from strategy_utils.training.runners.selection import built, runner_for
 from strategy_utils.training.signals import Interrupted
 
 
 class Trainer:
-    """Opens the data and builds the model where the newest checkpoint left them."""
+    """Builds the model, and takes it and the data to where the call's checkpoint left them."""
 
     def __init__(
         self, runner: Runner, source: Source, options: FitOptions, store: Checkpoints | None
     ) -> None:
         self.model, self.job, self.options = runner.step.model, runner.job, options
-        self.store = store
-        self._start = start = Start(runner, source, options, self.store)
+        self.store, cursor = store, runner.cursor(source)
+        cursor.look(self.job, is_saved=bool(store))
+        runner = built(runner, cursor)  # Its trace tells which checkpoint is this call's.
+        if store:
+            require_known_optimizers(runner.step)
+        self._start = start = Start(runner, cursor, options, store)
         if store and not start.progress.why_finished(options.epochs):
             self.job.communicator.on_chief("checking model_dir", store.require_writable)
-        cursor = runner.cursor(source)
-        cursor.set_state(self.job, start.place, is_saved=bool(self.store))
-        self.loop = Loop(built(runner, cursor), cursor)
-        if store:
-            require_known_optimizers(self.loop.runner.step)
-        self._model_state = ModelState(self.loop.runner.step)
-        start.settle(self.loop.runner.step, cursor.batch_size())
+        takes_weights = "weights" in start.groups_to_restore()
+        if start.saved and takes_weights and take_adapted_weights(self.model, start.saved):
+            runner = built(runner_for(self.model, "train_step"), cursor)
+        cursor.set_state(self.job, start.place, is_saved=bool(store))
+        self.loop, self._model_state = Loop(runner, cursor), ModelState(runner.step)
         self.progress = start.progress
         if cursor.has_restarted and not options.steps_per_epoch:
             self.progress.step = 0
@@ -77,7 +80,7 @@ class Trainer:
                 optimizer_compat.finalize_optimizer(self.model)
             callbacks.list.on_train_end(logs or None if self.options.like_keras else logs)
         if self.store:
-            note_end(self.model, self.store)
+            calls.note_end(self.model, self.store.folder, is_ahead=bool(self._start.passed_phase))
         return self.model.history
 
     def get_state(self) -> dict[str, Any]:
@@ -85,7 +88,7 @@ class Trainer:
         call = self._start.call
         return {
             "history": history.get_state(self.model.history),
-            "call": call and calls.with_present_rate(call, self.model.optimizer).get_state(),
+            "call": call and calls.with_present_values(call, self.loop.runner.step).get_state(),
             "callbacks": self.callbacks.get_state(),
             **stored_progress(self.progress, self.loop.cursor.get_state(self.job)),
             "random": random_state.get_state(self.job),
@@ -105,8 +108,11 @@ class Trainer:
         with self._repeating_hooks(), self.callbacks.continuing(epoch, remembered):
             self.callbacks.list.on_train_begin()
         self.callbacks.set_state(remembered)
-        history.set_state(self.model.history, saved.get("history"))
-        random_state.set_state(self.job, saved.state["random"])
+        if passed := self._start.passed_phase:
+            history.set_state(self.model.history, passed["history"])
+        else:
+            history.set_state(self.model.history, saved.get("history"))
+            random_state.set_state(self.job, saved.state["random"])
 
     @contextlib.contextmanager
     def _repeating_hooks(self) -> Iterator[None]:

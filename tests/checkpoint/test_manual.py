@@ -18,5 +18,10 @@ def test_the_snippets_run_as_written_and_again(tmp_path):
     ).split("AGAIN")
     assert "A new phase begins with epoch 3" in first
     assert (first.count("Nothing is trained"), second.count("Nothing is trained")) == (0, 5)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["bucket", "phases", "run", "spot"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "bucket",
+        "every_epoch",
+        "phases",
+        "run",
+    ]
     assert (tmp_path / "bucket/run/model.keras").exists()

@@ -22,7 +22,7 @@ FAULT = flags.DEFINE_list(
     "fault", None, "A signal or WAIT (until MODEL_DIR.go exists), rank and step. It happens once."
 )
 INTERVALS = flags.DEFINE_list("checkpoint_steps", ["4", "4", "4"], "For each rank.")
-NAN = flags.DEFINE_bool("nan", False, "Whether one training example is NaN.")
+NAN = flags.DEFINE_bool("nan", False, "Whether a weight becomes NaN after a step.")
 HOLD = flags.DEFINE_string("hold", None, "Where to wait for ever: evaluation or saving.")
 HOLDER = flags.DEFINE_integer("holder", 1, "The rank that waits there.")
 KILL_IN_SAVE = flags.DEFINE_integer("kill_in_save", None, "The step whose checkpoint is cut off.")
@@ -49,6 +49,8 @@ def main(_):
             if STEP_LOG.value and rank == 0:
                 with open(STEP_LOG.value, "a") as file:
                     print(step, file=file)
+            if NAN.value:
+                self.model.weights[0].assign(self.model.weights[0] * np.nan)
             if STALL.value and (rank, step) == (1, 2):
                 time.sleep(STALL.value)
             elif not PAUSE_WHILE.value or os.path.exists(PAUSE_WHILE.value):
@@ -96,7 +98,7 @@ def main(_):
     ]
     history = su.fit(
         model,
-        np.where(np.arange(len(X))[:, None] == 7, np.nan, X) if NAN.value else X,
+        X,
         Y,
         batch_size=3,
         epochs=EPOCHS.value,

@@ -75,7 +75,7 @@ def one_bad_batch(c):
         model = compiled(c, lambda: dense(Masked()), lambda: keras.optimizers.SGD(0.01))
         x, y = np.tile(X[:12], (4, 1)), np.tile(Y[:12], (4, 1))
         x[bad or []] = np.nan
-        batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(4)
+        batches = ((x[at : at + 4], y[at : at + 4]) for at in range(0, len(x), 4))
         options = {"steps_per_epoch": 3, "epochs": 4, "model_dir": c.folder / folder}
         _, log = logged(c, model, batches, callbacks=list(callbacks), **options)
         files = sorted(path.name for path in (c.folder / folder).glob("checkpoints/*"))

@@ -2,14 +2,17 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
+import strategy_utils as su
 from strategy_utils.checkpoint import bundles, files, schedule
-from tests.programs.common import Messages, X, Y, compiled, dense, error_of, keras
+from tests.programs.common import TOKENS, Messages, X, Y, compiled, dense, error_of, keras, layers
 from tests.programs.operating import flat
 from tests.programs.resuming import Crash
+from tests.programs.stored_runs import table_model
 
 Backup = keras.callbacks.BackupAndRestore
 
@@ -120,7 +123,7 @@ def other_calls(c):
             fit("filter", fold(1)),
             fit("files", write_files("other", "1\n2\n", "3\n5\n")),
         ],
-        "a finished run with another learning_rate (0.1 there, 0.2 here)": [
+        "a finished run with another optimizer learning_rate (0.1 there, 0.2 here)": [
             fit("arrays", x, y, rate=0.2)
         ],
         "an unfinished run on other data": [fit("unfinished", X[4:], Y[4:])],
@@ -212,3 +215,47 @@ def swapped_disks(c):
     with Messages() as lines:
         c.fit(compiled(c), X, Y, model_dir=c.folder / str(1 - c.rank))
     return "\n".join(lines)
+
+
+def traced_otherwise(c):
+    """The errors of calls that take one run further, each traced otherwise than the last."""
+
+    def make():
+        tokens = keras.Input((5,), dtype="int64")
+        x = layers.Embedding(6, 4, mask_zero=True)(tokens)
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(1, 2)(x, x))
+        x = layers.BatchNormalization()(layers.Dropout(0.1)(layers.GRU(3)(x)))
+        return keras.Model(tokens, layers.Dense(1, "gelu", activity_regularizer="l2")(x))
+
+    def fit(strategy, epochs, rows, margin=0.3):
+        c.strategy = strategy
+        model = compiled(c, make, loss=lambda y, p: tf.nn.relu(tf.abs(y - p) - margin) / rows)
+        data = tf.data.Dataset.from_tensor_slices((TOKENS, Y)).batch(rows, drop_remainder=rows == 8)
+        return error_of(lambda: c.fit(model, data, epochs=epochs, model_dir=c.folder))
+
+    several = c.strategy
+    return [fit(None, 1, 6), fit(several, 2, 8), fit(None, 3, 8), fit(None, 4, 5, margin=0.4)]
+
+
+def restored_table(c):
+    """A table on the chief's disk, read by every task, and by the chief as if alone."""
+    folder = c.folder / str(c.rank)
+    trained = compiled(c, table_model, lambda: keras.optimizers.Adagrad(0.1))
+    c.fit(trained, TOKENS, Y, model_dir=folder)
+    with c.scope():
+        models = [table_model()]
+    models += [table_model()] * (not c.rank)
+    for model in models:
+        su.restore(model, folder)
+    restored = [model.get_weights() for model in models]
+    return trained.get_weights(), restored, error_of(lambda: su.restore(models[0], folder, 7))
+
+
+def table_of_one_device(c):
+    """A checkpoint that one device wrote, read under the strategy and without it."""
+    with c.scope():
+        models = [table_model()]
+    models.append(table_model())
+    for model in models:
+        su.restore(model, Path(__file__).parents[1] / "stored/format3/keras3/table")
+    return [model.get_weights() for model in models]

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import re
+import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -29,7 +30,7 @@ Settings = Iterator[tuple[str, str]]
 _WITH_USERS_CODE = ("Lambda", "TFOpLambda", "Slicing", "Instance", "ClassMethod")
 # A vocabulary may be large, so it is compared only once, when a step is traced.
 _SKIPPED = re.compile(
-    r"(?!class_).*name|.*(seed|initializer|batch_input_shape|_config)|"
+    r"(?!class_).*name|.*(seed|initializer|input_shape|_config)|(query|key|value)_shape|"
     r"module|keras_history|layers|vocabulary|dtype|jit_compile|self|mesh"
 )
 _DEPTH = 4  # Of objects within objects.
@@ -59,7 +60,7 @@ def settings_of(model: Model, call: str, is_traced: bool = True) -> dict[str, st
     if call != "predict":
         settings.update(_of_losses(model, is_traced))
     if call == "fit":
-        settings.update(_of_updates(model))
+        settings.update([*_of_optimizers(model), *_of_constraints(model)])
     return settings
 
 
@@ -74,6 +75,12 @@ def optimizers_of(model: Model) -> list[Optimizer]:
     """Returns the optimizers that the model holds, and those that its `train_step` names."""
     optimizers = [*optimizer_compat.held_by(model), *adoption.named_optimizers(model)]
     return list({id(optimizer): optimizer for optimizer in optimizers}.values())
+
+
+def learning_rates(model: Model) -> dict[str, str]:
+    """Returns the settings that are plain learning rates, which a callback may change."""
+    rates = {k: v for k, v in _of_optimizers(model) if k.endswith(" learning_rate")}
+    return {name: value for name, value in rates.items() if value[:1].isdigit()}
 
 
 def _of_layer(name: str, layer: Layer, model: Model) -> Settings:
@@ -98,11 +105,12 @@ def _of_losses(model: Model, is_traced: bool) -> Settings:
         function, arguments = keras_settings.function_in(loss) or (loss, {})
         if loss is not None:
             yield f"{name} reduction", _reduction_of(loss)
+            yield f"{name} dtype", str(getattr(loss, "dtype", None) or keras.backend.floatx())
         if _is_keras_own(function) or not is_traced or not callable(function):
             yield from _flat(name, function)
             yield from _flat(name, dict(arguments))
         else:
-            yield name, "a loss of your own"
+            yield name, type(loss).__name__ if hasattr(loss, "reduction") else "a loss of your own"
 
 
 def _reduction_of(loss: Any) -> str:
@@ -110,16 +118,23 @@ def _reduction_of(loss: Any) -> str:
     return "sum_over_batch_size" if reduction in ("auto", "mean") else reduction
 
 
-def _of_updates(model: Model) -> Settings:
+def _of_optimizers(model: Model) -> Settings:
     weights = model.trainable_weights if model.built else []
     for number, optimizer in enumerate(optimizers_of(model)):
-        name = f"optimizer {number}" if number else "the optimizer"
         for place, part in enumerate(optimizer_compat.parts(optimizer)):
-            path = f"{name}'s part {place}" if place else name
-            yield from _flat(path, part)
-            undecayed = keras_settings.without_decay(part, weights)
+            name = f"optimizer {number}" if number else "the optimizer"
+            name += f" part {place}" if place else ""
+            options = dict(_flat(name, part))
+            if part not in optimizer_compat.cores(part):  # A wrapper's own rate is not used.
+                options.pop(f"{name} learning_rate", None)
+            yield from options.items()
             if optimizer_compat.is_built(part):
-                yield f"{path} exclude_from_weight_decay", _text(undecayed)
+                undecayed = keras_settings.without_decay(part, weights)
+                yield f"{name} exclude_from_weight_decay", _text(undecayed)
+
+
+def _of_constraints(model: Model) -> Settings:
+    weights = model.trainable_weights if model.built else []
     constraints = {i: v.constraint for i, v in enumerate(weights) if v.constraint is not None}
     yield "the weights that have a constraint", _text(list(constraints))
     yield from _flat("the constraint of weight", constraints)
@@ -137,7 +152,7 @@ def _flat(path: str, value: Any, depth: int = 0) -> Settings:
                 yield from _flat(path if is_wrapping else f"{path} {key}", item, depth)
     elif isinstance(value, str) and "/" in value:  # A path may differ between machines.
         return
-    elif all(map(_is_plain, tf.nest.flatten(value))):
+    elif _is_plain(value):
         yield path, _text(value)
     elif isinstance(value, (list, tuple)):
         yield from _flat(path, dict(enumerate(value)), depth)
@@ -156,7 +171,7 @@ def _parts_of(thing: Any) -> dict[str, Any]:
         named = inspect.getclosurevars(thing)
         values = {**named.globals, **named.nonlocals, "defaults": thing.__defaults__}
         values["constants"] = [c for c in thing.__code__.co_consts if isinstance(c, (int, float))]
-        return {k: v for k, v in values.items() if all(map(_is_plain, tf.nest.flatten(v)))}
+        return {k: v for k, v in values.items() if _is_plain(v)}
     # A configuration may be missing, or leave an argument out.
     kept = {name: keras_settings.attribute(thing, name) for name in _arguments_of(type(thing))}
     parts = {name: value for name, value in kept.items() if value is not ...}
@@ -173,7 +188,8 @@ def _arguments_of(kind: type) -> list[str]:
 
 def _config_of(thing: Any) -> dict[str, Any]:
     try:
-        return dict(thing.get_config())
+        with warnings.catch_warnings(action="ignore"):  # Of a lambda, which could not be saved.
+            return dict(thing.get_config())
     except (AttributeError, NotImplementedError, TypeError, ValueError):  # It, or a part, has none.
         return {}
 
@@ -187,6 +203,8 @@ def _is_variable(value: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain, value))
     kinds = (str, int, float, np.generic, np.ndarray, type(None))
     return isinstance(value, kinds) or (isinstance(value, tf.Tensor) and hasattr(value, "numpy"))
 

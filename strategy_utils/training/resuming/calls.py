@@ -1,95 +1,175 @@
-"""Describing a `fit` call, so that `ownership` can tell it from another."""
+"""Describing a `fit` call for its checkpoints, from the description that tasks compare."""
 
 import dataclasses
 import re
 import weakref
-import zlib
-from collections.abc import Iterator
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.types import Model, Optimizer
-from strategy_utils.checkpoint.ownership import Call, Fingerprint
-from strategy_utils.training.resuming.model_state import describe
+from strategy_utils._compat.graph_slices import Site
+from strategy_utils._compat.optimizers import is_built
+from strategy_utils._compat.types import Layer, Model
+from strategy_utils.checkpoint.ownership import Call
+from strategy_utils.checkpoint.traced_step import Summary, TracedStep, summary_of
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.runtime import variable_io
+from strategy_utils.training.consistency import settings, state, traces
+from strategy_utils.training.options import FitOptions
+from strategy_utils.training.resuming import format3
 from strategy_utils.training.step import Step
 
-_LAYER_SETTINGS = ("units", "filters", "rate")
-_NOT_A_SETTING = re.compile(r"(?!class_name).*name|module|jit_compile")
+# Keras or this package traces these otherwise on another device, or on several.
+_VARYING_LAYERS = re.compile(r".*Normalization|LSTM|GRU|Bidirectional|.*Attention|ShardedEmbedding")
+# How many of these a step has depends on which sizes are known when it is traced.
+_VARYING_OPS = re.compile(
+    r"Add.*|Sub|Mul|Neg|RealDiv|DivNoNan|Identity.*|Const|Cast|Squeeze|(Un)?[pP]ack|.*Gradient|"
+    r"Placeholder.*|.*PartitionedCall|EnsureShape"
+)
 
-# For each optimizer, the last call that it served in this process.
-_served: "weakref.WeakKeyDictionary[Optimizer, Call]" = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _Past:
+    """A model's calls in this process: the last that has ended, and one that has not."""
+
+    ended: Call | None = None
+    begun: Call | None = None
+    folder: str | None = None
+    is_ahead: bool = False
 
 
-def call_of(step: Step, initial_epoch: int, data: Fingerprint | None) -> Call:
-    """With the model as it is now."""
-    model, described = step.model, describe(step)
-    return Call(
-        initial_epoch=initial_epoch,
-        layouts=[_hash(described["layers"], described["weights"])],
-        compilations=[_hash(described["trainable weights"], described["optimizer"][:1])],
-        settings={name: [value] for name, value in _settings(model)},
-        optimizer={name: [value] for name, value in _optimizer_settings(model.optimizer)},
+_pasts: "weakref.WeakKeyDictionary[Model, _Past]" = weakref.WeakKeyDictionary()
+_traces: "weakref.WeakKeyDictionary[Step, TracedStep]" = weakref.WeakKeyDictionary()
+
+
+def call_of(step: Step, cursor: Cursor, options: FitOptions) -> Call:
+    """Describes the call that begins now, with its step built."""
+    model, past = step.model, _pasts.setdefault(step.model, _Past())
+    described = settings.settings_of(model, "fit", is_traced=bool(step.variables))
+    described["class_weight"] = str(sorted(options.comparable()["class_weight"].items()))
+    values, built = _variables(step), filter(is_built, settings.optimizers_of(model))
+    call = Call(
+        initial_epoch=int(options.initial_epoch),
+        settings={name: value for name, value in described.items() if name not in values},
+        variables={name: [value] for name, value in values.items()},
         replicas=distribute.replica_count(step.strategy),
-        data=data,
+        data=cursor.source.fingerprint(),
+        step=_traced(step, cursor) if step.variables else None,
+        earlier_fits=past.ended.earlier_fits + 1 if past.ended else 0,
+        before=past.ended and dataclasses.replace(past.ended, before=None),
+        is_under_way=any(np.asarray(each.iterations) for each in built),
+        is_ahead=past.is_ahead,
+        as_format_3={name: [value] for name, value in format3.settings_of(model)},
     )
-
-
-def as_first_made(call: Call, optimizer: Optimizer) -> Call:
-    """A call that is made again, as by a notebook's cell, finds what callbacks have changed."""
-    if optimizer is None:
-        return call
-    earlier = _served.get(optimizer)
-    if earlier and earlier.initial_epoch == call.initial_epoch:
-        call = call.including(earlier)
-    _served[optimizer] = dataclasses.replace(call, data=None)
+    first = past.begun or past.ended
+    if first and call.is_under_way and first.initial_epoch == call.initial_epoch:
+        # The call is made again, as by a notebook's cell, and finds what callbacks have changed.
+        again = {k: [*first.variables.get(k, [])[:1], *v] for k, v in call.variables.items()}
+        older = {k: [*first.as_format_3.get(k, [])[:1], *v] for k, v in call.as_format_3.items()}
+        call = dataclasses.replace(call, variables=again, as_format_3=older)
+    past.begun = _without_rows(call)
     return call
 
 
-def with_present_rate(call: Call, optimizer: Optimizer) -> Call:
-    """A model that was saved during the call, and is loaded to resume it, has that rate."""
-    rate, rates = optimizer_compat.learning_rate(optimizer), call.optimizer.get("learning_rate")
-    if rate is None or not rates:
-        return call
-    changed = {"learning_rate": [*rates, f"{rate:.6g}"]}
-    return dataclasses.replace(call, optimizer=call.optimizer | changed)
+def note_end(model: Model, folder: str, is_ahead: bool) -> None:
+    """Notes that a `fit` has ended, so that the model holds the state that is in `folder`."""
+    _pasts[model] = _Past(_pasts.get(model, _Past()).begun, None, folder, is_ahead)
 
 
-def _hash(*values: Any) -> str:
-    return f"{zlib.crc32(repr(values).encode()):08x}"
+def has_ended_in(model: Model, folder: str) -> bool:
+    """Tells whether the model's last `fit` that ended in this process had that folder."""
+    return model in _pasts and _pasts[model].folder == folder
 
 
-def _settings(model: Model) -> Iterator[tuple[str, str]]:
+def with_present_values(call: Call, step: Step) -> Call:
+    """A model that was saved during the call, and is loaded to resume it, has these values."""
+    now = _variables(step)
+    variables = {name: [*then, now.get(name, then[0])] for name, then in call.variables.items()}
+    return dataclasses.replace(call, variables=variables)
+
+
+def _without_rows(call: Call) -> Call:
+    """Returns the call without the hash of each row, which would stay in memory."""
+    data = call.data and call.data.from_state(call.data.get_state())
+    return dataclasses.replace(call, data=data)
+
+
+def _variables(step: Step) -> dict[str, str]:
+    """Returns the learning rates, and the numbers outside the model that the step only reads."""
+    values = settings.learning_rates(step.model)
+    written = set(map(id, step.written))
+    for number, variable in enumerate(state.outside_variables(step, step.variables)):
+        if variable.shape.rank == 0 and variable.dtype.is_floating and id(variable) not in written:
+            value = float(variable_io.value_of(variable))
+            values[f"value of variable {number} outside the model"] = f"{value:.6g}"
+    return values
+
+
+def _traced(step: Step, cursor: Cursor) -> TracedStep:
+    if step not in _traces:
+        _traces[step] = _summarised(step)
+    rows, replicas = cursor.batch_size() or 1, distribute.replica_count(step.strategy)
+    sizes = (
+        [rows * replicas, rows] if cursor.source.per_replica else [rows, max(rows // replicas, 1)]
+    )
+    return dataclasses.replace(_traces[step], batch_sizes=sizes)
+
+
+def _summarised(step: Step) -> TracedStep:
+    model, contents = step.model, traces.contents_of(step, with_reports=False)
     layers = keras_compat.layers(model)
-    for number, layer in enumerate(layers):
-        for name in _LAYER_SETTINGS:
-            if isinstance(value := vars(layer).get(name), (int, float)):
-                yield f"{name} in layer {number} of {len(layers) - 1}", f"{value:g}"
-    losses = tf.nest.flatten(getattr(model, "loss", None))
-    if all(isinstance(loss, str) for loss in losses):
-        yield "name of the loss", " ".join(losses)
-    elif all(hasattr(loss, "reduction") for loss in losses):
-        yield "class of the loss", " ".join(type(loss).__name__ for loss in losses)
+    varying = _scopes([x for x in layers if _VARYING_LAYERS.fullmatch(type(x).__name__)])
+    adapted = _scopes(state.adapted_layers(model))  # Their constants are weights, and are restored.
+    constants = [each for each in contents.constants if not adapted.search(each.place)]
+    summaries = [summary_of(x.value, tf.as_dtype(x.value.dtype).is_floating) for x in constants]
+    backward = _backward_ops(step.graph)
+    floats: list[Summary] = [
+        summary
+        for constant, summary in zip(constants, summaries, strict=True)
+        if not isinstance(summary, str) and summary not in (0, 1)  # Also what fills a known shape.
+        if not varying.search(constant.place) and _is_forward(constant.site, backward)
+    ]
+    functions = [
+        site
+        for site in contents.sites
+        if all(each.dtype.is_floating for each in (*site.op.inputs, *site.op.outputs))
+        if not _VARYING_OPS.fullmatch(site.op.type) and not varying.search(traces.name_of(site))
+    ]
+    has_gpus = bool(tf.config.list_logical_devices("GPU"))
+    return TracedStep(
+        versions=settings.versions_of(model),
+        conditions=f"{step.spec} {type(step.strategy).__name__} {has_gpus} "
+        f"{distribute.replica_count(step.strategy)}",
+        batch_sizes=[],
+        ops=traces.count_ops(contents.sites),
+        constants=summaries,
+        functions=sorted(traces.count_ops(functions)),
+        floats=floats,
+        places=[each.place for each in constants],
+    )
 
 
-def _optimizer_settings(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
-    def flat(path: str, value: Any) -> Iterator[tuple[str, str]]:
-        if isinstance(value, dict):
-            for key, item in value.items():
-                if not _NOT_A_SETTING.fullmatch(str(key)):
-                    yield from flat(path if key == "config" else f"{path} {key}".strip(), item)
-        elif isinstance(value, str) or value is None:
-            yield path, str(value)
-        elif hasattr(value, "__float__") and not getattr(value, "shape", ()):
-            yield path, f"{float(value):.6g}"
+def _scopes(layers: list[Layer]) -> re.Pattern[str]:
+    """Returns a pattern that is found in the name of each op that one of the layers makes."""
+    names = "|".join(re.escape(layer.name) for layer in layers) or "(?!)"
+    return re.compile(rf"(^|/)({names})(_\d+)*/")
 
-    if optimizer is None:
-        return
-    try:
-        config = optimizer_compat.inner(optimizer).get_config()
-    except (NotImplementedError, TypeError):  # As for a schedule that has no configuration.
-        return
-    yield from flat("", config)
+
+def _backward_ops(graph: tf.Graph) -> set[tf.Operation]:
+    """Returns the ops of TensorFlow's gradient functions, and all that follow from them."""
+    backward: set[tf.Operation] = set()
+    for op in graph.get_operations():
+        if "gradient_tape/" in op.name or any(each.op in backward for each in op.inputs):
+            backward.add(op)
+    return backward
+
+
+def _is_forward(constant: Site, backward: set[tf.Operation]) -> bool:
+    """The constants of gradients, such as a mean's divisor, depend on the shapes that are known."""
+    if constant.callers:
+        return constant.callers[0] not in backward
+    return constant.op not in backward and not backward.issuperset(
+        constant.op.outputs[0].consumers()
+    )

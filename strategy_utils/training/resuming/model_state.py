@@ -6,17 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import keras_settings
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Optimizer, Variable
 from strategy_utils._patches import adoption
-from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.checkpoint.bundles import FORMAT_VERSION
 from strategy_utils.checkpoint.saved import Saved
-from strategy_utils.errors import CheckpointError, UsageError
+from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
-from strategy_utils.runtime import variable_io
+from strategy_utils.runtime import replicated, variable_io
+from strategy_utils.training.consistency import settings, state
 from strategy_utils.training.step import Step
 
 
@@ -40,7 +40,7 @@ class ModelState:
                 continue
             variables = variable_groups(self._step, saved.version)[group]
             for variable, stored in zip(variables, saved.state[group], strict=True):
-                _write(variable, saved.pieces(stored))
+                write(variable, saved.pieces(stored))
 
     @contextlib.contextmanager
     def counters_unchanged(self) -> Iterator[None]:
@@ -51,28 +51,45 @@ class ModelState:
         held = [(v, list(variable_io.read_pieces(v))) for v in (*scalars, *metrics)]
         yield
         for variable, pieces in held:
-            _write(variable, pieces)
+            write(variable, pieces)
 
     def difference(self, saved: Saved, *aspects: str) -> str | None:
         """How the model differs from the saved one in `aspects` of `describe`, if it does."""
-        then, now = saved.state["model"], describe(self._step, saved.version)
-        for aspect in aspects:
-            there, here = then.get(aspect, []), now[aspect]
-            for old, new in [(len(there), len(here)), *zip(there, here, strict=False)]:
-                if old != new:
-                    return f"its {aspect} differ ({old} there, {new} here)"
-        return None
+        return difference(saved.state["model"], describe(self._step, saved.version), *aspects)
 
-    def check(self, saved: Saved, *aspects: str, hint: str = "") -> None:
-        """Refuses a model that differs in one of `aspects`."""
-        if difference := self.difference(saved, *aspects):
-            raise CheckpointError(
-                f"{saved.path} is of a different model: {difference}. It is left as it is. Use "
-                f"another model_dir, or the model that wrote it.{hint}"
+
+def take_adapted_weights(model: Model, saved: Saved) -> bool:
+    """Restores the weights that a trace holds as constants. Tells whether it must be made again."""
+    layers, changed = state.adapted_layers(model), []
+    adapted = {id(v) for layer in layers for v in keras_compat.distinct(layer.weights)}
+    variables = keras_compat.model_variables(model)
+    for variable, stored in zip(variables, saved.state["weights"], strict=True):
+        if id(variable) in adapted:
+            before = replicated.checksum(variable)
+            write(variable, saved.pieces(stored))
+            if replicated.checksum(variable) != before:
+                changed.append(variable)
+    if changed:
+        state.refresh_constants(model, changed)
+        keras_settings.forget_traces(model)
+    return bool(changed)
+
+
+def difference(then: dict[str, Any], now: dict[str, Any], *aspects: str) -> str | None:
+    """Returns how two results of `describe` differ in one of `aspects`, if they do."""
+    for aspect in aspects:
+        there, here = then.get(aspect, []), now[aspect]
+        if there != here:
+            at = next(
+                (i for i, x in enumerate(zip(there, here, strict=False)) if x[0] != x[1]), None
             )
+            old, new = (len(there), len(here)) if at is None else (there[at], here[at])
+            return f"its {aspect} differ ({old} there, {new} here)"
+    return None
 
 
-def _write(variable: Variable, pieces: Iterable[tf.Tensor]) -> None:
+def write(variable: Variable, pieces: Iterable[tf.Tensor]) -> None:
+    """Sets a variable from its runs of rows."""
     start = 0
     for piece in pieces:
         variable_io.write_piece(variable, start, piece)
@@ -87,19 +104,9 @@ def variable_groups(step: Step, version: int = FORMAT_VERSION) -> dict[str, list
         "optimizer": list(slots),
         "metrics": keras_compat.metric_variables(model),
     }
-    held = [variable for variables in groups.values() for variable in variables]
-    shards = [shard for variable in (*held, *step.variables) for shard in _shards(variable)]
-    covered = set(map(id, held + shards))
     # What a step only reads, a callback may change between steps.
     used = step.variables if version > 2 else step.written
-    return {**groups, "others": [v for v in used if id(v) not in covered]}
-
-
-def _shards(variable: Variable) -> list[Variable]:
-    """Those that hold its values, if it does not."""
-    if isinstance(variable, VirtualVariable):
-        return variable.held_shards()
-    return [part for part in distribute.partitions_of(variable) if part is not variable]
+    return {**groups, "others": state.outside_variables(step, used)}
 
 
 def require_known_optimizers(step: Step) -> None:
@@ -118,26 +125,35 @@ def _optimizers(model: Model, version: int) -> list[Optimizer]:
     return optimizer_compat.in_use(model) if version > 1 else optimizer_compat.held_by(model, False)
 
 
-def describe(step: Step, version: int = FORMAT_VERSION) -> dict[str, Any]:
-    """What must be the same to resume. Not names, which Keras numbers as it goes."""
-    model, groups = step.model, variable_groups(step, version)
-    trainable = set(map(id, keras_compat.trainable_variables(model)))
-    layers = [
-        f"{type(layer).__name__}({getattr(vars(layer).get('activation'), '__name__', '')})"
-        for layer in keras_compat.layers(model)[1:]
-        if type(layer).__name__ != "InputLayer"
-    ]
-    optimizers = map(optimizer_compat.inner, _optimizers(model, version))
+def describe_model(model: Model, version: int = FORMAT_VERSION) -> dict[str, Any]:
+    """What must be the same to take a checkpoint's weights. Not names, which Keras numbers."""
+    layers = settings.described_layers(model)
+    if version < 4:
+        layers = [x for x in keras_compat.layers(model)[1:] if type(x).__name__ != "InputLayer"]
+    activations = (getattr(vars(layer).get("activation"), "__name__", "") for layer in layers)
     return {
-        "layers": layers,
-        "weights": list(map(_layout, groups["weights"])),
-        "trainable weights": [i for i, v in enumerate(groups["weights"]) if id(v) in trainable],
-        "optimizer": [type(optimizer).__name__ for optimizer in optimizers],
-        "optimizer variables": list(map(_layout, groups["optimizer"])),
-        "metrics": list(map(_layout, groups["metrics"])),
-        "others": list(map(_layout, groups["others"])),
+        "layers": [
+            f"{type(x).__name__}({name})" for x, name in zip(layers, activations, strict=True)
+        ],
+        "weights": list(map(layout_of, keras_compat.model_variables(model))),
     }
 
 
-def _layout(variable: Variable) -> str:
+def describe(step: Step, version: int = FORMAT_VERSION) -> dict[str, Any]:
+    """What must be the same to take each group of a checkpoint's variables."""
+    model, groups = step.model, variable_groups(step, version)
+    trainable = set(map(id, keras_compat.trainable_variables(model)))
+    optimizers = map(optimizer_compat.inner, _optimizers(model, version))
+    return {
+        **describe_model(model, version),
+        "trainable weights": [i for i, v in enumerate(groups["weights"]) if id(v) in trainable],
+        "optimizer": [type(optimizer).__name__ for optimizer in optimizers],
+        "optimizer variables": list(map(layout_of, groups["optimizer"])),
+        "metrics": list(map(layout_of, groups["metrics"])),
+        "others": list(map(layout_of, groups["others"])),
+    }
+
+
+def layout_of(variable: Variable) -> str:
+    """Returns its type and shape, as in "float32[4, 3]"."""
     return f"{tf.as_dtype(variable.dtype).name}{list(variable.shape)}"

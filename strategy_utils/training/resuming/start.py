@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import json
-import os
 import random
-import weakref
+import uuid
+from typing import Any
 
 import numpy as np
 
@@ -13,30 +13,21 @@ from strategy_utils import storage
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import Model
-from strategy_utils.checkpoint import ownership
-from strategy_utils.checkpoint.files import Checkpoints, Stored
+from strategy_utils.checkpoint import ownership, phases
+from strategy_utils.checkpoint.files import Checkpoints
 from strategy_utils.checkpoint.ownership import Call, Record
 from strategy_utils.checkpoint.progress import Progress
 from strategy_utils.checkpoint.saved import Saved
 from strategy_utils.data.arguments import DataArguments, are_same_labels
-from strategy_utils.data.cursor import Place
+from strategy_utils.data.cursor import Cursor, Place
 from strategy_utils.data.sources import Source
 from strategy_utils.errors import CheckpointError
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.resuming import calls
-from strategy_utils.training.resuming.model_state import ModelState, describe
+from strategy_utils.training.resuming.model_state import describe, difference
 from strategy_utils.training.runners.base import Runner
-from strategy_utils.training.step import Step
-
-# For each model, the folder in which its last `fit` in this process came to an end.
-_ended_in: "weakref.WeakKeyDictionary[Model, str]" = weakref.WeakKeyDictionary()
-
-
-def note_end(model: Model, store: Checkpoints) -> None:
-    """A `fit` has ended, so the model holds the state that is in `store`."""
-    _ended_in[model] = store.folder
 
 
 class Start:
@@ -46,21 +37,25 @@ class Start:
         saved: The checkpoint to go on from, if any.
         is_new_phase: `initial_epoch` follows a finished `fit`, and the model is trained anew from
             there: with its optimizer as it is now, and with fresh callbacks.
+        passed_phase: If the call is a phase whose result is no longer kept, the note of it.
         progress, place: Where training and the data begin.
         call: What the chief knows of this one, if it has a folder of checkpoints.
     """
 
     def __init__(
-        self, runner: Runner, source: Source, options: FitOptions, store: Checkpoints | None
+        self, runner: Runner, cursor: Cursor, options: FitOptions, store: Checkpoints | None
     ) -> None:
-        self._job, self._options, self._model = runner.job, options, runner.step.model
+        """`runner` is built, and `cursor` has looked at the data."""
+        self._job, self._options, self._step = runner.job, options, runner.step
+        self._model, source = runner.step.model, cursor.source
         context, first = runner.input_contexts()[0], options.initial_epoch
         self.saved: Saved | None = None
         self.call: Call | None = None
         self.is_new_phase = self._holds_state = False
-        if store:
-            self._look_in(store, runner, source)
+        self._layouts: dict[int, dict[str, Any]] = {}
+        passed = self._look_in(store, cursor) if store else None
         self._stored = stored = self.saved.progress() if self.saved else Progress()
+        self.passed_phase = None if passed is None else stored.ended_phases[passed]
         width = context.num_replicas_in_sync if source.per_replica else 0
         self._order = json.loads(json.dumps([source.order(), width]))
         # With an input function each worker has its own order; the chief's decides.
@@ -71,59 +66,85 @@ class Start:
             first, total=stored.total, order=self._order, phase=first, compiled_rate=rate
         )
         progress, self.place = self._starting_point(source)
-        self.progress = dataclasses.replace(progress, epochs=options.epochs, labels=None)
+        self.progress = dataclasses.replace(
+            progress,
+            epochs=options.epochs,
+            labels=None,
+            sizes={"batch size": cursor.batch_size(), "steps_per_epoch": options.steps_per_epoch},
+            run=stored.run if self.saved else uuid.uuid4().hex,
+        )
         if progress.why_finished(options.epochs):
             self.place = Place(self.place.seed, pauses=self.place.pauses)
 
-    def _look_in(self, store: Checkpoints, runner: Runner, source: Source) -> None:
-        self._holds_state = _ended_in.get(self._model) == store.folder
+    def _look_in(self, store: Checkpoints, cursor: Cursor) -> int | None:
+        """Returns the call's place among the ended phases, if it has to pass."""
+        self._holds_state = calls.has_ended_in(self._model, store.folder)
         if self._job.context.is_chief:
-            data = source.fingerprint()
-            call = calls.call_of(runner.step, int(self._options.initial_epoch), data)
-            self.call = calls.as_first_made(call, self._model.optimizer)
-        path, self.is_new_phase = self._job.communicator.on_chief(
-            "looking for a checkpoint", lambda: self._choose(store, runner.step)
+            self.call = calls.call_of(self._step, cursor, self._options)
+        path, self.is_new_phase, passed = self._job.communicator.on_chief(
+            "looking for a checkpoint", lambda: self._choose(store)
         )
         if path:
             self.saved = Saved(store, path, self._job)
         else:
             _warn_of_other_disks(store, self._job)
+        return passed
 
-    def _choose(self, store: Checkpoints, step: Step) -> tuple[str | None, bool]:
-        """On the chief: the checkpoint, and `is_new_phase`. A refusal leaves every file alone."""
+    def _choose(self, store: Checkpoints) -> tuple[str | None, bool, int | None]:
+        """On the chief: the checkpoint, and how it is used. A refusal leaves every file alone."""
         assert self.call
         call, epochs = self.call, self._options.epochs
-        records = own = candidates = list(map(_record_of, store.readable()))
+        records = own = candidates = [self._record(x.path, x.state) for x in store.readable()]
         if store.is_shared:
             own = [record for record in records if not ownership.why_not_own(record, call)]
             candidates = own or [record for record in records if ownership.precedes(record, call)]
         by_path = {each.path: each for each in ownership.by_preference(candidates, call, epochs)}
         path = store.newest_whole(list(by_path))
-        is_new_phase = path is not None and self._begins_phase(store.open(path), step)
-        if path and not is_new_phase:
-            self._check_labels(by_path[path])
-            if news := ownership.require_same_run(by_path[path], call, epochs):
-                log.info("%s was trained %s.", path, news)
+        is_new_phase = path is not None and self._begins_phase(by_path[path])
+        passed = phases.passed_by(by_path[path], call, epochs) if path else None
+        if path and not is_new_phase and passed is None:
+            self._require_own(by_path[path], call)
         elif records and not candidates:
             log.warning(
-                "%s is left alone: it is the backup of a call with %s. This call starts anew.",
+                "%s is left alone: it is the backup of a call with %s. This call starts anew. %s",
                 records[-1].path,
                 ownership.why_not_own(records[-1], call),
+                ownership.way_out(records[-1].path),
             )
         store.take_over([record.path for record in own], has_found_one=path is not None)
-        return path, is_new_phase
+        return path, is_new_phase, passed
 
-    def _begins_phase(self, stored: Stored, step: Step) -> bool:
-        progress, first = _record_of(stored).progress, self._options.initial_epoch
+    def _record(self, path: str, state: dict[str, Any]) -> Record:
+        version, call = state["format_version"], state.get("call")
+        if version not in self._layouts:
+            self._layouts[version] = describe(self._step, version)
+        then, now = state["model"], self._layouts[version]
+        return Record(
+            path,
+            Progress.from_state(state["progress"]),
+            Call.from_state(call) if call else None,
+            difference(then, now, "layers", "weights"),
+            difference(then, now, "trainable weights", "optimizer", "optimizer variables"),
+        )
+
+    def _require_own(self, record: Record, call: Call) -> None:
+        news = ownership.require_same_run(record, call, self._options.epochs)
+        self._check_labels(record)
+        if news and record.call:
+            log.warning("The run of %s goes on with %s.", record.path, news)
+            if other_step := call.other_step(record.call):
+                log.warning("With that data, the model has %s.", other_step)
+
+    def _begins_phase(self, record: Record) -> bool:
+        progress, first = record.progress, self._options.initial_epoch
         if first <= progress.phase or not progress.why_finished(progress.epochs or first):
             return False
-        then, now = stored.state["model"], describe(step)
         rate = optimizer_compat.learning_rate(self._model.optimizer)
-        return (
+        return not record.other_model and bool(
             self._holds_state
             or progress.compiled_rate not in (None, rate)
-            or then["optimizer"][:1] != now["optimizer"][:1]
-            or (self._model.built and then["trainable weights"] != now["trainable weights"])
+            or record.other_compilation
+            or (self.call and record.call and self.call.difference_from(record.call))
         )
 
     def _starting_point(self, source: Source) -> tuple[Progress, Place]:
@@ -132,23 +153,26 @@ class Start:
             seed = self._job.communicator.all_gather_object("choosing a seed", _seed(self._model))
             return self._fresh, Place(seed[0])
         place = self.saved.place()
+        if self.passed_phase:
+            return dataclasses.replace(self._fresh, epoch=options.epochs), Place(place.seed)
         if self.is_new_phase:
             # Arrays are shuffled by the number of the pass, which therefore goes on counting.
             passes = [0] * len(place.passes) if source.batch_size else []
-            pinned = [*stored.earlier_phases, os.path.basename(self.saved.path)]
-            progress = dataclasses.replace(self._fresh, earlier_phases=pinned)
-            return progress, Place(place.seed, passes)
+            record = self._record(self.saved.path, self.saved.state)._replace(progress=stored)
+            history, keep = self.saved.get("history"), options.keep_checkpoints
+            ended = phases.after(record, history, self.call, keep)
+            kept = {name: getattr(ended, name) for name in ("earlier_phases", "ended_phases")}
+            return dataclasses.replace(self._fresh, **kept), Place(place.seed, passes)
         if stored.epoch < options.initial_epoch:
-            kept = {
-                name: getattr(stored, name) for name in ("phase", "earlier_phases", "compiled_rate")
-            }
+            names = ("phase", "earlier_phases", "ended_phases", "compiled_rate")
+            kept = {name: getattr(stored, name) for name in names}
             return dataclasses.replace(self._fresh, **kept), Place(place.seed)
         progress = dataclasses.replace(stored, order=self._order)
         if not self._is_same_order:
             if place.position:
                 log.warning(
-                    "The data is not in the order that it had (another batch size, worker count, "
-                    "length or seed), so epoch %d reads it from the start.",
+                    "The data is not in the order that it had (another batch size, worker count "
+                    "or length), so epoch %d reads it from the start.",
                     progress.epoch + 1,
                 )
                 if not options.steps_per_epoch:
@@ -166,33 +190,21 @@ class Start:
             raise CheckpointError(
                 f"{record.path} is a finished run on other data: the labels differ. Its model "
                 "is not returned for this data. Give each run, such as each fold, a model_dir of "
-                "its own; or to train that model further on this data, ask for more epochs."
+                "its own. " + ownership.way_out(record.path)
             )
         log.info("The labels are not those that %s was trained on.", record.path)
-
-    def settle(self, step: Step, batch_size: int | None) -> None:
-        """Once the model is built: checks it against the checkpoint."""
-        saved, state = self.saved, ModelState(step)
-        if self.call:
-            self.call = self.call.including(calls.call_of(step, self.call.initial_epoch, None))
-        sizes = {"batch size": batch_size, "steps_per_epoch": self._options.steps_per_epoch}
-        self.progress = dataclasses.replace(self.progress, sizes=sizes)
-        if saved:
-            state.check(saved, "layers", "weights")
-        if not saved or self.is_new_phase:
-            return
-        hint = " To begin another phase after it has finished, pass initial_epoch."
-        state.check(saved, "trainable weights", "optimizer", "optimizer variables", hint=hint)
-        for name, then in (self._stored.sizes or {}).items():
-            if then != sizes[name] and (name != "batch size" or (then and sizes[name])):
-                log.warning(
-                    "Resuming with another %s: it was %s, and is %s.", name, then, sizes[name]
-                )
 
     def announce(self) -> None:
         """Says what the call does, unless it simply trains from the beginning."""
         progress, finished = self.progress, self.progress.why_finished(self._options.epochs)
-        if finished and self.saved and not self.is_new_phase:
+        if self.passed_phase and self.saved:
+            log.warning(
+                "Nothing is trained: the run has gone past epoch %d, whose checkpoint is no longer "
+                "kept. The model has the later weights of %s.",
+                progress.epoch,
+                self.saved.path,
+            )
+        elif finished and self.saved and not self.is_new_phase:
             log.warning(
                 "Nothing is trained. Training in %s is finished: %s. The model is the one saved "
                 "there. Give more epochs to go on, or another model_dir for another run.",
@@ -207,21 +219,21 @@ class Start:
         elif self.saved:
             where = (self.saved.path, progress.epoch + 1, progress.total)
             log.info("Resuming from %s: epoch %d, step %d.", *where)
+            for name, then in (self._stored.sizes or {}).items():
+                now = (progress.sizes or {})[name]
+                if then != now and (name != "batch size" or (then and now)):
+                    log.warning("Resuming with another %s: it was %s, and is %s.", name, then, now)
 
     def groups_to_restore(self) -> list[str]:
         """Of `ModelState`, if there is a checkpoint."""
         if self.is_new_phase:
             return [] if self._holds_state else ["weights"]
+        if self.passed_phase:
+            return ["weights"]
         groups = ["weights", "optimizer", "others"]
         if self.progress.is_within_steps:
             groups.append("metrics")
         return groups
-
-
-def _record_of(stored: Stored) -> Record:
-    call = stored.state.get("call")
-    progress = Progress.from_state(stored.state["progress"])
-    return Record(stored.path, progress, Call.from_state(call) if call else None)
 
 
 def _warn_of_other_disks(store: Checkpoints, job: Job) -> None:
