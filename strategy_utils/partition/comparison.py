@@ -12,7 +12,7 @@ from strategy_utils.partition.mesh import LocalTensor, Mesh
 from strategy_utils.partition.placements import Partial, Shard, is_divided
 from strategy_utils.partition.plan import OpPlan
 
-DIFFERENCE = "The replicas' result differs from one device's"
+DIFFERENCE = "The replicas differ from one device"
 
 
 def difference(actual: tf.Tensor, expected: tf.Tensor, scale: float | tf.Tensor = 0.0) -> tf.Tensor:

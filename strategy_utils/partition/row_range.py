@@ -85,7 +85,7 @@ class RowRange:
         length = self.local_size(tf.where(size == 1, 0, size) if or_broadcast else size)
         begin = self.per_row(length) * self.local_start
         length = tf.where(size == 1, 1, length) if or_broadcast else length
-        return tf.slice(whole, _on_axis(whole, axis, begin, 0), _on_axis(whole, axis, length, -1))
+        return tf.slice(whole, _on_axis(whole, axis, begin, 0), _on_axis(whole, axis, length, None))
 
     def place(
         self, local: tf.Tensor, axis: int = 0, blocks: int = 1, factor: Count | None = None
@@ -105,7 +105,7 @@ class RowRange:
             is_local = tf.reshape(is_local, _on_axis(local, axis, -1, 1))
             return tf.where(is_local, repeated, neutral([], local.dtype))
         if not self.is_even:
-            local = tf.slice(local, _on_axis(local, axis, 0, 0), _on_axis(local, axis, length, -1))
+            local = tf.slice(local, _on_axis(local, axis, 0, 0), _on_axis(local, axis, length, None))
         first, last = (  # A GPU cannot pad every type.
             neutral(_on_axis(local, axis, size, None), local.dtype)
             for size in (before, total - before - length)

@@ -60,7 +60,7 @@ def verdict(program, strategy):
             trained(program, None, True)
         except Exception:
             return "invalid", "Stock Keras cannot compile it."
-        return "crashed", f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
+        return "crashed", f"{type(error).__name__}: {' '.join(str(error).split())[-900:]}"
     is_close = np.allclose(actual, expected, 2e-3, 2e-3)
     return ("agreed", "") if is_close else ("wrong", f"off by {np.abs(actual - expected).max()}")
 

@@ -65,8 +65,10 @@ def _library():
 def install(count, links=""):
     """Gives this process its GPUs, before TensorFlow starts. Keras is told of no XLA or cuDNN."""
     import tensorflow as tf
+    from tensorflow.python.eager import context
 
     _library().install(count, links.encode())
+    context.context().reinitialize_physical_devices()  # `app.run` has had them listed.
     assert len(tf.config.list_physical_devices("GPU")) == count, "TensorFlow has started."
     if hasattr(tf.keras.Model, "_resolve_auto_jit_compile"):
         WITHOUT_XLA.start()
