@@ -132,7 +132,7 @@ class Mesh:
                 return rows.local_count * size.factor
             if isinstance(whole_size, int):
                 return whole_size if whole_size <= 0 else rows.local_size(whole_size)
-            return tf.where(whole_size < 0, whole_size, rows.local_size(tf.maximum(whole_size, 0)))
+            return tf.minimum(whole_size, 0) + rows.local_size(tf.maximum(whole_size, 0))
 
         return with_entry(shape, known, wanted.index, share)
 

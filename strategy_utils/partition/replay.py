@@ -17,10 +17,11 @@ from strategy_utils.partition.row_range import RowRange, size_of
 from strategy_utils.partition.schedule import Schedule
 
 # XLA would lay a draw out otherwise, and a function, a branch or a loop may hold one. It would also
-# pad the outputs whose size depends on the data, which the ops outside it take for real.
+# pad the outputs whose size depends on the data, which the ops outside it take for real. And it
+# does not ask for the inputs of `BroadcastArgs` as the constants that it needs.
 _OUTSIDE_XLA = re.compile(
     "Collective|Random|TruncatedNormal|Multinomial|Call$|If$|Case$|While$|Assert"
-    "|^Where$|^Unique|^ListDiff|^DynamicPartition|^NonMaxSuppression"
+    "|^Where$|^Unique|^ListDiff|^DynamicPartition|^NonMaxSuppression|^BroadcastArgs"
 )
 
 

@@ -1,7 +1,8 @@
 """A replica's range of rows: cutting it out of any axis of a tensor, and putting it back.
 
 The axis may have several entries for each row. Sizes are Python numbers where the trace knows
-them, so that shapes stay static, as a TPU needs.
+them, so that shapes stay static, as a TPU needs. Others are chosen by arithmetic on 32-bit
+integers, which a GPU leaves to the host: the result of a `tf.where` would have to be copied there.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ class RowRange:
         self.local_start, self.local_count = start, count
         self.contributes: Any = True
         if not self.is_even:
-            self.local_start = tf.where(count > 0, start, 0)
+            self.local_start = start * tf.minimum(count, 1)
             self.local_count = tf.minimum(tf.maximum(count, 1), total)
             self.contributes = (count > 0) | tf.equal(total, 0) if is_first else count > 0
 
@@ -82,9 +83,9 @@ class RowRange:
         if blocks > 1:
             return _in_blocks(self.cut, whole, axis, blocks, or_broadcast)
         size = size_of(whole, axis)
-        length = self.local_size(tf.where(size == 1, 0, size) if or_broadcast else size)
-        begin = self.per_row(length) * self.local_start
-        length = tf.where(size == 1, 1, length) if or_broadcast else length
+        stays = _is_one(size) if or_broadcast else 0
+        length = self.local_size(size - stays)
+        begin, length = self.per_row(length) * self.local_start, length + stays
         return tf.slice(whole, _on_axis(whole, axis, begin, 0), _on_axis(whole, axis, length, None))
 
     def place(
@@ -105,7 +106,9 @@ class RowRange:
             is_local = tf.reshape(is_local, _on_axis(local, axis, -1, 1))
             return tf.where(is_local, repeated, neutral([], local.dtype))
         if not self.is_even:
-            local = tf.slice(local, _on_axis(local, axis, 0, 0), _on_axis(local, axis, length, None))
+            local = tf.slice(
+                local, _on_axis(local, axis, 0, 0), _on_axis(local, axis, length, None)
+            )
         first, last = (  # A GPU cannot pad every type.
             neutral(_on_axis(local, axis, size, None), local.dtype)
             for size in (before, total - before - length)
@@ -151,6 +154,11 @@ def without_static_value(number: Count) -> tf.Tensor:
     return tf.compat.v1.placeholder_with_default(number, [])
 
 
+def _is_one(size: Count) -> Count:
+    """Returns 1 if the size is 1, and otherwise 0."""
+    return 1 - tf.minimum(tf.abs(size - 1), 1)
+
+
 def _equal(first: Count, second: int) -> Any:
     return first == second if isinstance(first, int) else tf.equal(first, second)
 
@@ -180,7 +188,7 @@ def _in_blocks(
 
     size, count = size_of(x, axis), blocks
     if or_broadcast:
-        count = tf.where(size == 1, 1, blocks)
+        count = blocks - (blocks - 1) * _is_one(size)
     apart = reshaped(x, 1, [count, size // count])
     done = function(apart, axis + 1, **({"or_broadcast": True} if or_broadcast else {}))
     return reshaped(done, 2, [count * size_of(done, axis + 1)])

@@ -125,7 +125,7 @@ def transformer():
 
 def costs_of_a_step(c):
     """What a step costs this task's last GPU, from the difference between two lengths of epoch."""
-    device, costs = c.strategy.extended.worker_devices[-1].split("device:")[1], {}
+    device, costs = f"GPU:{c.replicas // c.tasks - 1}", {}
     for make, is_static in ((residual_network, True), (transformer, True), (transformer, False)):
         model, counts = compiled(c, make, metrics=["mae"]), []
         for steps in (1, 4, 24):
@@ -135,6 +135,8 @@ def costs_of_a_step(c):
             counts.append(simulated_gpus.counts(device))
         in_a_step = collections.Counter()
         for kind, name in counts[2]:
+            if name == "empty_name":  # The ring's own messages, which NCCL would not copy.
+                continue
             key = "collectives" if name.startswith("Collective") and "OP" in kind else kind
             in_a_step[key] += (counts[2][kind, name] - counts[1][kind, name]) / 20
         costs[make.__name__, is_static] = {
@@ -315,7 +317,7 @@ def collectives_of_a_step(c):
     """For this task's last replica: the attributes of its collectives, their sizes and order."""
 
     def make():
-        wide = [layers.Dense(width) for width in (1024, 1024, 1024, 4200)]
+        wide = [layers.Dense(width) for width in (1024, 1024, 1024, 4400)]
         return dense(layers.Dense(8), layers.BatchNormalization(), *wide)
 
     ops = traced(lambda: c.fit(compiled(c, make, jit_compile=True), X[:16], Y[:16], batch_size=8))

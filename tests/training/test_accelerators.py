@@ -58,7 +58,11 @@ def test_a_step_on_a_gpu_has_few_collectives_and_copies_to_the_host(cases, setti
         # Five layers of BatchNorm have one forward and one backward each.
         collectives = 0 if setting == "gpu" else 11 if model == "residual_network" else 1
         assert costs["collectives"] <= collectives, model
-        assert costs["copies to the host"] <= 3, (model, costs["names"])
+        # As in stock, the seed of each of three dropout layers goes to the host.
+        assert costs["copies to the host"] <= (3 if model == "transformer" else 0), (
+            model,
+            costs["names"],
+        )
 
 
 @on(["one_device", "tpu"], "loops_in_hlo", core=["tpu"], slow=["one_device"])
@@ -111,7 +115,7 @@ def test_a_metric_is_restored_whole_on_a_tpu(cases, setting, case):
 @pytest.mark.slow
 def test_gradients_travel_in_buckets_for_the_back_end_beside_batch_norms_sums(cases, setting, case):
     step = cases(setting, case)[0]
-    moments, their_gradient, largest_weight = 4 * 3 * 8, 2 * 8, 1024 * 4200
+    moments, their_gradient, largest_weight = 4 * 3 * 8, 2 * 8, 1024 * 4400
     assert step["chained"]
     assert step["compiled"] == [{False}, {True}]
     assert any(0 < count < step["products"] - 2 for count in step["waits for products"][1:])

@@ -1,6 +1,7 @@
 """Random ops whose first input is the shape of their output."""
 
 import functools
+import math
 
 import tensorflow as tf
 
@@ -42,17 +43,18 @@ def _draw_from_counter(shard: Shard, local: LocalOp) -> list[tf.Tensor]:
         return local.copy([shape, tf.bitcast(other, key.dtype), counter, algorithm])
     # Sizes stay in 32 bits, which a GPU keeps on the host, where a shape is needed.
     static = tf.get_static_value(shape)
-    size = tf.reduce_prod(tf.cast(shape, tf.int32)) if static is None else int(static.prod())
-    size //= shard.blocks
+    sizes = tf.unstack(tf.cast(shape, tf.int32)) if static is None else static.tolist()
+    size = math.prod(sizes) // shard.blocks
     per_row, in_block = rows.per_row(size), 2 if local.op.outputs[0].dtype == tf.float64 else 4
-    low, high = tf.unstack(tf.bitcast(counter, tf.int64)[:2], 2)
+    words = tf.bitcast(counter, tf.int64)[:2]  # A GPU would unstack them on the host.
     parts = []
     for block in range(shard.blocks):
         first_row = block * rows.total + rows.local_start
-        moved = low + tf.cast(first_row, tf.int64) * tf.cast(per_row, tf.int64) // in_block
-        carry = tf.cast((low < 0) & (moved >= 0), tf.int64)
+        offset = tf.cast(first_row, tf.int64) * tf.cast(per_row, tf.int64) // in_block
+        moved = words + offset * [1, 0]
+        carry = tf.cast((words < 0) & (moved >= 0), tf.int64)[:1]
         skipped = (first_row % in_block) * (per_row % in_block) % in_block
-        counter = tf.bitcast(tf.stack([moved, high + carry]), counter.dtype)
+        counter = tf.bitcast(moved + carry * [0, 1], counter.dtype)
         (flat,) = local.copy([tf.cast([skipped + size], shape.dtype), key, counter, algorithm])
         parts.append(flat[skipped:])
     return [tf.reshape(tf.concat(parts, 0), shape)]

@@ -51,4 +51,4 @@ def _whole_size(local: LocalOp, shard: Shard, size: Count) -> Count:
     rows = local.rows(shard)
     if shard.length.factor:
         return rows.total * shard.length.factor
-    return tf.where(size < 0, size, rows.per_row(size) * rows.total)  # A list's size may be -1.
+    return tf.minimum(size, 0) + rows.per_row(tf.maximum(size, 0)) * rows.total  # It may be -1.
