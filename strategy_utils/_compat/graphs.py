@@ -137,21 +137,6 @@ def xla_scope(name: str, compiles: Callable[[str], bool]) -> contextlib.Abstract
     )
 
 
-@contextlib.contextmanager
-def effects_unchained() -> Iterator[None]:
-    """Opens a context whose stateful ops that use no resource follow only what they name.
-
-    A function would chain all of them, so one replica's first would wait for another's last.
-    """
-    graph = current_graph()
-    first = len(graph.get_operations())
-    yield
-    is_chained = private_import("tensorflow.python.framework.auto_control_deps", "op_is_stateful")
-    for op in graph.get_operations()[first:]:
-        if is_chained(op) and all(x.dtype != tf.resource for x in op.inputs):
-            graph.experimental_acd_manager.run_independently(op)
-
-
 def functions_of(op: tf.Operation) -> list[tf.Graph]:
     """Returns the graphs of a call's function, of the branches, or of a loop's two functions."""
     if not hasattr(op, "functions"):  # A gradient leaves some with only their definition.

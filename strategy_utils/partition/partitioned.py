@@ -5,7 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat import graphs
 from strategy_utils.partition import effects, observers
 from strategy_utils.partition.collectives import Collectives
 from strategy_utils.partition.comparison import Comparison
@@ -151,6 +150,5 @@ class Partitioned:
         """
         mesh = Mesh(group, {self._batch: rows}, {self._batch: counts}, leads_process, devices or {})
         comparison = None if tolerance is None else Comparison(mesh, tolerance)
-        with graphs.effects_unchained():
-            replay = Replay(mesh, self._schedules, xla_scope, comparison)
-            return replay.run(self.plan, [*inputs, *captures])
+        replay = Replay(mesh, self._schedules, xla_scope, comparison)
+        return replay.run(self.plan, [*inputs, *captures])

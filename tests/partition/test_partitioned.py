@@ -69,9 +69,30 @@ def branches_that_keep_other_placements(x):
     return tf.cond(yes, inner, lambda: x)
 
 
+def one_function_on_some_rows_and_on_none(x):
+    total = tf.function(lambda z: tf.reduce_sum(tf.tanh(z @ numbers(4, 4)), 0))
+    places = tf.range(tf.shape(x)[0])
+    return x + sum(total(x[chosen]) for chosen in (places < 3, places > 2, places < 0))
+
+
+def branches_of_two_lengths(x):
+    fixed = tf.stop_gradient(x)
+    z = tf.cond(x[0, 0] > 9, lambda: fixed, lambda: tf.repeat(fixed, 2, 0))
+    return x + tf.reduce_sum(z, 0) / tf.cast(tf.shape(z)[0], "float32")
+
+
+def sizes_that_differ_between_two_calls(x):
+    pooled = tf.function(lambda z, k: tf.reduce_max(tf.reshape(z, [tf.shape(z)[0], -1, k]), [1, 2]))
+    pairs = tf.where([True, False], tf.reshape(x, [tf.shape(x)[0], tf.shape(x)[1] // 2, 2]), 0.0)
+    return tf.reshape(pairs, [-1, 4]) + sum(pooled(x, tf.constant(k))[:, None] for k in (2, 4))
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        one_function_on_some_rows_and_on_none,
+        branches_of_two_lengths,
+        sizes_that_differ_between_two_calls,
         list_of_two_sizes,
         negative_zero,
         mean_of_nothing,

@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+import strategy_utils as su
 from tests.programs.common import ROWS, X, Y, compiled, keras, layers, same_start, trained
 from tests.programs.sharing import same_as_stock
 
@@ -41,42 +42,6 @@ def never(weights):
 @same_as_stock()
 def function_that_needs_xla(c):
     return through(c, lambda: [layers.Conv2D(4, 2, groups=2)], STEPS)
-
-
-@same_as_stock(gathers="for boolean_mask")
-def one_function_on_some_rows_and_on_none(c):
-    def function(x, weights):
-        total = tf.function(lambda z, w: tf.reduce_sum(tf.tanh(z @ w), 0))
-        places = tf.range(tf.shape(x)[0])
-        return x + sum(total(x[chosen], weights) for chosen in (places < 3, places > 2, places < 0))
-
-    return through(c, lambda: [Applying(function)])
-
-
-@same_as_stock()
-def branches(c):
-    def function(x, w):
-        y = tf.cond(never(w), lambda: tf.tanh(x @ w) * x, lambda: tf.nn.relu(x @ w + 1) * 2)
-        fixed = tf.stop_gradient(x)
-        z = tf.cond(never(w), lambda: fixed, lambda: tf.repeat(fixed, 2, 0))
-        return y + tf.reduce_sum(z, 0) / tf.cast(tf.shape(z)[0], "float32")
-
-    return through(c, lambda: [Applying(function)])
-
-
-@same_as_stock(gathers="for a reshape whose sizes differ between two calls")
-def sizes_that_are_found_as_it_runs(c):
-    def function(x, w):
-        rows = tf.shape(x)[0]
-        pooled = tf.function(
-            lambda z, k: tf.reduce_max(tf.reshape(z, [tf.shape(z)[0], -1, k]), [1, 2])
-        )
-        pairs = tf.where([True, False], tf.reshape(x @ w, [rows, tf.shape(x)[1] // 2, 2]), 0.0)
-        return tf.reshape(pairs, [rows, 4]) + sum(
-            pooled(x, tf.constant(k))[:, None] for k in (2, 4)
-        )
-
-    return through(c, lambda: [Applying(function)])
 
 
 @same_as_stock(gathers="for roll")
@@ -121,3 +86,32 @@ def python_that_differs_between_replicas(c):
         return x @ (w * tf.ensure_shape(noise, [4, 4]))
 
     return through(c, lambda: [Applying(function)])
+
+
+def per_replica_on_images(c):
+    """Keras 2 takes its fused kernel here. The penalty needs the gradient's gradient."""
+
+    class InHalves(layers.BatchNormalization):
+        def call(self, x, training=False):
+            halves = tf.reshape(x, [2, -1, x.shape[-1]])
+            mean, variance = tf.nn.moments(halves, 1, keepdims=True)
+            result = tf.nn.batch_normalization(halves, mean, variance, self.beta, self.gamma, 1e-3)
+            return tf.reshape(result, tf.shape(x))
+
+    class Penalised(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                again = self(x, training=True) ** 2
+            return tf.reduce_mean((y - y_pred) ** 2) + tf.reduce_mean(tape.gradient(again, x) ** 2)
+
+    def make():
+        middle = [layers.Dense(4, "tanh"), (InHalves if c.stock else layers.BatchNormalization)()]
+        model = Penalised(
+            [keras.Input(STEPS.shape[1:]), *middle, layers.Flatten(), layers.Dense(1)]
+        )
+        return same_start(model if c.stock else su.per_replica(model))
+
+    model = compiled(c, make, lambda: keras.optimizers.SGD(0.01))
+    trained(c, model, STEPS[:16], Y[:16], epochs=1)
+    return [weight.numpy() for weight in model.trainable_weights]

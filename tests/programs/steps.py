@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
+import strategy_utils as su
 from strategy_utils.partition import planner
 from strategy_utils.partition.rules import RULES, elementwise
 from tests.programs.common import (
@@ -96,6 +97,18 @@ def checks_and_lookups_on_both_sides_of_an_exchange(c):
         return tf.reduce_mean(hidden**2 * tf.cast(weights, "float32")[:, None])
 
     return minimised(c, function, 11)
+
+
+@same_as_stock(declared=True)
+def checks_and_lookups_in_a_declared_step(c):
+    lookup = layers.IntegerLookup(vocabulary=[1, 2])
+
+    def checked(x):
+        x = tf.debugging.check_numerics(tf.map_fn(tf.tanh, x), "not finite")
+        return x + tf.cast(lookup(tf.argmax(x, 1)), "float32")[:, None]
+
+    middle = lambda: [layers.Lambda(checked, (3,)), layers.BatchNormalization(epsilon=0.5)]  # noqa: E731
+    return trained(c, compiled(c, lambda: su.per_example(dense(*middle(), *middle()))), X, Y)
 
 
 @same_as_stock(gathers="for the table", rows=6)

@@ -59,7 +59,9 @@ def test_a_step_on_a_gpu_has_few_collectives_and_copies_to_the_host(cases, setti
         collectives = 0 if setting == "gpu" else 11 if model == "residual_network" else 1
         assert costs["collectives"] <= collectives, model
         # As in stock, the seed of each of three dropout layers goes to the host.
-        assert costs["copies to the host"] <= (3 if model == "transformer" else 0), (
+        # On one GPU the loop over the steps is there too, and sends the host four scalars.
+        copies = 3 * (model == "transformer") + 4 * (setting == "gpu")
+        assert costs["copies to the host"] <= copies, (
             model,
             costs["names"],
         )

@@ -21,7 +21,6 @@ from strategy_utils.data import batches
 from strategy_utils.runtime import replica
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.jobs import job_of
-from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import batch_statistics
 from strategy_utils.training.replicas.doubles import Doubles
 from strategy_utils.training.replicas.groups import local_groups
@@ -118,13 +117,11 @@ class DividedStep(ParallelStep):
             if captured.dtype != tf.resource or id(captured) in replaced:
                 return replaced.get(id(captured), captured)
             owner = owners.get(id(captured), distribute.container_of(captured))
-            if distribute.is_distributed(owner):
-                return distribute.local_copy(owner).handle
-            if place == 0 or is_tpu(self.strategy):
-                return captured
-            # A function orders all uses of one handle, so the replicas would wait for each other.
-            with tf.init_scope(), tf.device(captured.device):
-                return tf.identity(captured)
+            return (
+                distribute.local_copy(owner).handle
+                if distribute.is_distributed(owner)
+                else captured
+            )
 
         return list(map(counterpart, self.partitioned.captures))
 

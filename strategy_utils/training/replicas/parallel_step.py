@@ -13,13 +13,14 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Logs, Metric, Nest, Variable
 from strategy_utils._patches import model_calls, replica_context, tracing, variable_access
+from strategy_utils._patches.effect_order import chained_by_replica
 from strategy_utils.data import batches
 from strategy_utils.partition import RowRange, compiles_with_xla
 from strategy_utils.runtime import replica
 from strategy_utils.runtime.collectives import Group, MergingGroup
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training.replicas import running_state
-from strategy_utils.training.replicas.groups import on_replicas
+from strategy_utils.training.replicas.groups import local_groups, on_replicas
 from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 
@@ -105,7 +106,9 @@ class ParallelStep:
                 return self._run(me, part)
 
         self._top_level = graphs.current_graph()
-        with self._around_replicas():
+        are_several = len(local_groups(self.strategy)) > 1 and not tf.executing_eagerly()
+        ordering = chained_by_replica() if are_several else contextlib.nullcontext()
+        with ordering, self._around_replicas():
             return list(self._on_replicas(replica_step, parts))
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ AGREEING = [
     "checks_and_lookups_on_both_sides_of_an_exchange",
     "table_that_the_step_writes",
     "python_runs_once_in_a_process",
+    "checks_and_lookups_in_a_declared_step",
     "xla_with_uneven_batches",
 ]
 OBSERVED = ["observed_on_every_task", "observed_on_the_chief_alone"]
