@@ -377,8 +377,7 @@ def main():
         counts[kind] += 1
         if kind in ("wrong", "crashed"):
             program = shrunk(program, lambda x, n=replicas, kind=kind: verdict(x, n)[0] == kind)
-        if kind != "agreed":
-            print(seed, kind, program, detail, flush=True)
+        print(seed, kind, *([] if kind == "agreed" else [program, detail]), flush=True)
     print(dict(counts))
     sys.exit(bool(counts["wrong"] + counts["crashed"]))
 

@@ -73,8 +73,7 @@ def main(argv):
         program = fuzzer.generate(seed)
         kind, detail = verdict(program, strategy)
         counts[kind] += 1
-        if kind != "agreed":
-            print(seed, kind, program, detail, flush=True)
+        print(seed, kind, *([] if kind == "agreed" else [program, detail]), flush=True)
     print(dict(counts))
     sys.exit(bool(counts["wrong"] + counts["crashed"]))
 

@@ -67,7 +67,8 @@ def test_a_step_on_a_gpu_has_few_collectives_and_copies_to_the_host(cases, setti
         )
 
 
-@on(["one_device", "tpu"], "loops_in_hlo", core=["tpu"], slow=["one_device"])
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2's own optimizers call tf.unique")
+@on(["one_device", "tpu"], "loops_in_hlo", core=[], slow=["one_device"])
 def test_xla_gets_no_loop_over_a_tables_ids(cases, setting, case):
     (tables,) = cases(setting, case)
     assert len(tables) == (2 if setting == "tpu" else 1)
