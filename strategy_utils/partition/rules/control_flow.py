@@ -109,6 +109,8 @@ def branch(node: Node) -> OpPlan | None:
         for number, body in enumerate(node.planner.bodies_of(op))
     ]
     results = [_of_any_branch(selector, bodies, index) for index in range(len(op.outputs))]
+    if not divides:
+        results = list(map(_made_whole, results))
     for body in bodies:
         wanted = [None if isinstance(x.placement, ByBranch) else x.placement for x in results]
         body.require([*wanted, *[None] * (len(body.program.outputs) - len(wanted))])
