@@ -368,6 +368,17 @@ def as_layer_normalisation(x):
     return tf.compat.v1.nn.fused_batch_norm(channels, ones, 0 * ones, data_format="NCHW")[0]
 
 
+@sample(networks.fake_quantisation)
+def fake_quantisation(x, steps, w):
+    low, high = -0.5 - tf.sigmoid(w[0]), 0.5 + tf.sigmoid(w[1])  # Some entries lie outside.
+    channels_last = tf.transpose(steps, [0, 2, 1])
+    return (
+        tf.quantization.fake_quant_with_min_max_vars(x, low[0], high[0]),
+        tf.quantization.fake_quant_with_min_max_vars_per_channel(x, low, high),
+        tf.quantization.fake_quant_with_min_max_vars_per_channel(channels_last, low, high),
+    )
+
+
 @sample(networks.cudnn, has_cpu_kernel=False)
 def cudnn(steps, ids, w):
     state = steps[:, :1, :2]

@@ -80,6 +80,21 @@ def fused_normalisation(node: Node) -> Axes:
     return Axes([image, vector, vector], [image, *[vector] * 4, None])
 
 
+@labelled("""
+    FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsGradient
+    FakeQuantWithMinMaxVarsPerChannel FakeQuantWithMinMaxVarsPerChannelGradient
+""")
+def fake_quantisation(node: Node) -> Axes:
+    """Each entry is rounded by itself, so the gradients of the range are sums over the entries.
+
+    If each channel has a range of its own, the last axis stays whole.
+    """
+    labels = all_but(node.rank(0), [-1] if "PerChannel" in node.op.type else [])
+    if node.op.type.endswith("Gradient"):
+        return Axes([labels, labels], [labels, (), ()])
+    return Axes([labels], [labels])
+
+
 @labelled("CudnnRNNV3 CudnnRNNBackpropV3")
 def cudnn(node: Node) -> Axes:
     """Each sequence has states of its own. A GRU has scalars in place of the second state."""
