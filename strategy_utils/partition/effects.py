@@ -60,7 +60,8 @@ class Effect(NamedTuple):
         """Tells whether its state is in no resource, as that of Python and of the clock is."""
         uses_resource = any(x.dtype == tf.resource for x in (*self.op.inputs, *self.op.outputs))
         is_known = self.op.type in STATEFUL_DRAWS | _CHECKS | _CUDNN
-        return not uses_resource and not is_known
+        makes_dataset = any(x.dtype == tf.variant for x in self.op.outputs)
+        return not (uses_resource or is_known or makes_dataset)
 
 
 def effects_of(op: tf.Operation) -> list[Effect]:

@@ -207,6 +207,7 @@ def with_entry(
     given = tf.cast(shape, tf.int32)
     if known is None or shape.shape.rank != 1 or shape.shape[0] != len(known):
         is_entry = tf.reshape(tf.range(tf.size(given)) == index, tf.shape(given))
+        is_entry &= given >= 0  # An unknown size or rank stays so.
         entry = tf.reduce_sum(tf.where(is_entry, given, 0))
         return tf.cast(tf.where(is_entry, change(entry), given), shape.dtype)
     static = tf.get_static_value(shape)

@@ -141,8 +141,8 @@ def checked(value: Any, holds: Any, message: str, *shown: Any) -> Any:
     """Returns `value`, which cannot be used unless the condition holds."""
     if holds is True:
         return value
-    if holds is False:
-        raise ValueError(" ".join(map(str, (message, *shown))))
+    if holds is False:  # The code may be in a branch that never runs.
+        value = without_static_value(value)
     with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[message, *shown])]):
         return tf.identity(value)
 

@@ -585,7 +585,7 @@ def linear_in_a_loop(x):
 @sample(partials.scaled_in_a_loop, "Partial", gradients=False)
 def scaled_in_a_loop(x, w):
     def add(i, total):
-        return i + 1, total + w[i] * tf.reduce_sum(x, 0) / w[0]
+        return i + 1, total + w[i] * tf.reduce_sum(x, 0) * w[0]
 
     return tf.while_loop(lambda i, _: i < 2, add, (0, w[0]))[1]
 

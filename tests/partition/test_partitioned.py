@@ -87,9 +87,36 @@ def sizes_that_differ_between_two_calls(x):
     return tf.reshape(pairs, [-1, 4]) + sum(pooled(x, tf.constant(k))[:, None] for k in (2, 4))
 
 
+def gradient_of_reading_a_list(x):
+    return tf.TensorArray(tf.float32, 2).write(0, x).write(1, x * x).read(1)
+
+
+def batch_gather_along_the_rows(x):
+    return tf.gather(x[:, 0][None], tf.cast(x[:, 1] > 0, tf.int32)[None], batch_dims=1)
+
+
+def dataset_within_the_step(x):
+    return x * tf.cast(tf.data.Dataset.range(3).reduce(np.int64(0), tf.add), tf.float32)
+
+
+def one_vector_of_labels(x):
+    labels = tf.nn.softmax(X[0])
+    return tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=tf.stop_gradient(x), labels=labels)[0]
+
+
+def division_by_zero_in_a_loop(x):
+    add = lambda i, total: (i + 1, total + tf.reduce_sum(tf.stop_gradient(x), 0) / (0 * X[0]))  # noqa: E731
+    return tf.tanh(tf.while_loop(lambda i, _: i < 2, add, (0, tf.zeros([4])))[1])
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        gradient_of_reading_a_list,
+        batch_gather_along_the_rows,
+        dataset_within_the_step,
+        one_vector_of_labels,
+        division_by_zero_in_a_loop,
         one_function_on_some_rows_and_on_none,
         branches_of_two_lengths,
         sizes_that_differ_between_two_calls,
@@ -112,8 +139,26 @@ def test_a_last_batch_of_one_row_may_be_broadcast():
         simulation.assert_agrees([X[:rows]], 2)
 
 
+def test_so_may_it_be_against_two_blocks():
+    simulated(lambda x: tf.concat([x, x * x], 0) * x).assert_agrees([X[:1]], 2)
+
+
+def test_a_loops_start_of_unknown_size_may_be_one_row():
+    def function(x):
+        one = tf.cast(tf.reduce_max(x) > -9, tf.int32)
+        return tf.scan(tf.add, tf.stack([x, x]), tf.constant(X)[:one])
+
+    Simulation(function, [X], 1, static=False).assert_agrees([X], 2)
+
+
+def test_a_branch_that_is_not_taken_need_not_fit():
+    simulation = simulated(lambda x: tf.cond(tf.shape(x)[0] == 5, lambda: x + X, lambda: x))
+    for rows in (4, 5):
+        simulation.assert_agrees([X[:rows]], 2)
+
+
 def test_a_cut_that_does_not_fit_fails():
-    with pytest.raises(ValueError, match=r"cannot be divided as the rows are.* 7 4"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cannot be divided as the rows are"):
         RowRange.of(4, 0, 2).cut(tf.zeros([7]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="cannot be divided as the rows are"):
         simulated(lambda x: tf.concat([x, tf.ones([7, 1])], 1)).run([X], 2)

@@ -255,7 +255,7 @@ def _for_next_pass(
         return old
     # A gradient's loop has no choice, as it reads divided lists. Its cuts are checked as it runs.
     reads_shards = any(
-        x.dtype == tf.variant and is_divided(info.placement)
+        x.dtype == tf.variant and is_divided(info.placement) and _is_kept_for_gradient(x)
         for x, info in zip(node.op.inputs, node.infos, strict=True)
     )
     start, wanted = node.op.inputs[place], new.placement
@@ -266,6 +266,12 @@ def _for_next_pass(
         return TensorInfo(wanted)
     made_whole.add(place)
     return TensorInfo(GATHERED)
+
+
+def _is_kept_for_gradient(container: tf.Tensor) -> bool:
+    """Tells whether a list was filled by another loop, and perhaps handed on since."""
+    sources = (*LOOPS, "Placeholder", "TensorListPopBack", "OptionalGetValue")
+    return graphs.without_identities(container).op.type in sources
 
 
 def _lower_loop(plan: OpPlan, local: LocalOp) -> list[tf.Tensor]:

@@ -41,6 +41,8 @@ def by_example(node: Node) -> Axes:
         raise NotKnown
     if "Pool" in op.type and op.get_attr("ksize")[0] != 1:
         raise NotKnown
+    if op.type == "SoftmaxCrossEntropyWithLogits" and node.rank(0) != node.rank(1):
+        raise NotKnown
     inputs, outputs = _FORM_OF[op.type].split(":")
     if inputs[0] == "s" and len(node.sizes(0)) < 4:  # It may give the image's size alone.
         raise NotKnown

@@ -42,10 +42,10 @@ def linear_in_a_loop(node: Node) -> OpPlan | None:
     return _linear_in(node, [4 if op.type == "StridedSliceGrad" else 0])
 
 
-@rule("Mul RealDiv")
+@rule("Mul")
 def scaled_in_a_loop(node: Node) -> OpPlan | None:
-    """A sum times a whole tensor is the sum of each term times that."""
-    place = int(node.op.type == "Mul" and is_divided(node.placement(1)))
+    """A sum times a whole tensor is the sum of each term times that, if that is finite."""
+    place = int(is_divided(node.placement(1)))
     if not node.scope.in_loop or is_divided(node.placement(1 - place)):
         return None
     return _linear_in(node, [place])

@@ -84,6 +84,8 @@ def gradient_of_broadcast(node: Node) -> OpPlan | None:
     if not op.get_attr("keep_dims") and op.outputs[0].shape.rank is not None:
         return None
     if isinstance(size, Length) and size.division is shard.division:
+        if shard.blocks > 1 and (not size.factor or size.factor % shard.blocks):
+            return None
         result = Shard(shard.axis, size, shard.blocks)
     elif isinstance(size, int):
         result = shard

@@ -6,7 +6,7 @@ A replica subtracts the number of its first row, and then needs only its own sha
 import tensorflow as tf
 
 from strategy_utils.partition import sizes
-from strategy_utils.partition.placements import LocalSize, Shard
+from strategy_utils.partition.placements import LocalSize, Shard, same_cut
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
 from strategy_utils.partition.row_range import checked, size_of
 from strategy_utils.partition.rules.registry import Node, rule
@@ -97,6 +97,8 @@ def gradient_of_batch_gather(node: Node) -> OpPlan | None:
     shard, ids = node.shard(1), node.op.inputs[1]
     segments = sizes.as_length(node.sizes(2)[0], shard.division)
     if shard.axis or shard.blocks > 1 or not segments or not _has_row_offsets(ids):
+        return None
+    if not same_cut(node.plan.info(ids.op.inputs[0]).placement, shard):
         return None
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
