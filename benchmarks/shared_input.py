@@ -18,7 +18,7 @@ import numpy as np
 import portpicker
 import psutil
 
-BATCH, STEPS, EPOCHS, FILES = 32, 16, 4, 8
+BATCH, STEPS, EPOCHS, FILES = 32, 12, 4, 8
 STORED_SIDE, SIDE, CLASSES = 512, 32, 4
 STACKS = {"ours": "current", "tf-keras": "keras2"}
 

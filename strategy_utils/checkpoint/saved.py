@@ -13,7 +13,7 @@ from strategy_utils import storage
 from strategy_utils.checkpoint import files
 from strategy_utils.checkpoint.progress import Progress
 from strategy_utils.data import format3
-from strategy_utils.data.cursor import Place
+from strategy_utils.data.places import Place
 from strategy_utils.errors import StrategyUtilsError
 from strategy_utils.runtime.jobs import Job
 

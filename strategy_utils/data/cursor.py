@@ -1,74 +1,25 @@
 """A position in a `Source`."""
 
 import collections
-import dataclasses
 import itertools
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from strategy_utils._compat.datasets import dataset_of
 from strategy_utils._compat.types import DataIterator, Spec
-from strategy_utils.data import batches, hashes
+from strategy_utils.data import batches
 from strategy_utils.data.agreement import BatchAgreement
 from strategy_utils.data.comparing import different_data
+from strategy_utils.data.places import Mark, Place
 from strategy_utils.data.sources import Beginning, Division, Source, untuned
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime import global_generators
 from strategy_utils.runtime.jobs import Job
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """A cursor's state. It holds no example. The default is the beginning.
-
-    Attributes:
-        seed: That of a source that shuffles itself.
-        passes: The steps that each finished pass had.
-        position: The steps taken in the current pass.
-        pauses: How many epochs have ended within a pass.
-        orders: JSON for each task that has its own data, or else for the chief: the "source"'s
-            state, and a `_Mark` if that state does not decide the order.
-    """
-
-    seed: int = 0
-    passes: Sequence[int] = ()
-    position: int = 0
-    pauses: int = 0
-    orders: Sequence[dict[str, Any]] = ()
-
-    @property
-    def is_beginning(self) -> bool:
-        return not (self.passes or self.position or self.pauses)
-
-
-class _Mark(NamedTuple):
-    """How a pass began.
-
-    Attributes:
-        generators: The state of the global generators before it.
-        batch: A hash of its first batch.
-        labels: A hash of that batch's labels, if they vary. Augmentation leaves them as they are.
-    """
-
-    generators: list[Any]
-    batch: int
-    labels: int | None
-
-    @classmethod
-    def of(cls, generators: list[Any], read: list[batches.Batch]) -> "_Mark":
-        labels = batches.leaves([batches.unpack(batch)[1] for batch in read])
-        vary = any(part.shape.rank and len(set(hashes.of_rows([part]))) > 1 for part in labels)
-        return cls(generators, hashes.of_values(read), hashes.of_values(labels) if vary else None)
-
-    def shows_order_of(self, other: "_Mark") -> bool:
-        return self.batch == other.batch or (
-            self.labels is not None and self.labels == other.labels
-        )
 
 
 class Cursor:
@@ -103,7 +54,7 @@ class Cursor:
         self._is_unread = True
         self._is_first_step = False
         self._is_marked = False
-        self._mark: _Mark | None = None
+        self._mark: Mark | None = None
         self._before_look: Any = None
 
     def start(self, job: Job) -> None:
@@ -197,7 +148,7 @@ class Cursor:
             self._iterator = source.restored()
             self._ready = self._look()
         elif position and self._is_marked and any(self._gather(bool(order.get("mark")))):
-            self._seek_by_reading(_Mark(*order["mark"]) if order.get("mark") else None)
+            self._seek_by_reading(Mark(*order["mark"]) if order.get("mark") else None)
         elif position and not shown:
             self._open(position - 1)
             self._look()
@@ -205,7 +156,7 @@ class Cursor:
             self._begin_pass()
             self._ready = self._ready if self._is_marked else self._look()
 
-    def _seek_by_reading(self, mark: _Mark | None) -> None:
+    def _seek_by_reading(self, mark: Mark | None) -> None:
         """Goes on from the position only if the pass begins with the batch that it began with."""
         if mark:
             global_generators.set_state(mark.generators)
@@ -224,7 +175,7 @@ class Cursor:
         self._open(0)
         if generators:
             self._ready = self._look()
-            self._mark = _Mark.of(generators, self._ready[:1])
+            self._mark = Mark.of(generators, self._ready[:1])
 
     def _look(self) -> list[batches.Batch]:
         """Takes one step's batches from the iterator."""

@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 from strategy_utils.data import arrays, datasets, generators
-from strategy_utils.data.cursor import Cursor, Place
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.data.places import Place
 from strategy_utils.runtime.jobs import job_of
 
 pytestmark = pytest.mark.stack

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from strategy_utils._compat.datasets import stage_of
 from strategy_utils.data import batches, splitting
-from strategy_utils.data.cursor import Cursor, Place
+from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.datasets import DatasetSource
+from strategy_utils.data.places import Place
 from strategy_utils.data.sources import Beginning, Division
 from strategy_utils.runtime.jobs import job_of
 
@@ -87,7 +88,7 @@ def own_rows(dataset, division):
     return stage.dataset
 
 
-SEEDS = [*range(25), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(25, 150))]
+SEEDS = [*range(16), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(16, 150))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

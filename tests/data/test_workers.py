@@ -131,7 +131,7 @@ def test_a_split_pipeline_gives_the_batches_of_stock_keras(cases, setting, case)
             np.testing.assert_allclose(task[name], expected, atol=1e-5, err_msg=name)
 
 
-@on(["workers2"], "input_functions", extra=["workers3"])
+@on(["workers2"], "input_functions", core=[], extra=["workers3"])
 def test_an_input_functions_shares_hold_each_example_once_or_are_refused(cases, setting, case):
     trained, errors = zip(*cases(setting, case), strict=True)
     forms_of(trained, 8)
@@ -142,7 +142,7 @@ def test_an_input_functions_shares_hold_each_example_once_or_are_refused(cases, 
             assert words in error
 
 
-@on(["workers2"], "streamed", extra=["workers3", "workers2x2", "mirrored3", "off"])
+@on(["workers2"], "streamed", core=[], extra=["workers3", "workers2x2", "mirrored3", "off"])
 def test_predict_batches_gives_each_task_its_own_rows(cases, setting, case):
     tasks, warned = zip(*cases(setting, case), strict=True)
     for name in ("arrays", "dataset"):

@@ -55,11 +55,15 @@ def data_forms(c):
         cuts = [0, COUNT] if count == 1 else [0, *[COUNT - 5] * (count - 2), COUNT, COUNT]
         return pairs().take(cuts[me + 1]).skip(cuts[me]).batch(3)
 
+    def own_arrays(context):
+        return (IDS[context.input_pipeline_id :: context.num_input_pipelines],) * 2
+
     return {
         "arrays": {"x": IDS, "y": IDS, "batch_size": 4},
         "unseeded shuffle": {"x": pairs().shuffle(COUNT).batch(4)},
         "one file, unknown length": {"x": lines.shuffle(COUNT).batch(4)},
         "input function": {"x": uneven},
+        "an input function's arrays": {"x": own_arrays, "batch_size": 12},
     }
 
 

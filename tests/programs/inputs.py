@@ -473,13 +473,17 @@ def seeded_pipelines(c):
         "padded": rows.map(sentence).shuffle(9, seed=1).padded_batch(5, None, (np.int64(3), 0.0)),
         "looked at": rows.shuffle(9, seed=1).map(pair).batch(4, drop_remainder=True),
         "batches that mix rows": rows.map(pair).batch(4).map(lambda x, y: (x, y - y[0])),
+        "eager": rows.map(pair).shuffle(9, seed=1).batch(7),
         "weighted": rows.map(pair).shuffle(9, seed=1).batch(4).repeat(2),
     }
     next(iter(forms["looked at"]))
     for name, data in forms.items():
         if c.stock:  # Keras starts a dataset more often than it reads it, and so skips orders.
             data = tf.data.Dataset.from_generator(data.__iter__, output_signature=data.element_spec)
-        trained, weights = compiled(c, model), {0: 1.0, 1: 3.0} if name == "weighted" else None
+        trained, weights = (
+            compiled(c, model, run_eagerly=name == "eager"),
+            {0: 1.0, 1: 3.0} if name == "weighted" else None,
+        )
         losses = [
             c.fit(trained, data, epochs=2, class_weight=weights).history["loss"] for _ in "ab"
         ]

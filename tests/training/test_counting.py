@@ -13,7 +13,7 @@ SLOW = ["mirrored3"]
 @on(EVERYWHERE, "every_example_once", extra=EXTRA, slow=SLOW)
 def test_each_example_is_used_once_an_epoch(cases, setting, case):
     for seen in cases(setting, case):
-        assert len(seen) == 5
+        assert len(seen) == 6
         for form, counts in seen.items():
             np.testing.assert_array_equal(counts, np.ones((len(counts), 23)), form)
 

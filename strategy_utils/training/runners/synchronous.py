@@ -71,7 +71,7 @@ class SynchronousRunner:
         return [tf.distribute.InputContext(context.size, context.rank, self._size)]
 
     def cursor(self, source: Source) -> Cursor:
-        return Cursor(source, len(self._mine), None if self._model.run_eagerly else self._division)
+        return Cursor(source, len(self._mine), self._division)
 
     def build(self, cursor: Cursor) -> None:
         step, per_replica = self.step, cursor.source.per_replica

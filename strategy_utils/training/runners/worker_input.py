@@ -13,6 +13,7 @@ from strategy_utils.data.batches import Batch
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.datasets import DatasetSource
 from strategy_utils.data.own_shares import OwnShares
+from strategy_utils.data.places import Mark
 from strategy_utils.logs import log
 
 
@@ -128,9 +129,12 @@ class WorkerCursor(Cursor):
     def seek(self, order: dict[str, Any]) -> None:
         count, positions = len(self._source.shares), order.get("positions") or ()
         self.shares = [WorkerInput(self._source, number) for number in range(count)]
-        self.samples = [batch for share in self.shares for batch in share.show()][:1]
+        firsts = [share.show() for share in self.shares]
+        self.samples = [batch for first in firsts for batch in first][:1]
+        self._firsts = [] if self.source.is_steady else [Mark.of([], first) for first in firsts]
+        stored = [Mark(*mark) for mark in order.get("firsts", ())]
         self.spec = self.shares[0].spec
-        if len(positions) != count:
+        if len(positions) != count or not all(map(Mark.shows_order_of, stored, self._firsts)):
             self.position = 0
         for share, source in zip(self.shares, self._source.shares, strict=True):
             share.seek(len(self.passes), positions[share.number] if self.position else 0)
@@ -146,7 +150,8 @@ class WorkerCursor(Cursor):
             )
 
     def _order(self) -> dict[str, Any]:
-        return {**super()._order(), "positions": [share.position for share in self.shares]}
+        positions = [share.position for share in self.shares]
+        return {**super()._order(), "positions": positions, "firsts": self._firsts}
 
     def bounded(self, steps: int) -> int:
         self.source.check(is_new_pass=False)
