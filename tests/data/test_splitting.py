@@ -13,6 +13,7 @@ from strategy_utils.data.datasets import DatasetSource
 from strategy_utils.data.places import Place
 from strategy_utils.data.sources import Beginning, Division
 from strategy_utils.runtime.jobs import job_of
+from tests.harness import KERAS_3
 
 pytestmark = pytest.mark.stack
 
@@ -156,7 +157,7 @@ def test_parts_of_any_kind_are_split():
     ("make", "is_split"),
     [
         (lambda: tf.keras.layers.Rescaling(1 / 255), True),
-        (lambda: tf.keras.layers.RandomFlip(), True),
+        (lambda: tf.keras.layers.RandomFlip(), KERAS_3),
         (lambda: lambda x: x + tf.random.normal(tf.shape(x)), True),
         (lambda: lambda x: x + tf.random.normal([]), False),
         (lambda: lambda x: (x + tf.roll(x, 1, 0)) / 2, False),

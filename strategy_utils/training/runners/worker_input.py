@@ -8,7 +8,7 @@ import tensorflow as tf
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.datasets import Stage, seeds_of
 from strategy_utils._compat.types import DataIterator
-from strategy_utils.data import pipelines
+from strategy_utils.data import batches, pipelines
 from strategy_utils.data.batches import Batch
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.datasets import DatasetSource
@@ -133,7 +133,7 @@ class WorkerCursor(Cursor):
         self.samples = [batch for first in firsts for batch in first][:1]
         self._firsts = [] if self.source.is_steady else [Mark.of([], first) for first in firsts]
         stored = [Mark(*mark) for mark in order.get("firsts", ())]
-        self.spec = self.shares[0].spec
+        self.spec = functools.reduce(batches.common_spec, (share.spec for share in self.shares))
         if len(positions) != count or not all(map(Mark.shows_order_of, stored, self._firsts)):
             self.position = 0
         for share, source in zip(self.shares, self._source.shares, strict=True):
