@@ -163,8 +163,7 @@ UNEQUAL = """
 import json, os
 import strategy_utils as su
 from tests import simulated_gpus
-os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
-simulated_gpus.install(1 + json.loads(os.environ["TF_CONFIG"])["task"]["index"])
+simulated_gpus.install(2 + 2 * json.loads(os.environ["TF_CONFIG"])["task"]["index"])
 su.get_strategy("auto")
 """
 
