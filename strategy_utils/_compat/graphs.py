@@ -166,6 +166,11 @@ def _functions_of(op: tf.Operation) -> list[Any]:
     return [private(op.graph, "_get_function")(each.name) for each in names]
 
 
+def is_legacy_call(op: tf.Operation) -> bool:
+    """Tells whether the op's type is a TensorFlow 1 function's name, which varies by process."""
+    return private(op.graph, "_is_function")(op.type)
+
+
 def has_other_implementations(call: tf.Operation) -> bool:
     """Whether TensorFlow may put another function in its place, as cuDNN's for Keras 2's RNNs."""
     return "api_implements" in _functions_of(call)[0].cached_definition.attr

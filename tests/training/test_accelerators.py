@@ -54,13 +54,14 @@ def test_so_do_twelve_workers_which_tensorflow_ranks_as_text(cases, setting, cas
 
 @on(GPUS, "costs_of_a_step", core=[], slow=GPUS)
 def test_a_step_on_a_gpu_has_few_collectives_and_copies_to_the_host(cases, setting, case):
-    for (model, _), costs in cases(setting, case)[0].items():
+    for (model, is_static), costs in cases(setting, case)[0].items():
         # Five layers of BatchNorm have one forward and one backward each.
         collectives = 0 if setting == "gpu" else 11 if model == "residual_network" else 1
         assert costs["collectives"] <= collectives, model
         # As in stock, the seed of each of three dropout layers goes to the host.
         # On one GPU the loop over the steps is there too, and sends the host four scalars.
-        copies = 3 * (model == "transformer") + 4 * (setting == "gpu")
+        # With unknown rows, so do five of TensorFlow's own ops on shapes.
+        copies = 3 * (model == "transformer") + (4 + 5 * (not is_static)) * (setting == "gpu")
         assert costs["copies to the host"] <= copies, (
             model,
             costs["names"],

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat import distribute, graph_contents
+from strategy_utils._compat import distribute, graph_contents, graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.graph_slices import Site, Slice
 from strategy_utils.data import hashes
@@ -122,6 +122,8 @@ def _is_one_of(value: np.ndarray, integers: set[int]) -> bool:
 
 
 def _described(op: tf.Operation) -> str:
+    if graphs.is_legacy_call(op):
+        return "function"
     settings = []
     for name, attribute in sorted(op.node_def.attr.items()):
         kind = attribute.WhichOneof("value")
