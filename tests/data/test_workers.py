@@ -123,7 +123,7 @@ def test_each_worker_maps_its_own_rows_and_draws_its_own_numbers(cases, setting,
         assert len({noise for task in tasks for noise in task[name]["drawn"]}) == 24, name
 
 
-@on(["workers2"], "seeded_pipelines", extra=["workers3", "workers2x2"])
+@on(["workers2"], "seeded_pipelines", extra=["workers3", "gpu_workers"])
 def test_a_split_pipeline_gives_the_batches_of_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
     for task in cases(setting, case):
@@ -142,7 +142,7 @@ def test_an_input_functions_shares_hold_each_example_once_or_are_refused(cases, 
             assert words in error
 
 
-@on(["workers2"], "streamed", core=[], extra=["workers3", "workers2x2", "mirrored3", "off"])
+@on(["workers2"], "streamed", core=[], extra=["workers3", "gpu_workers", "mirrored3", "off"])
 def test_predict_batches_gives_each_task_its_own_rows(cases, setting, case):
     tasks, warned = zip(*cases(setting, case), strict=True)
     for name in ("arrays", "dataset"):

@@ -161,7 +161,7 @@ def test_a_cut_that_does_not_fit_fails():
     with pytest.raises(tf.errors.InvalidArgumentError, match="cannot be divided as the rows are"):
         RowRange.of(4, 0, 2).cut(tf.zeros([7]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="cannot be divided as the rows are"):
-        simulated(lambda x: tf.concat([x, tf.ones([7, 1])], 1)).run([X], 2)
+        Simulation(lambda x: tf.concat([x, tf.ones([7, 1])], 1), [X], 1, static=False).run([X], 2)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ with su.strategy_scope(strategy):
     model.compile("sgd", "mse")
 su.fit(model, np.ones((8, 2)), np.ones((8, 1)), verbose=0)
 socket.create_connection(("10.9.0.2", 8000), 10).close()
-print("user", os.getuid(), "has trained, and reached the other host", flush=True)
+os.write(1, f"user {os.getuid()} has trained, and reached the other host. ".encode())
 """
 
 # It knocks from before the job starts until it has ended. Port 8000 shows that a knock can arrive.
