@@ -113,7 +113,7 @@ UNSEEDED = {
     "once": lambda: tf.data.Dataset.range(40).shuffle(40, reshuffle_each_iteration=False),
     "cached": lambda: tf.data.Dataset.range(40).shuffle(40).cache().shuffle(9),
     "sampled": lambda: tf.data.Dataset.sample_from_datasets(
-        [tf.data.Dataset.range(15), tf.data.Dataset.range(15, 40)]
+        [tf.data.Dataset.range(14, -1, -1), tf.data.Dataset.range(39, 14, -1)]
     ),
     "of a generator": lambda: generated(lambda: range(40)).shuffle(40),
     "by NumPy": lambda: generated(lambda: np.random.permutation(40)),
