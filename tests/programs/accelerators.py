@@ -13,6 +13,8 @@ import strategy_utils as su
 from strategy_utils._compat import graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils.training.runners import graph_loop
+from strategy_utils.training.runners.single_device import SingleDeviceRunner
+from strategy_utils.training.runners.synchronous import SynchronousRunner
 from tests import simulated_gpus
 from tests.programs import user_steps
 from tests.programs.common import (
@@ -123,8 +125,13 @@ def transformer():
     return keras.Model(inputs, layers.Dense(1)(layers.GlobalAveragePooling1D()(x)))
 
 
+@mock.patch.object(SingleDeviceRunner, "seconds_per_loop", 3600)
+@mock.patch.object(SynchronousRunner, "seconds_per_loop", 3600)
 def costs_of_a_step(c):
-    """What a step costs this task's last GPU, from the difference between two lengths of epoch."""
+    """What a step costs this task's last GPU, from the difference between two lengths of epoch.
+
+    Either is one call, however slow the machine is, since each call has copies of its own.
+    """
     device, costs = f"GPU:{c.replicas // c.tasks - 1}", {}
     for make, is_static in ((residual_network, True), (transformer, True), (transformer, False)):
         model, counts = compiled(c, make, metrics=["mae"]), []
