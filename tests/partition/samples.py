@@ -391,6 +391,17 @@ def reverse_sequence(steps, ids):
     return tf.reverse_sequence(steps, ids, 1, 0)
 
 
+@sample(networks.suppression_of_boxes, gradients=False)
+def suppression_of_boxes(image):
+    corners, scores = tf.sigmoid(image[:, :, :3, :2]) / 2, tf.sigmoid(image[:, :, 3])
+    boxes = tf.concat([corners, corners + 0.4], -1)  # Six for each of three classes. Some overlap.
+    suppress = functools.partial(tf.image.combined_non_max_suppression, score_threshold=0.5)
+    return (
+        tuple(suppress(boxes, scores, 3, 8)),
+        tuple(suppress(boxes[:, :, :1], scores, 2, 8, pad_per_class=True)),
+    )
+
+
 # Layout.
 
 

@@ -115,3 +115,9 @@ def reverse_sequence(node: Node) -> Axes:
     axis = node.op.get_attr("batch_dim") % node.rank(0)
     labels = [*[None] * axis, axis]
     return Axes([labels, [axis]], [labels])
+
+
+@labelled("CombinedNonMaxSuppression")
+def suppression_of_boxes(node: Node) -> Axes:
+    """Boxes compete only within their image, and are padded to a length that no image decides."""
+    return Axes([[0], [0]], [[0]] * 4)
