@@ -108,9 +108,6 @@ def check_synchronous_input(step: Step, cursor: Cursor) -> None:
     """Before a step is built for several replicas."""
     if is_tpu(step.strategy):
         check_tpu_input(step, cursor)
-    else:
-        size = distribute.replica_count(step.strategy)
-        require_even_hierarchy(distribute.reduction_of(step.strategy), size)
 
 
 def require_traceable(step: Step) -> None:
@@ -149,6 +146,8 @@ def check_shared_step(step: Step) -> None:
         )
     if is_tpu(step.strategy):
         check_tpu_step(step)
+    elif (size := distribute.replica_count(step.strategy)) > 1:
+        require_even_hierarchy(distribute.reduction_of(step.strategy), size)
 
 
 def check_counts(**counts: Any) -> None:

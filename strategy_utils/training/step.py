@@ -71,6 +71,11 @@ class Step:
         self.seed_generator: Any = None  # Stands in for Keras's global one, on every replica.
         self._metric_logs: dict[str, tuple[Any, str]] = {}
 
+    @property
+    def is_eager(self) -> bool:
+        """Tells whether the user has asked for the step to run without a graph."""
+        return self.model.run_eagerly or tf.config.functions_run_eagerly()
+
     def build(self, spec: Spec) -> None:
         """Creates every variable that the step would, by tracing it without running it."""
         self._require_known_rows(spec)
@@ -154,7 +159,7 @@ class Step:
                 return made
 
             unwinding = stack.enter_context(contextlib.ExitStack())
-            graph = stack.enter_context(graphs.scratch_graph(self.method).as_default())
+            graph = stack.enter_context(graphs.scratch_graph("step").as_default())
             stack.enter_context(replica.alone(self.model, group))
             stack.enter_context(
                 variable_access.written_locally(keras_compat.all_variables(self.model))

@@ -24,7 +24,7 @@ from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import batch_statistics
 from strategy_utils.training.replicas.doubles import Doubles
 from strategy_utils.training.replicas.groups import local_groups
-from strategy_utils.training.replicas.nests import gather_nest
+from strategy_utils.training.replicas.nests import gather_nest, without_scalars
 from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds
 from strategy_utils.training.step import Step
 
@@ -44,7 +44,7 @@ class DividedStep(ParallelStep):
         self.tolerance: float | None = None
         graph, batch, leads_process, self._result = self._trace()
         are_sharded = [
-            isinstance(leaf, tf.Tensor) and not rows_differ
+            isinstance(leaf, tf.Tensor) and leaf.shape.rank != 0 and not rows_differ
             for leaf in batches.leaves(batch)
             for _ in batches.components(leaf)
         ]
@@ -87,7 +87,7 @@ class DividedStep(ParallelStep):
 
     def _run(self, me: replica.Replica, part: Part) -> Nest:
         place = self._place_of(me.group)
-        rows = part.rows(me.group, batches.static_rows(self.step.spec))
+        rows = part.rows(me.group, batches.static_rows(without_scalars(self.step.spec)))
         leaves = [
             x if self._rows_differ or isinstance(x, tf.Tensor) else gather_nest(me.group, x, rows)
             for x in batches.leaves(part.batch)

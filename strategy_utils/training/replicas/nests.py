@@ -26,11 +26,22 @@ def gather_nest(group: Group, nest: Nest, batch: RowRange | None = None) -> Nest
     return batches.map_parts(lambda _: next(rebuilt), nest)
 
 
+def without_scalars(nest: Nest) -> list[AnyTensor]:
+    """Returns the parts of a batch or a spec that have rows. Every replica gets a scalar whole."""
+    return [part for part in batches.leaves(nest) if part.shape.rank != 0]
+
+
 def take_rows(nest: Nest, rows: RowRange) -> Nest:
     """Returns one replica's rows of a whole batch. One that has none gets the first row."""
-    if rows.is_even and not isinstance(rows.start, int):  # A TPU's replicas share one trace.
-        return batches.map_parts(rows.cut, nest)
-    return batches.slice_rows(nest, rows.local_start, rows.local_start + rows.local_count)
+
+    def take(part: AnyTensor) -> AnyTensor:
+        if part.shape.rank == 0:
+            return part
+        if rows.is_even and not isinstance(rows.start, int):  # A TPU's replicas share one trace.
+            return rows.cut(part)
+        return batches.slice_rows(part, rows.local_start, rows.local_start + rows.local_count)
+
+    return batches.map_parts(take, nest)
 
 
 def _pack(part: AnyTensor) -> tuple[list[tf.Tensor], _Rebuild]:

@@ -21,6 +21,7 @@ from strategy_utils.runtime.collectives import Group, MergingGroup
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training.replicas import running_state
 from strategy_utils.training.replicas.groups import local_groups, on_replicas
+from strategy_utils.training.replicas.nests import without_scalars
 from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 
@@ -41,8 +42,12 @@ class Part(NamedTuple):
         if self.place is not None:
             start, count, found = tf.unstack(self.place)
             return RowRange(start, count, total or found, group.index == 0)
-        count = batches.static_rows(self.batch)
+        count = batches.static_rows(without_scalars(self.batch))
         return RowRange(group.index * count, count, group.size * count)  # type: ignore[operator]
+
+    def real_rows_of(self, outputs: Nest) -> Nest:
+        """Returns a replica's outputs, without those for an example that does not count."""
+        return outputs if self.place is None else batches.slice_rows(outputs, 0, self.place[1])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import batch_statistics, declarations
 from strategy_utils.training.step import Step
 
+_READS_DATA = ("IteratorGetNext", "ReduceDataset")
 _MUCH = 1 << 20  # Gathered bytes a step, from which the log gives advice.
 
 
@@ -61,12 +62,13 @@ def make_plan(
     is_plain = is_dense and not (gathers or obstacle or widths_may_differ or takes_other_rows)
     if declarations.is_per_example(step.model, step.method) and not (is_plain or rows_differ):
         return _declared(step, partitioned, widths_may_differ)
-    if reading := [op for op in partitioned.operations() if op.type.startswith("IteratorGetNext")]:
+    if reading := [op for op in partitioned.operations() if op.type.startswith(_READS_DATA)]:
         raise UsageError(
             f"{step.method} reads from an iterator (in {reading[0].name}), which would give each "
-            "replica another batch. Zip that data with the rest, and pass it all to fit."
+            "replica another batch. Zip that data with the rest, and pass it all to fit, or in a "
+            "loop of your own pass each batch as an argument."
         )
-    if step.model.run_eagerly or tf.config.functions_run_eagerly():
+    if step.is_eager:
         _refuse_draws(step, partitioned.operations())
         note = "With run_eagerly, every replica computes the whole batch."
         return Plan(Way.UNDIVIDED, notes=(note,))
@@ -79,7 +81,7 @@ def make_plan(
         )
     notes = [f"Each step is split over {size} replicas.{_what_is_gathered(gathers, rows)}"]
     if rows_differ and not obstacle and not partitioned.is_divided:
-        obstacle = "its parts have different numbers of rows"
+        obstacle = "its parts have different numbers of rows, or none"
     if obstacle:
         notes = [f"Every replica computes the whole batch, because {obstacle}."]
     elif step.method == "train_step" and batch_statistics.are_shared(step.model):

@@ -1,7 +1,7 @@
 """Variables that each replica writes for itself: metrics' state and a layer's running state."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -53,6 +53,21 @@ def _summed_on_read_again(variable: Variable, keeps_total: bool) -> None:
         copies = distribute.copies_of(variable)
         for copy in copies[1:] if keeps_total else copies:
             copy.assign(tf.zeros_like(copy))
+
+
+def hold_totals(variables: Iterable[Variable]) -> None:
+    """From now on each replica holds the job's value of these variables, as it does in a session.
+
+    A loop of the user's own has no end, after which TensorFlow could combine them again.
+    """
+    first = _AGGREGATION.ONLY_FIRST_REPLICA
+    for variable in variables:
+        if (aggregation := distribute.aggregation(variable)) != first:
+            is_combined = aggregation != _AGGREGATION.NONE
+            value = (variable if is_combined else distribute.copies_of(variable)[0]).read_value()
+            variable_access.set_aggregation(variable, first)
+            for copy in distribute.copies_of(variable):
+                copy.assign(value)
 
 
 def spread(group: Group, sums: Sequence[Variable]) -> None:

@@ -1,11 +1,13 @@
 """From a model and its data to a runner that is ready, reusing the traces of earlier calls."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from strategy_utils._compat import distribute, keras_trainer
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
-from strategy_utils._compat.types import Model
+from strategy_utils._compat.types import Model, Strategy
 from strategy_utils._patches import adoption
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.runtime.collectives import InstanceKeys
@@ -19,24 +21,35 @@ from strategy_utils.training.runners.synchronous import SynchronousRunner
 from strategy_utils.training.step import Step
 
 
+def is_shared(strategy: Strategy) -> bool:
+    """Tells whether steps go through `SharedStep`. Any others are run whole, on one device."""
+    is_asynchronous = isinstance(strategy, tf.distribute.ParameterServerStrategy)
+    return not is_asynchronous and (distribute.replica_count(strategy) > 1 or is_tpu(strategy))
+
+
+def device_of(strategy: Strategy) -> str | None:
+    """Returns the device on which this task runs a step that is not shared."""
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        return local_device("CPU")
+    return strategy and strategy.extended.worker_devices[0]
+
+
 def runner_for(model: Model, method: str, device: str | None = None) -> Runner:
     """With `device`, and outside training under parameter server, whole batches run on one."""
     step = Step(model, method)
     strategy = step.strategy
     if device is not None:
         return SingleDeviceRunner(step, local_device(device))
-    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
-        if method == "train_step":
-            return CoordinatorRunner(step)
-        return SingleDeviceRunner(step, local_device("CPU"))
-    if distribute.replica_count(strategy) > 1 or is_tpu(strategy):
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy) and method == "train_step":
+        return CoordinatorRunner(step)
+    if is_shared(strategy):
         return SynchronousRunner(step)
-    return SingleDeviceRunner(step, strategy and strategy.extended.worker_devices[0])
+    return SingleDeviceRunner(step, device_of(strategy))
 
 
 def built(runner: Runner, cursor: Cursor) -> Runner:
     """`runner`, built for the cursor's data, or an equal one that is already."""
-    runners = _runners_of(runner.step.model, runner.step.method)
+    runners = traces_of(runner.step.model, runner.step.method).runners
     mine = [_key(runner, cursor) not in runners, InstanceKeys.unused]
     is_new, keys = zip(*runner.job.communicator.all_gather_object("tracing", mine), strict=True)
     InstanceKeys.unused = max(keys)
@@ -60,23 +73,29 @@ def _key(runner: Runner, cursor: Cursor) -> str:
     return repr((settings, modes, kind, list(map(id, held))))
 
 
-class _Cache:
-    """Not a dict, which Keras would try to save with the model."""
+class Traces:
+    """What has been built for a model. It is not a dict, which Keras would try to save.
+
+    Attributes:
+        single_steps: What its `*_on_batch` methods have built, by the name of the step.
+    """
 
     def __init__(self, compilation: object) -> None:
         self.compilation = compilation
         self.stock_functions: dict[str, object] = {}
         self.runners: dict[str, Runner] = {}
+        self.single_steps: dict[str, Any] = {}
 
 
-def _runners_of(model: Model, method: str) -> dict[str, Runner]:
-    """Kept on the model for as long as Keras would keep its own traces."""
+def traces_of(model: Model, method: str) -> Traces:
+    """Returns the model's traces, without those of this step if Keras would now trace it again."""
     cache = vars(model).get("strategy_utils_cache")
     if cache is None or cache.compilation is not keras_compat.compilation(model):
-        cache = _Cache(keras_compat.compilation(model))
+        cache = Traces(keras_compat.compilation(model))
         object.__setattr__(model, "strategy_utils_cache", cache)
     function = keras_trainer.stock_function(model, method.partition("_")[0])
     if cache.stock_functions.get(method) is not function:
         cache.stock_functions[method] = function
         cache.runners = {key: x for key, x in cache.runners.items() if x.step.method != method}
-    return cache.runners
+        cache.single_steps.pop(method, None)
+    return cache

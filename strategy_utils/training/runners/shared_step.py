@@ -21,7 +21,7 @@ from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import batch_statistics, checks, consistency
 from strategy_utils.training.replicas.declared_step import DeclaredStep
 from strategy_utils.training.replicas.divided_step import DividedStep
-from strategy_utils.training.replicas.nests import take_rows
+from strategy_utils.training.replicas.nests import take_rows, without_scalars
 from strategy_utils.training.replicas.parallel_step import ParallelStep, Part, Seeds
 from strategy_utils.training.replicas.plan import Plan, Way, make_plan
 from strategy_utils.training.replicas.undivided_step import UndividedStep
@@ -112,13 +112,15 @@ class SharedStep:
         """Returns the part of a global batch that each of this task's replicas takes."""
         strategy = self._step.strategy
         size, mine = distribute.replica_count(strategy), distribute.local_replicas(strategy)
-        total = batches.static_rows(batch) or batches.rows(batch)
+        with_rows = without_scalars(batch)
+        total = (batches.static_rows(with_rows) or batches.rows(with_rows)) if with_rows else 1
         ranges = [RowRange.of(total, index, size) for index in mine]
         if self._shared is self._undivided or (is_tpu(strategy) and not ranges[0].is_even):
             return [_UndividedPart(batch)] * len(ranges)
         parts = [batch if self.needs_whole_batch else take_rows(batch, rows) for rows in ranges]
         # A slice of a sparse tensor has no static size.
-        is_even = ranges[0].is_even and batches.static_rows(parts[0]) == ranges[0].count
+        count = batches.static_rows(without_scalars(parts[0]))
+        is_even = ranges[0].is_even and count == ranges[0].count
         return [
             Part(part, None if is_even else tf.stack([rows.start, rows.count, rows.total]))
             for part, rows in zip(parts, ranges, strict=True)

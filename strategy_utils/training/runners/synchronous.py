@@ -84,7 +84,7 @@ class SynchronousRunner:
         self._example = None if sample is None else batches.slice_rows(sample, 0, 1)
 
         fixed = all(part.shape.is_fully_defined() for part in batches.components(spec))
-        is_eager = self._model.run_eagerly or tf.config.functions_run_eagerly()
+        is_eager = step.is_eager
         # A TPU's steps need a trace for each shape, so batches that vary are read in Python.
         self._in_python = is_eager or (self._on_tpu and (per_replica or not fixed))
         self._in_python |= step.method == "predict_step"
@@ -213,11 +213,7 @@ class SynchronousRunner:
             return results[0]
         if not self._shared.predicts_own_rows(parts):
             return _Predicted([], [results[0]])
-        own_rows = [
-            result if part.place is None else batches.slice_rows(result, 0, part.place[1])
-            for result, part in zip(results, parts, strict=True)
-        ]
-        return _Predicted(own_rows, [])
+        return _Predicted(list(map(Part.real_rows_of, parts, results)), [])
 
     def _parts(self, read: StepInput) -> list[Part]:
         if self._on_tpu:
