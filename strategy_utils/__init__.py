@@ -19,6 +19,7 @@ from strategy_utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from strategy_utils.api.functions import evaluate, fit, predict, restore
+    from strategy_utils.api.own_loops import function
     from strategy_utils.api.streaming import predict_batches
     from strategy_utils.embedding.layer import ShardedEmbedding
     from strategy_utils.flags import define_flags, get_strategy_from_flags
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "api.functions": ["evaluate", "fit", "predict", "restore"],
+    "api.own_loops": ["function"],
     "api.streaming": ["predict_batches"],
     "embedding.layer": ["ShardedEmbedding"],
     "flags": ["define_flags", "get_strategy_from_flags"],
@@ -59,6 +61,7 @@ __all__ = [
     "define_flags",
     "evaluate",
     "fit",
+    "function",
     "get_output_filepath",
     "get_strategy",
     "get_strategy_from_flags",

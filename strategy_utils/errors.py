@@ -47,6 +47,13 @@ def unsupported(message: str) -> UsageError:
     return error
 
 
+def refusal_in_trace(message: str) -> UsageError:
+    """A refusal that keeps its type as it passes through AutoGraph, which would wrap it."""
+    error = UsageError(message)
+    vars(error)["ag_pass_through"] = True
+    return error
+
+
 def unknown_choice(what: str, given: object, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not one of `choices`, with the nearest of them."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._patches import model_dispatch, replica_count, variable_creation
-from strategy_utils.api import model_methods
+from strategy_utils.api import model_methods, own_loops
 from strategy_utils.cluster import rendezvous
 from strategy_utils.cluster.discovery import find_cluster
 from strategy_utils.cluster.spec import Cluster
@@ -86,6 +86,7 @@ def get_strategy(
         startup_timeout,
     )
     replica_count.follow(chosen)
+    own_loops.run_under(chosen)
     job_of(chosen).health.stalls.timeout = stall_timeout or None
     return chosen
 

@@ -20,10 +20,15 @@ WANTS_XLA = "strategy_utils_wants_xla"  # On a model, where Keras has turned `ji
 def keras_of(model: Model) -> Any:
     """The `keras` or `tf_keras` module that made the model."""
     for cls in type(model).__mro__:
-        package = cls.__module__.partition(".")[0]
-        if cls.__name__ == "Model" and package in ("keras", "tf_keras"):
-            return supported(importlib.import_module(package))
+        if cls.__name__ == "Model" and (keras := keras_package(cls)):
+            return supported(keras)
     raise UsageError(f"Expected a Keras model, got {type(model).__name__}.")
+
+
+def keras_package(defined: Any) -> Any:
+    """Returns the `keras` or `tf_keras` module that defines a class or a function, or None."""
+    package = str(getattr(defined, "__module__", "")).partition(".")[0]
+    return importlib.import_module(package) if package in ("keras", "tf_keras") else None
 
 
 def is_keras_3(model: Model | None = None) -> bool:

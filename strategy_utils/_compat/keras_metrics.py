@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils._compat.keras import is_keras_3, keras_of
+from strategy_utils._compat.keras import is_keras_3, keras_of, keras_package, metrics
 from strategy_utils._compat.tensorflow import autograph
 from strategy_utils._compat.types import AnyTensor, Logs, Loss, Metric, Model
 from strategy_utils._compat.versions import private
@@ -18,6 +18,12 @@ def metric_results(model: Model) -> Logs:
     for metric in ready:
         results |= flat_logs({metric.name: metric.result()})
     return results
+
+
+def has_own_reset(model: Model) -> bool:
+    """Tells whether `reset_metrics` runs code of the user's, which may act outside any graph."""
+    resets = [model.reset_metrics, *(metric.reset_state for metric in metrics(model))]
+    return not all(map(keras_package, resets))
 
 
 def flat_logs(logs: Logs) -> Logs:

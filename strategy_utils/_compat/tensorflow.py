@@ -99,6 +99,38 @@ def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return module.tf_convert(function, type(current)(type(current.status).ENABLED))
 
 
+def lifted(tensor: tf.Tensor, unusable: list[tf.Tensor]) -> tf.Tensor | None:
+    """Computes a tensor of a graph now, unless that needs an argument or an `unusable` capture."""
+    module, excluded = (
+        private_import("tensorflow.python.eager.lift_to_graph"),
+        set(map(id, unusable)),
+    )
+    captures = tensor.graph.captures
+    sources = [
+        x for outer, x in captures if not tf.is_symbolic_tensor(outer) and id(outer) not in excluded
+    ]
+
+    def compute() -> tf.Tensor:
+        graph = tf.compat.v1.get_default_graph()
+        return module.lift_to_graph([tensor], graph, sources, handle_captures=True)[tensor]
+
+    with tf.init_scope():
+        try:
+            return tf.function(compute, autograph=False).get_concrete_function()()
+        except module.UnliftableError:
+            return None
+
+
+def is_composite(value: Any) -> bool:
+    """Tells whether the value is made of tensors, as a ragged tensor or an extension type is."""
+    return isinstance(value, private(tf, "__internal__", "CompositeTensor"))
+
+
+def flatten_up_to(shallow: Any, nest: Any) -> list[Any]:
+    """Returns what `nest` has in the place of each leaf of `shallow`, which may be a nest too."""
+    return private(tf, "__internal__", "nest").flatten_up_to(shallow, nest, check_types=False)
+
+
 # tf.data.
 
 

@@ -20,7 +20,7 @@ from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.distribute import strategy_of_variable
 from strategy_utils._compat.types import Model, Optimizer, Strategy, Variable
 from strategy_utils._compat.versions import private
-from strategy_utils._patches.attributes import replace
+from strategy_utils._patches.attributes import patched, replace
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.errors import UsageError
 
@@ -44,6 +44,25 @@ def adopt(model: Model) -> None:
             if old is not None and strategy_of_variable(old) is None:
                 replace(variable, _value=_distributed(old, strategy))
                 old.handle.replaced_weight = variable.path
+
+
+@contextlib.contextmanager
+def lent_to(strategy: Strategy, optimizers: list[Optimizer]) -> Iterator[None]:
+    """Opens a context in which optimizers and weights from outside the scope work within it."""
+    with outside_scope():
+        default = tf.distribute.get_strategy()
+    colocate = strategy.extended.colocate_vars_with
+
+    def colocate_vars_with(variable: Variable) -> contextlib.AbstractContextManager[Any]:
+        is_own = strategy_of_variable(variable) is strategy
+        return colocate(variable) if is_own else contextlib.nullcontext()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patched(strategy.extended, colocate_vars_with=colocate_vars_with))
+        for part in (part for each in optimizers for part in optimizer_compat.parts(each)):
+            if vars(part).get("_distribution_strategy") is default:
+                stack.enter_context(patched(part, _distribution_strategy=strategy))
+        yield
 
 
 def strategy_of_weights(model: Model) -> Strategy:

@@ -10,6 +10,7 @@ from typing import Any
 from strategy_utils._compat.keras import compilation, is_keras_3
 from strategy_utils._compat.types import Model
 from strategy_utils._compat.versions import private, private_import
+from strategy_utils._patches.attributes import patched
 from strategy_utils._patches.eager_context import outside_scope
 
 _GLOBAL_STATE, _GENERATOR = "keras.src.backend.common.global_state", "global_seed_generator"
@@ -41,11 +42,26 @@ def own_global_seeds(model: Model, holder: Any) -> Iterator[None]:
     state = private_import(_GLOBAL_STATE)
     before = state.get_global_attribute(_GENERATOR)
     state.set_global_attribute(_GENERATOR, holder.seed_generator)
+    is_second = before is not None and holder.seed_generator is None
     try:
-        yield
+        with _seeded_without_a_draw(type(before)) if is_second else contextlib.nullcontext():
+            yield
     finally:
         holder.seed_generator = state.get_global_attribute(_GENERATOR)
         state.set_global_attribute(_GENERATOR, before)
+
+
+def _seeded_without_a_draw(kind: type) -> contextlib.AbstractContextManager[None]:
+    """Keras seeds a new global generator with Python's `random`. Stock would make no second one."""
+    state = private_import(_GLOBAL_STATE)
+
+    def generator() -> Any:
+        if state.get_global_attribute(_GENERATOR) is None:
+            state.set_global_attribute(_GENERATOR, kind(0))
+        return state.get_global_attribute(_GENERATOR)
+
+    module = private_import("keras.src.random.seed_generator")
+    return patched(module, global_seed_generator=generator)
 
 
 class GlobalSeeds:

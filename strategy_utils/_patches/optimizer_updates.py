@@ -6,6 +6,7 @@ overwrite each other's updates.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -19,16 +20,23 @@ from strategy_utils._patches.attributes import patched
 from strategy_utils.errors import UsageError
 
 
-@contextlib.contextmanager
 def intercepted(
     model: Model, on_update: Callable[..., Any], plain_only: bool = False
+) -> AbstractContextManager[None]:
+    """Returns a context in which the model's optimizers are `diverted`."""
+    return diverted(held_by(model), on_update, plain_only)
+
+
+@contextlib.contextmanager
+def diverted(
+    optimizers: list[Optimizer], on_update: Callable[..., Any], plain_only: bool = False
 ) -> Iterator[None]:
-    """The model's optimizers call `on_update(optimizer, gradients, variables, apply)` to update.
+    """These optimizers call `on_update(optimizer, gradients, variables, apply)` to update.
 
     `plain_only` refuses gradients that are said to be summed over the replicas already.
     """
     with contextlib.ExitStack() as stack:
-        for optimizer in held_by(model):
+        for optimizer in optimizers:
             if hasattr(optimizer, "apply"):
                 stack.enter_context(patched(optimizer, apply=_apply(optimizer, on_update)))
             else:

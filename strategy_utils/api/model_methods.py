@@ -39,8 +39,10 @@ def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> A
     is_in_fit = keywords.pop(keras_trainer.IN_FIT, False)
     if keywords:
         raise UsageError(f"Arguments not recognized: {keywords}")
-    adoption.adopt(model)
-    if cause := _own_distribution(model, name, given):
+    cause = _own_distribution(model, name, given)
+    if cause or not name.endswith("on_batch"):  # Ours do it only when they trace.
+        adoption.adopt(model)
+    if cause:
         if _is_on_cluster(model):
             raise UsageError(
                 f"{cause}, which only Keras's own {name} can use, and that runs on no cluster. "

@@ -93,8 +93,9 @@ class Communicator:
             )
             message = (
                 f"The tasks are in different calls ({where}). Every task must call fit, evaluate, "
-                "predict, restore and output_path, in the same order; do not put them under "
-                "`if is_chief(...)`. Each must also build the same models."
+                "predict, restore, output_path and each step that has strategy_utils.function, in "
+                "the same order; do not put them under `if is_chief(...)`. Each must also build "
+                "the same models."
             )
             raise self._shared(errors.UsageError(message))
         return list(values)

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -16,16 +16,36 @@ _SMALL_BYTES = 1 << 20  # Up to here, fetching a value is quicker than the ops t
 
 
 def checksum(variable: Variable) -> int:
-    """Of the bits of this task's copy, and of their places.
+    """Of the bits of this task's copy, and of their places."""
+    value = variable_io.value_of(variable)
+    return hash(tuple(map(hash_of, _summary(value))))
 
-    A large variable stays on its device. Its bits are read as a matrix of integers, and only the
+
+def digest_of(variables: list[Variable]) -> Callable[[], int]:
+    """Returns a function that hashes this task's copies of them all, in one call of a graph."""
+    host = variable_io.own_host()
+
+    def fingerprints() -> tf.Tensor:
+        values = map(variable_io.value_of, variables)
+        parts = [part for x in values for part in ([x] if "CPU" in x.device else _summary(x))]
+        with tf.device(host):
+            rows = [tf.reshape(part, [1, -1]) for part in parts if 0 not in list(part.shape)]
+            return tf.concat([tf.zeros([0, 8], tf.uint8), *map(tf.fingerprint, rows)], 0)
+
+    compute = tf.function(fingerprints, autograph=False).get_concrete_function()
+    return lambda: hash_of(compute())
+
+
+def _summary(value: tf.Tensor) -> list[tf.Tensor | np.ndarray]:
+    """Returns small arrays that change when the value does.
+
+    A large value stays on its device. Its bits are read as a matrix of integers, and only the
     sums of that matrix's rows and columns are fetched. They are exact in any order of addition.
     """
-    value = variable_io.value_of(variable)
     count, size = value.shape.num_elements(), value.dtype.size
     is_number = value.dtype.is_floating or value.dtype.is_integer
-    if not is_number or count * size <= _SMALL_BYTES:
-        return hash_of(value)
+    if not is_number or count is None or count * size <= _SMALL_BYTES:
+        return [value]
     per_word = 8 // size
     in_matrix = count - count % (_COLUMNS * per_word)
     with tf.device(value.device):
@@ -34,8 +54,7 @@ def checksum(variable: Variable) -> int:
         matrix = tf.reshape(tf.bitcast(words, tf.int64), [-1, _COLUMNS])
         # On a CPU, TensorFlow sums columns at a tenth of NumPy's speed.
         columns = np.asarray(matrix).sum(0) if "CPU" in value.device else tf.reduce_sum(matrix, 0)
-        parts = [columns, tf.reduce_sum(matrix, 1), flat[in_matrix:]]
-    return hash(tuple(map(hash_of, parts)))
+        return [columns, tf.reduce_sum(matrix, 1), flat[in_matrix:]]
 
 
 def hash_of(value: tf.Tensor | np.ndarray) -> int:

@@ -1,7 +1,9 @@
 """Mistakes that are refused by name before any step runs."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -17,10 +19,16 @@ from strategy_utils.logs import log, not_yet_said
 from strategy_utils.runtime import jobs
 from strategy_utils.runtime.devices import require_even_hierarchy
 from strategy_utils.runtime.tpu import is_tpu
+from strategy_utils.training.function_step import FunctionStep
 from strategy_utils.training.step import Step
 from strategy_utils.training.tpu_rules import check_tpu_input, check_tpu_step
 
 _IN_SCOPE = "inside `with strategy_scope(strategy):`"
+_OTHER_STRATEGY = (
+    "{} runs under the strategy that get_strategy last returned, and uses {} that was made under "
+    "another. Each call of get_strategy may make a new one: call it once, and build in its scope."
+)
+_MANY_VALUES = 1 << 16
 
 
 def check_model(model: Model, call: str) -> None:
@@ -122,7 +130,7 @@ def require_traceable(step: Step) -> None:
 def check_step(step: Step) -> None:
     """Once the step is built."""
     model, strategy = step.model, step.strategy
-    for optimizer in step.optimizers:
+    for optimizer in [] if isinstance(step, FunctionStep) else step.optimizers:
         for variable in optimizer_compat.variables_of(optimizer):
             _check_variable(model, "The optimizer", variable, strategy)
     for line in not_yet_said(model, row_updates.advice(model, step.optimizers)):
@@ -148,6 +156,45 @@ def check_shared_step(step: Step) -> None:
         check_tpu_step(step)
     elif (size := distribute.replica_count(step.strategy)) > 1:
         require_even_hierarchy(distribute.reduction_of(step.strategy), size)
+
+
+def check_function_call(name: str, strategy: Strategy) -> None:
+    """Refuses a call of a step of the user's own under a strategy that cannot run it."""
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        raise UsageError(
+            f"{name} cannot run under parameter server, whose workers take their steps apart from "
+            "your loop. Use the multi-worker strategy, or make it a train_step and call fit."
+        )
+
+
+@contextlib.contextmanager
+def naming_other_strategies(name: str) -> Iterator[None]:
+    """Opens a context that explains TensorFlow's error for a variable of another strategy."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "Mixing different tf.distribute.Strategy" not in str(error):
+            raise
+        raise UsageError(_OTHER_STRATEGY.format(name, "a variable or an optimizer")) from error
+
+
+def check_function_step(step: FunctionStep) -> None:
+    """Refuses a step of the user's own that is built, or says what will slow it down."""
+    outside = []
+    for variable in step.variables:
+        if (made_in := distribute.strategy_of_variable(variable)) is None:
+            outside.append(variable)
+        elif made_in is not step.strategy:
+            raise UsageError(_OTHER_STRATEGY.format(step.method, f"a variable ({variable.name})"))
+    size = sum(v.shape.num_elements() or 0 for v in outside)
+    if size > _MANY_VALUES and len(distribute.local_replicas(step.strategy)) > 1:
+        log.info(
+            "%s uses %s values in variables that were made outside the strategy's scope, which "
+            "are copied to each device in every call. It is faster to make them %s.",
+            step.method,
+            f"{size:,}",
+            _IN_SCOPE,
+        )
 
 
 def check_counts(**counts: Any) -> None:

@@ -88,7 +88,12 @@ def is_summed(metric: Metric) -> bool:
     )
 
 
+def is_per_replica(layer: Layer) -> bool:
+    """Tells whether this very model or layer was given to `per_replica`."""
+    return _PER_REPLICA in vars(layer)
+
+
 def per_replica_layers(model: Model) -> list[Layer]:
     """Those in anything that was given to `per_replica`."""
-    declared = [layer for layer in keras_compat.layers(model) if _PER_REPLICA in vars(layer)]
+    declared = [layer for layer in keras_compat.layers(model) if is_per_replica(layer)]
     return [inner for layer in declared for inner in keras_compat.layers(layer)]

@@ -1,5 +1,6 @@
 """The outer loop, in Python: calls of many steps, and between them callbacks and agreement."""
 
+import contextlib
 import dataclasses
 import re
 import time
@@ -37,6 +38,17 @@ class Agreement:
     steps: int
     stop: bool
     save: bool
+
+
+@contextlib.contextmanager
+def naming_bad_input() -> Iterator[None]:
+    """Opens a context that turns a step's failed assertion about its input into an `InputError`."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(rf"\[{BAD_INPUT}(.*?)\] \[(.*?)\]", str(error)):
+            raise InputError(f"{found[1]} {found[2]}.") from None
+        raise
 
 
 class Loop:
@@ -104,13 +116,8 @@ class Loop:
                     on_batch.end(step - 1, dict(self.logs))
 
     def _run(self, count: int) -> LoopResult:
-        try:
-            with self._pace.call(count, self.runner.seconds_per_loop):
-                return self.runner.run(self.cursor, count)
-        except Exception as error:
-            if found := re.search(rf"\[{BAD_INPUT}(.*?)\] \[(.*?)\]", str(error)):
-                raise InputError(f"{found[1]} {found[2]}.") from None
-            raise
+        with naming_bad_input(), self._pace.call(count, self.runner.seconds_per_loop):
+            return self.runner.run(self.cursor, count)
 
     def _notice_slow_input(self, waited: float, seconds: float) -> None:
         """Warns once if every worker reads the whole dataset, and the steps wait for that."""

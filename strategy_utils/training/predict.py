@@ -103,18 +103,18 @@ def stream_predictions(model: Model, data: DataArguments) -> Iterator[tuple[np.n
                 yield np.arange(start, start + rows.held), batches.map_parts(_as_array, outputs)
 
 
+def turn_of(model: Model) -> contextlib.AbstractContextManager[object]:
+    """Returns the lock that a thread holds while it predicts with the model."""
+    return _turns.setdefault(model, threading.RLock())
+
+
 def _as_array(part: Nest) -> Nest:
     return part.numpy() if isinstance(part, tf.Tensor) else part
 
 
 @contextlib.contextmanager
 def _predicting(runner: Runner, data: DataArguments) -> Iterator[None]:
-    model = runner.step.model
-    turn = (
-        contextlib.nullcontext()
-        if _runs_users_code(data)
-        else _turns.setdefault(model, threading.RLock())
-    )
+    turn = contextlib.nullcontext() if _runs_users_code(data) else turn_of(runner.step.model)
     with turn, outside_scope(), runner.job.health.guard("prediction"):
         yield
 

@@ -55,7 +55,7 @@ class Step:
     def __init__(self, model: Model, method: str) -> None:
         self.model, self.method = model, method
         self.strategy = keras_compat.strategy_of(model)
-        self.has_own_logs = method != "predict_step" and bool(
+        self.has_own_logs = method in ("train_step", "test_step") and bool(
             keras_compat.overridden_methods(model, method, "compute_metrics", "get_metrics_result")
         )
         self.own_logs: dict[str, tf.TensorShape] = {}
@@ -96,13 +96,8 @@ class Step:
             self.output_spec, self.results = batches.spec_of(outputs), batches.components(outputs)
         held = optimizer_compat.held_by(self.model)
         self.optimizers = [optimizer for optimizer in held if id(optimizer) in updated]
-        row_wise = set(map(id, row_updates.row_wise_tables(self.model)))
         for optimizer in self.optimizers:
-            weights = list(updated[id(optimizer)].values())
-            if any(id(keras_compat.raw(weight)) in row_wise for weight in weights):
-                optimizer_compat.require_row_updates(optimizer_compat.inner(optimizer))
-            with (self.strategy or tf.distribute.get_strategy()).scope():
-                virtual_variable.build_optimizer(optimizer, weights)
+            self._build_optimizer(optimizer, list(updated[id(optimizer)].values()))
         if self.has_own_logs:  # The first call may have created the metrics.
             self.results = []
             with self.dry_run(note) as graph:
@@ -110,6 +105,13 @@ class Step:
                 self.results += self.noting_logs(self.batch).values()
         self.graph, self.variables = graph, graphs.variables_in(graph)
         self.written = graphs.written_by(graph.get_operations(), self.variables)
+
+    def _build_optimizer(self, optimizer: Optimizer, weights: list[Variable]) -> None:
+        row_wise = set(map(id, row_updates.row_wise_tables(self.model)))
+        if any(id(keras_compat.raw(weight)) in row_wise for weight in weights):
+            optimizer_compat.require_row_updates(optimizer_compat.inner(optimizer))
+        with (self.strategy or tf.distribute.get_strategy()).scope():
+            virtual_variable.build_optimizer(optimizer, weights)
 
     def _require_known_rows(self, spec: Spec) -> None:
         """Code that needs the number of rows fails without it, but for one of Keras's layers."""

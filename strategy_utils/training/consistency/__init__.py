@@ -7,6 +7,7 @@ from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.consistency.settings import compare_settings
 from strategy_utils.training.consistency.state import (
+    FollowedState,
     check_after_steps,
     follow_variables,
     has_controls,
@@ -17,6 +18,7 @@ from strategy_utils.training.consistency.traces import compare_traces
 from strategy_utils.training.step import Step
 
 __all__ = [
+    "FollowedState",
     "check_after_steps",
     "compare_calls",
     "compare_steps",

@@ -1,6 +1,8 @@
 """Every variable that a step uses follows the chief's, wherever it is held."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -34,6 +36,28 @@ class _Used(NamedTuple):
 
 
 _used: "weakref.WeakKeyDictionary[Model, dict[str, _Used]]" = weakref.WeakKeyDictionary()
+
+
+class FollowedState:
+    """The variables of a step that is built, which are compared before each of its calls."""
+
+    def __init__(self, job: Job, model: Model) -> None:
+        self._job, self._model = job, model
+        held = _variables(job, model) + keras_compat.metric_variables(model)
+        self._variables = list(filter(_is_replicated, keras_compat.distinct(held)))
+        self._has_announced = False
+
+    @functools.cached_property
+    def digest(self) -> Callable[[], int]:
+        """A function that returns a hash of this task's values."""
+        return replicated.digest_of(self._variables)
+
+    def take_chiefs(self, topic: str) -> None:
+        """Copies those that differ, and says so the first time. Every task calls it."""
+        copied = _copy_differing(self._job, self._model, self._variables, topic)
+        if copied and not self._has_announced:
+            self._has_announced = True
+            _announce(self._job, copied)
 
 
 def outside_variables(step: Step, variables: list[Variable]) -> list[Variable]:
@@ -142,7 +166,7 @@ def _is_replicated(variable: Variable) -> bool:
         return False
     if not distribute.is_summed_on_read(variable):
         return True
-    return distribute.declared_aggregation(variable) != tf.VariableAggregation.SUM
+    return distribute.aggregation(variable) != tf.VariableAggregation.SUM
 
 
 def adapted_layers(model: Model) -> list[Layer]:

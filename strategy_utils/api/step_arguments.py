@@ -1,0 +1,110 @@
+"""The arguments of a step of the user's own: its tensors, and the rest, which decides its trace."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategy_utils._compat import tensorflow as tf_compat
+from strategy_utils._compat.types import AnyTensor, Spec
+from strategy_utils.data import batches
+from strategy_utils.data.reader import HOST
+from strategy_utils.errors import UsageError
+
+_TENSOR = object()  # Stands for a tensor that has been taken out of the arguments.
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_DATA = (tf.data.Dataset, tf.data.Iterator, tf.distribute.DistributedDataset, Iterator)
+
+
+class ObjectNumbers:
+    """Numbers variables, models and other objects as they come, which is alike on every task."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, tuple[int, Any]] = {}
+
+    def __call__(self, value: Any) -> int:
+        """Returns the number of this object, or of one that is equal to it."""
+        try:
+            key = hash(value), value
+        except TypeError:  # As for a variable. It is kept alive, so its id stays its own.
+            key = id(value), None
+        return self._seen.setdefault(key, (len(self._seen), value))[0]
+
+
+class Arguments:
+    """The arguments of one call.
+
+    Attributes:
+        layout: Text that is the same for calls that may share a trace, if their sizes allow it.
+    """
+
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], numbers: ObjectNumbers, name: str
+    ) -> None:
+        given = args, dict(sorted(kwargs.items()))
+        self._values = [_accepted(value, name) for value in tf.nest.flatten(given)]
+        described = [_described(value, numbers) for value in self._values]
+        self._structure = tf.nest.pack_sequence_as(given, described)
+        self.layout = repr(self._structure)
+
+    def take_tensors(self) -> list[AnyTensor]:
+        """Returns the tensors, and lets go of them, so that a trace does not keep them alive."""
+        tensors = list(filter(_is_tensor, self._values))
+        self._values = [_TENSOR if _is_tensor(value) else value for value in self._values]
+        return tensors
+
+    def with_tensors(self, tensors: list[AnyTensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Returns the positional and keyword arguments, with these in place of those taken."""
+        given = iter(tensors)
+        values = [next(given) if value is _TENSOR else value for value in self._values]
+        return tf.nest.pack_sequence_as(self._structure, values)
+
+
+def fitted_to(signature: Sequence[Spec], args: tuple[Any, ...], name: str) -> tuple[Any, ...]:
+    """Returns the arguments as tensors of the signature's types, or refuses them."""
+    signature, tensors = tuple(signature), []
+    values = tf_compat.flatten_up_to(signature, args[: len(signature)])
+    for spec, value in zip(tf.nest.flatten(signature), values, strict=True):
+        if isinstance(spec, tf.TensorSpec) and not _is_tensor(value):
+            value = tf.convert_to_tensor(value, spec.dtype)
+        if not spec.is_compatible_with(value):
+            found = tf.type_spec_from_value(value)
+            raise UsageError(f"{name} got {found}, where its input_signature has {spec}.")
+        tensors.append(value)
+    return tf.nest.pack_sequence_as(signature, tensors)
+
+
+def kind_of(tensor: AnyTensor) -> str:
+    """Returns what tensors must have in common to share a trace."""
+    return f"{type(tensor).__name__} {tensor.dtype.name} {tensor.shape.rank}"
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, (tf.Tensor, tf.RaggedTensor, tf.SparseTensor))
+
+
+def _accepted(value: Any, name: str) -> Any:
+    """Returns an array as a tensor, and anything else that a step may be given as it is."""
+    if _is_tensor(value) or type(value) in _PLAIN or hasattr(type(value), "assign"):
+        return value
+    if isinstance(value, _DATA):
+        raise UsageError(
+            f"{name} got a dataset or an iterator ({type(value).__name__}), whose batches cannot "
+            "be compared or divided there. Loop over it in Python, and pass each batch."
+        )
+    if isinstance(value, tf.distribute.DistributedValues) or tf_compat.is_composite(value):
+        raise UsageError(
+            f"{name} got a {type(value).__name__}, which it cannot divide. Pass the global batch, "
+            "as arrays or as dense, ragged or sparse tensors."
+        )
+    if hasattr(type(value), "__array__"):
+        with tf.device(HOST):
+            return batches.as_tensor(np.asarray(value))
+    return value
+
+
+def _described(value: Any, numbers: ObjectNumbers) -> str:
+    if _is_tensor(value):
+        return kind_of(value)
+    return repr(value) if type(value) in _PLAIN else f"object {numbers(value)}"

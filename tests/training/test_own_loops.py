@@ -1,0 +1,106 @@
+"""`function`: a loop of the user's own gives what it does with `tf.function` on one device."""
+
+import pytest
+
+from tests.harness import cases_fixture, on
+from tests.training.replicas.test_agreement import assert_same
+
+pytestmark = pytest.mark.slow
+
+# Each loop, and whether its steps may gather rows, as they must to return them.
+DIVIDED = {
+    "dcgan": False,
+    "without_keras": False,
+    "compiled_with_xla": False,
+    "loss_scaling": False,
+    "changed_by_the_chief": False,
+    "gradient_penalty": True,
+    "autoencoder": True,
+    "actor_critic": True,
+    "contrastive": True,
+    "other_tensors": True,
+    "sharded_table": True,
+}
+LOOPS = [*DIVIDED, "style_transfer", "run_eagerly"]
+ON_WORKERS = ["dcgan", "autoencoder", "without_keras", "sharded_table", "changed_by_the_chief"]
+ON_KERAS_2 = ["dcgan", "actor_critic", "changed_by_the_chief"]
+cases = cases_fixture("own_loops", LOOPS)
+
+
+def assert_equals_one_device(cases, setting, case):
+    (stock,), tasks = cases("stock", case), cases(setting, case)
+    assert stock["result"] is not None
+    for task in tasks:
+        assert_same(task["result"], stock["result"], 1e-5)
+    return " ".join(tasks[0]["lines"])
+
+
+@on(
+    ["mirrored2"], LOOPS, core=["mirrored2"], core_names=ON_KERAS_2, extra=["mirrored3", "workers3"]
+)
+def test_a_loop_is_divided_and_gives_one_devices_result(cases, setting, case):
+    logged = assert_equals_one_device(cases, setting, case)
+    assert ("Each step is split" in logged) == (case in DIVIDED)
+    assert ("They gather" in logged) == DIVIDED.get(case, False)
+
+
+@on(["workers2"], ON_WORKERS, core=[])
+def test_so_it_does_on_workers_which_take_the_chiefs_state(cases, setting, case):
+    logged = assert_equals_one_device(cases, setting, case)
+    assert "Each step is split" in logged
+    assert logged.count("All now have the chief's values") == (case == "changed_by_the_chief")
+
+
+@on(["one_device"], ["dcgan", "without_keras"], core=[], extra=["auto"])
+def test_and_on_one_device(cases, setting, case):
+    assert assert_equals_one_device(cases, setting, case) == ""
+
+
+@on(["workers2"], "workers_that_differ", core=[])
+def test_workers_that_differ_are_refused_untrained_and_can_go_on(cases, setting, case):
+    chief, other = cases(setting, case)
+    for errors, steps_before, steps_after in (chief, other):
+        for name in ("values", "rows", "number"):
+            assert errors[name].startswith("UsageError: train_step(): The arguments of worker 1")
+            assert "set_random_seed" in errors[name]
+        assert "different calls (worker 0: train_step(); worker 1: abs())" in errors["call"]
+        assert errors["constant"].startswith("UsageError: The tasks differ in the constant")
+        assert (steps_before, steps_after) == (1, 2)
+    assert other[0]["one fails"].startswith("UsageError: train_step() got a dataset")
+    assert chief[0]["one fails"].startswith("ClusterError: worker 1")
+
+
+@on(["mirrored2"], "mistakes", core=[])
+def test_what_cannot_be_divided_is_refused_with_the_cause(cases, setting, case):
+    causes = {
+        "option": "does not take experimental_implements",
+        "dataset": "Loop over it in Python",
+        "iterator": "Loop over it in Python",
+        "captured iterator": "pass each batch as an argument",
+        "distributed": "got a PerReplica",
+        "in tf.function": "is called within a tf.function",
+        "taped": "GradientTape",
+        "signature": "where its input_signature has",
+        "new variables": "makes a variable every time",
+        "from data": "makes a variable from its arguments",
+        "after a write": "from a variable that it has just changed",
+        "other strategy": "that was made under another",
+        "replica count": "computes with a num_replicas_in_sync",
+    }
+    (errors,) = cases(setting, case)
+    assert errors.keys() == causes.keys()
+    for name, cause in causes.items():
+        assert errors[name].startswith("UsageError: ") and cause in errors[name], errors[name]
+
+
+@on(["mirrored2"], "undivided_updates", core=["mirrored2"])
+def test_an_update_outside_our_steps_is_logged_once(cases, setting, case):
+    ((in_ours, in_run, (bare,), again),) = cases(setting, case)
+    assert "@strategy_utils.function" in bare
+    assert in_ours == in_run == again == []
+
+
+@on(["mirrored2"], "traces", core=[])
+def test_traces_are_reused_and_end_with_their_object(cases, setting, case):
+    expected = {"again": 4.0, "runs": 0, "other number": 3.0, "concrete": 5.0}
+    assert cases(setting, case) == [{**expected, "doc": "Its own words.", "is freed": True}]
