@@ -106,6 +106,22 @@ def copy_static_shape(source: tf.Tensor, target: tf.Tensor) -> None:
         target.set_shape(source.shape)
 
 
+def snapshot(handle: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Returns the handle of a new variable with this one's value. It lasts as long as it is used.
+
+    `like` is a handle that states the variable's type and shape.
+    """
+    data = private_import("tensorflow.python.ops.handle_data_util", "get_resource_handle_data")(
+        like
+    )
+    dtype, shape = tf.as_dtype(data.shape_and_type[0].dtype), data.shape_and_type[0].shape
+    name = private_import("tensorflow.python.eager.context", "anonymous_name")()
+    copy = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name)
+    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+    tf.raw_ops.AssignVariableOp(resource=copy, value=value)
+    return copy
+
+
 def set_note(op: tf.Operation, name: str, number: int) -> None:
     """Gives an op an attribute that its kernel ignores, and that its copies keep."""
     private(op, "_set_attr")(f"_{name}", tf.compat.v1.AttrValue(i=number))

@@ -14,6 +14,7 @@ from strategy_utils.partition.collectives import (
 )
 from strategy_utils.partition.comparison import DIFFERENCE, difference
 from strategy_utils.partition.effects import STATEFUL_DRAWS
+from strategy_utils.partition.memory import UnknownMemory
 from strategy_utils.partition.partitioned import Partitioned
 from strategy_utils.partition.replay import compiles_with_xla
 from strategy_utils.partition.row_range import RowRange, first_row
@@ -34,6 +35,7 @@ __all__ = [
     "Collectives",
     "Partitioned",
     "RowRange",
+    "UnknownMemory",
     "all_reduce",
     "compiles_with_xla",
     "difference",

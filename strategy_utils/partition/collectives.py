@@ -44,6 +44,8 @@ class Collectives(Protocol):
 def all_reduce(group: Collectives, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns each tensor's sum over the replicas, with one collective for each carrier type."""
     sums = list(tensors)
+    if group.size == 1:
+        return sums
     for carrier in dict.fromkeys(group.carrier(x.dtype) for x in tensors):
         together = {i: x for i, x in enumerate(tensors) if group.carrier(x.dtype) == carrier}
         flat = [tf.cast(tf.reshape(x, [-1]), carrier) for x in together.values()]

@@ -7,7 +7,7 @@ outputs. So the first op that differs is named, and rounding does not add up fro
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
-from strategy_utils.partition.effects import STATEFUL_DRAWS, effects_of
+from strategy_utils.partition.effects import may_repeat
 from strategy_utils.partition.mesh import LocalTensor, Mesh
 from strategy_utils.partition.placements import Partial, Shard, is_divided
 from strategy_utils.partition.plan import OpPlan
@@ -56,11 +56,10 @@ class Comparison:
         self, op: tf.Operation, plan: OpPlan, inputs: list[LocalTensor], outputs: list[LocalTensor]
     ) -> None:
         """Compares the outputs of an op that the replica has just built."""
-        repeats = not any(x.writes or x.op.type in STATEFUL_DRAWS for x in effects_of(op))
         is_whole = not any(map(is_divided, plan.outputs)) and not any(
             is_divided(tensor.info.placement) for tensor in inputs
         )
-        if is_whole or not repeats or not plan.equals_whole or not outputs:
+        if is_whole or not may_repeat(op) or not plan.equals_whole or not outputs:
             return
         wholes: list[tf.Tensor] = list(map(self._whole, inputs))
         if any(whole is None for whole in wholes):  # A list from an op that cannot be repeated.

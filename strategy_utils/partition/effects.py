@@ -87,6 +87,14 @@ def must_run(op: tf.Operation) -> bool:
     return any(each.writes or each.op.type in _CHECKS for each in effects_of(op))
 
 
+def may_repeat(op: tf.Operation) -> bool:
+    """Tells whether the op can run again on the same inputs and state, to no other end."""
+    return not any(
+        effect.writes or effect.op.type in STATEFUL_DRAWS or effect.is_outside_tensorflow
+        for effect in effects_of(op)
+    )
+
+
 def only_observes(op: tf.Operation) -> bool:
     """Tells whether the op prints, writes summaries or calls Python, and changes no resource."""
     writers = [effect for effect in effects_of(op) if effect.writes]

@@ -5,11 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils.partition import effects, observers
+from strategy_utils.partition import effects, memory, observers
 from strategy_utils.partition.collectives import Collectives
 from strategy_utils.partition.comparison import Comparison
 from strategy_utils.partition.marks import mark_of
 from strategy_utils.partition.mesh import Mesh
+from strategy_utils.partition.micro_batches import MicroBatches
+from strategy_utils.partition.passes import Passes
 from strategy_utils.partition.placements import (
     GATHERED,
     REPLICATE,
@@ -20,12 +22,11 @@ from strategy_utils.partition.placements import (
     TensorInfo,
     is_divided,
 )
-from strategy_utils.partition.plan import Plan
 from strategy_utils.partition.planner import Planner
 from strategy_utils.partition.program import CALLS, Program, inlined
 from strategy_utils.partition.replay import Replay
 from strategy_utils.partition.row_range import RowRange
-from strategy_utils.partition.rules import Scope
+from strategy_utils.partition.rules import Scope, copy_with_repeatable_mask
 from strategy_utils.partition.schedule import Schedule
 
 
@@ -36,6 +37,7 @@ class Partitioned:
         captures: The tensors from outside the graph that it uses, such as variables' handles.
         obstacle: Why every replica computes the whole batch, if it does.
         returns_shards: Whether each replica gets its rows of the outputs, and not all of them.
+        passes: Those over the micro-batches, if it is planned for such.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Partitioned:
         are_sharded: Sequence[bool] | None = None,
         prefers_shards: bool = False,
         all_gather_object: Callable[[Any], list[Any]] = lambda value: [value],
+        in_micro_batches: bool = False,
     ) -> None:
         """Plans the graph. Every task calls it, each with its own trace of the same code.
 
@@ -54,24 +57,28 @@ class Partitioned:
             are_sharded: For each input, whether a replica gets only its rows of it. Left out, all.
             prefers_shards: Whether outputs that all have the batch's rows may stay divided.
             all_gather_object: Returns every task's value, given this task's.
+            in_micro_batches: Whether each replica will compute on some of its rows at a time.
         """
         self.captures = [outer for outer, _ in graph.captures]
         self._are_sharded = [True] * len(inputs) if are_sharded is None else list(are_sharded)
         self._traced = Program(graph, [*inputs, *(inner for _, inner in graph.captures)], outputs)
         rows = {x.shape[0] for x, is_cut in zip(inputs, self._are_sharded, strict=True) if is_cut}
         self._batch = Division(rows.pop() if len(rows) == 1 else None)
-        self._schedules: dict[Plan, Schedule] = {}
         self._observed = observers.agree(self._traced, len(inputs), all_gather_object)
         self.obstacle: str | None = None
         batch = self._batch if any(self._are_sharded) else None
         for keeps_cudnn, divides_lists in ((True, True), (False, True), (False, False)):
             try:
-                self._plan(Planner(batch, keeps_cudnn, divides_lists), prefers_shards, divides=True)
-                return
+                planner = Planner(batch, keeps_cudnn, divides_lists, in_micro_batches)
+                self._plan(planner, prefers_shards, divides=True)
+                break
             except CannotDivide as error:
                 obstacle = str(error)
-        self.obstacle = obstacle
-        self._plan(Planner(batch), prefers_shards, divides=False)
+        else:
+            self.obstacle = obstacle
+            self._plan(Planner(batch), prefers_shards, divides=False)
+        self._schedules = {plan: Schedule(plan) for plan in self.plan.with_bodies()}
+        self.passes = Passes(self.plan, self._batch) if in_micro_batches else None
 
     def _plan(self, planner: Planner, prefers_shards: bool, divides: bool) -> None:
         self._batch.multiple = self._batch.rows
@@ -79,7 +86,9 @@ class Partitioned:
         calls = [op for op in program.graph.get_operations() if op.type in CALLS]
         if self._observed is not None:
             program = observers.with_gathers(program, len(self._are_sharded), self._observed)
-        if any(map(planner.is_inlined, calls)):
+        if planner.in_micro_batches:
+            program = inlined(program, planner.is_inlined, copy_with_repeatable_mask)
+        elif any(map(planner.is_inlined, calls)):
             program = inlined(program, planner.is_inlined)
         rows = Shard(0, Length(self._batch))
         given = [TensorInfo(rows if is_cut else GATHERED) for is_cut in self._are_sharded]
@@ -109,6 +118,22 @@ class Partitioned:
         shards = (x for x in self.plan.exchanges() if isinstance(x.placement, Shard))
         return [(x.tensor, x.user) for x in shards if not mark_of(x.user)]
 
+    def held_whole(self) -> list[tuple[tf.Tensor, tf.Operation]]:
+        """Returns each tensor of which a replica has all rows at once, and the op that is why."""
+        plan = self.plan
+        held = [(x.tensor, x.user) for x in plan.exchanges() if isinstance(x.placement, Shard)]
+        for op, op_plan in plan.ops.items():
+            if op_plan.cuts_outputs and op.type != "Reshape":
+                held += [(x, op) for x in op.outputs]
+        return held
+
+    def peak_bytes(self, rows: int) -> float:
+        """Estimates the memory that a replica needs to compute on so many rows at once.
+
+        The graph's shapes must be static. It raises `UnknownMemory` for a loop of unknown length.
+        """
+        return memory.peak_bytes(self.plan, rows / (self._batch.rows or rows))
+
     def operations(self, only_whole: bool = False) -> list[tf.Operation]:
         """Returns the ops that run, or those of them whose outputs are not divided."""
         ops = self.plan.all_ops()
@@ -118,10 +143,13 @@ class Partitioned:
         """Returns what the replicas exchange and when, in words that are the same on every task."""
         words = []
         for plan in self.plan.with_bodies():
-            due = self._schedules.setdefault(plan, Schedule(plan)).due
+            due = self._schedules[plan].due
             tensors = [*plan.program.inputs, *(x for op in plan.ops for x in op.outputs)]
             words += [f"{x.op.type}@{due[id(x)]}" for x in tensors if id(x) in due]
             words += [op.type for op, op_plan in plan.ops.items() if op_plan.communicates]
+        for each in self.passes.passes if self.passes else ():
+            words += [x.op.type for x in each.results if is_divided(self.plan.info(x).placement)]
+            words.append("pass")
         return " ".join(words)
 
     def build(
@@ -136,6 +164,7 @@ class Partitioned:
         devices: dict[str, str | None] | None = None,
         xla_scope: str | None = None,
         tolerance: float | None = None,
+        micro_batch_size: int | None = None,
     ) -> list[tf.Tensor]:
         """Builds one replica's part in the current graph, and returns its outputs.
 
@@ -147,8 +176,12 @@ class Partitioned:
             devices: The replica's own device, by the one that stands for it in the trace.
             xla_scope: A name of this replica's own, if XLA is to compile what it can.
             tolerance: If given, each op is compared with one device's, and fails beyond this.
+            micro_batch_size: The most rows to compute on at once, if it is planned for that.
         """
         mesh = Mesh(group, {self._batch: rows}, {self._batch: counts}, leads_process, devices or {})
         comparison = None if tolerance is None else Comparison(mesh, tolerance)
         replay = Replay(mesh, self._schedules, xla_scope, comparison)
+        if self.passes and micro_batch_size:
+            micro_batches = MicroBatches(replay, self.passes, self._batch, micro_batch_size)
+            return micro_batches.run([*inputs, *captures])
         return replay.run(self.plan, [*inputs, *captures])

@@ -24,19 +24,13 @@ from strategy_utils.partition.placements import (
 from strategy_utils.partition.plan import OpPlan, Plan, require_possible
 from strategy_utils.partition.program import (
     CONTROL_FLOW,
+    COSTLY,
     Program,
     bodies_of,
     inlined,
     origin_of,
 )
 from strategy_utils.partition.rules import Node, Scope
-
-# By the input that comes from the batch: ops that are worth dividing again after a gather.
-_COSTLY = {
-    **dict.fromkeys(("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"), 0),
-    **dict.fromkeys(("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
-    **dict.fromkeys(("GatherV2", "ResourceGather"), 1),
-}
 
 
 @dataclasses.dataclass
@@ -47,11 +41,13 @@ class Planner:
         batch: None if every replica is given all of the batch.
         keeps_cudnn: Whether Keras 2's RNNs stay the functions that TensorFlow swaps for cuDNN's.
         divides_lists: Whether lists and optionals may hold shards.
+        in_micro_batches: Whether each op that is divided must be able to run again, and by itself.
     """
 
     batch: Division | None
     keeps_cudnn: bool = True
     divides_lists: bool = True
+    in_micro_batches: bool = False
     _bodies: dict[tf.Operation, list[Program]] = dataclasses.field(default_factory=dict)
     _sharpened: set[int] = dataclasses.field(default_factory=set)
 
@@ -143,7 +139,7 @@ class Planner:
 
     def _divided_again(self, node: Node) -> OpPlan | None:
         """After a layer that needed every row, costly work is divided anew."""
-        place = _COSTLY.get(node.op.type)
+        place = COSTLY.get(node.op.type)
         if place is None or not node.scope.always_runs or not node.scope.divides:
             return None
         tensor = node.op.inputs[place]

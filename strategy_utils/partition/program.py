@@ -11,6 +11,14 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
 CONTROL_FLOW = (*CALLS, *BRANCHES, *LOOPS)
+# The ops that take most of a step's time, and the input of each that comes from the batch.
+COSTLY = {
+    **dict.fromkeys(("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"), 0),
+    **dict.fromkeys(("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
+    **dict.fromkeys(("GatherV2", "ResourceGather"), 1),
+}
+
+_CopyOp = Callable[[tf.Operation, Sequence[tf.Tensor]], tf.Operation]
 
 
 class Program(NamedTuple):
@@ -56,17 +64,22 @@ def in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
     return ordered
 
 
-def inlined(program: Program, is_inlined: Callable[[tf.Operation], bool]) -> Program:
+def inlined(
+    program: Program, is_inlined: Callable[[tf.Operation], bool], copy_op: _CopyOp = graphs.copy_op
+) -> Program:
     """Returns a copy of the program, in which those calls are replaced by their functions' ops."""
     graph = graphs.scratch_graph("inlined")
     with graph.as_default():
         inputs = [graphs.placeholder_like(x) for x in program.inputs]
-        outputs, _ = _copy(program, inputs, is_inlined)
+        outputs, _ = _copy(program, inputs, is_inlined, copy_op)
     return Program(graph, inputs, outputs)
 
 
 def _copy(
-    program: Program, inputs: Sequence[tf.Tensor], is_inlined: Callable[[tf.Operation], bool]
+    program: Program,
+    inputs: Sequence[tf.Tensor],
+    is_inlined: Callable[[tf.Operation], bool],
+    copy_op: _CopyOp,
 ) -> tuple[list[tf.Tensor], list[tf.Operation]]:
     """Copies a program into the current graph. Returns its outputs and its stateful ops."""
     graphs.adopt_functions(program.graph)
@@ -78,9 +91,9 @@ def _copy(
         given = [tensors[id(x)] for x in op.inputs]
         with graphs.placed(op.device, [each for x in op.control_inputs for each in copies[x]]):
             if op.type in CALLS and is_inlined(op):
-                outputs, copies[op] = _copy(bodies_of(op)[0], given, is_inlined)
+                outputs, copies[op] = _copy(bodies_of(op)[0], given, is_inlined, copy_op)
             else:
-                copies[op] = [graphs.copy_op(op, given)]
+                copies[op] = [copy_op(op, given)]
                 outputs = copies[op][0].outputs
         for old, new in zip(op.outputs, outputs, strict=False):
             graphs.copy_static_shape(old, new)

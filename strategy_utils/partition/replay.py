@@ -30,7 +30,7 @@ class Replay:
     """Builds plans into the current graph, for one replica.
 
     Attributes:
-        schedules: Those of the plans that any replica has built.
+        schedules: That of each plan.
         xla_scope: If given, the name under which XLA compiles the stretches between exchanges.
         comparison: If given, it checks each op against one device.
     """
@@ -42,20 +42,16 @@ class Replay:
 
     def run(self, plan: Plan, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns the program's outputs for these inputs, in the placements of the plan."""
-        if plan not in self.schedules:
-            self.schedules[plan] = Schedule(plan)
         schedule, program, buckets = self.schedules[plan], plan.program, Buckets(self.mesh)
         tensors: dict[int, LocalTensor] = {}
         made: dict[tf.Operation, list[tf.Operation]] = {}
 
         def keep(tensor: LocalTensor) -> None:
-            key, group = id(tensor.traced), self.mesh.group
+            key = id(tensor.traced)
             tensors[key] = tensor
             if key in schedule.due:
                 buckets.add(tensor, schedule.due[key])
-            if division := plan.divisions.get(key):
-                total = division.rows or tf.convert_to_tensor(size_of(tensor.whole, 0))
-                self.mesh.ranges[division] = RowRange.of(total, group.index, group.size)
+            self.note_division(plan, tensor)
 
         graphs.adopt_functions(program.graph)
         for traced, local in zip(program.inputs, inputs, strict=True):
@@ -64,14 +60,21 @@ class Replay:
             for op in ops:
                 waits = [each for source in schedule.waits[op] for each in made[source]]
                 given = [tensors[id(x)] for x in op.inputs]
-                outputs, made[op] = self._run_op(plan, op, given, waits)
+                outputs, made[op] = self.run_op(plan, op, given, waits)
                 for output in outputs:
                     keep(output)
             buckets.end_round()
         wanted = zip(program.outputs, plan.results, strict=True)
         return [self.mesh.reshard(tensors[id(x)], placement) for x, placement in wanted]
 
-    def _run_op(
+    def note_division(self, plan: Plan, tensor: LocalTensor) -> None:
+        """Gives the replica its rows of a gathered tensor, if the plan divides that again."""
+        if division := plan.divisions.get(id(tensor.traced)):
+            total = division.rows or tf.convert_to_tensor(size_of(tensor.whole, 0))
+            group = self.mesh.group
+            self.mesh.ranges[division] = RowRange.of(total, group.index, group.size)
+
+    def run_op(
         self, plan: Plan, op: tf.Operation, given: list[LocalTensor], waits: list[tf.Operation]
     ) -> tuple[list[LocalTensor], list[tf.Operation]]:
         """Returns the op's outputs, and the ops that a control dependency on it waits for."""

@@ -6,7 +6,7 @@ integers, which a GPU leaves to the host: the result of a `tf.where` would have 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -24,14 +24,16 @@ class RowRange:
         contributes: Whether its results count. Of no rows at all, the first replica's do.
     """
 
-    def __init__(self, start: Count, count: Count, total: Count, is_first: bool = False) -> None:
-        self.start, self.count, self.total = start, count, total
+    def __init__(self, start: Count, count: Count, total: Count, is_first: Any = False) -> None:
+        self.start, self.count, self.total, self._is_first = start, count, total, is_first
         self.local_start, self.local_count = start, count
         self.contributes: Any = True
         if not self.is_even:
             self.local_start = start * tf.minimum(count, 1)
             self.local_count = tf.minimum(tf.maximum(count, 1), total)
-            self.contributes = (count > 0) | tf.equal(total, 0) if is_first else count > 0
+            self.contributes = count > 0
+            if is_first is not False:
+                self.contributes |= tf.equal(total, 0) & is_first
 
     @classmethod
     def of(cls, total: Count, index: Count, size: int) -> "RowRange":
@@ -41,6 +43,20 @@ class RowRange:
         # The replicas must infer the same static shapes, or their collectives would not match.
         start, stop = (first_row(without_static_value(total), i, size) for i in (index, index + 1))
         return cls(start, stop - start, total, isinstance(index, int) and index == 0)
+
+    def part(self, index: tf.Tensor, parts: Count) -> "Part":
+        """Returns part `index` of this range. The sizes of the parts differ by at most one."""
+        held = self.local_count
+        if self.is_even and isinstance(parts, int) and held % parts == 0:
+            start, size = index * (held // parts), held // parts
+            return Part(RowRange(self.start + start, size, self.total), RowRange(start, size, held))
+        start = index * (held // parts) + tf.minimum(index, held % parts)
+        size = held // parts + tf.minimum(tf.maximum(held % parts - index, 0), 1)
+        is_first = (self._is_first or self.is_even) and tf.equal(index, 0)
+        counted = RowRange(
+            self.start + start, size * tf.minimum(self.count, 1), self.total, is_first
+        )
+        return Part(counted, RowRange(start, size, held))
 
     @property
     def is_even(self) -> bool:
@@ -114,6 +130,13 @@ class RowRange:
             for size in (before, total - before - length)
         )
         return tf.concat([first, local, last], axis)
+
+
+class Part(NamedTuple):
+    """A micro-batch's range among the rows of the batch, and among those that its replica holds."""
+
+    of_batch: RowRange
+    of_replica: RowRange
 
 
 def first_row(total: Count, index: Count, size: int) -> Count:

@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import functools
 import random
 import sys
 from typing import NamedTuple
@@ -311,7 +312,7 @@ def generate(seed):
     return program
 
 
-def verdict(program, replicas, tolerance=None):
+def verdict(program, replicas, tolerance=None, micro_batch_size=None):
     """Returns "agreed", "invalid" if one device cannot run the program, or what went wrong."""
     state = new_state()
 
@@ -332,7 +333,9 @@ def verdict(program, replicas, tolerance=None):
         return results, [*sorted(state.log), float(state.table.lookup(1))]
 
     try:
-        simulation = Simulation(step, [*program.batches()[0], *WEIGHTS], 2, program.is_static)
+        simulation = Simulation(
+            step, [*program.batches()[0], *WEIGHTS], 2, program.is_static, micro_batch_size
+        )
         expected, effects = outcome(lambda inputs: simulation.whole(*map(tf.constant, inputs)))
         assert all(np.isfinite(x).all() for result in expected for x in result)
     except Exception as error:
@@ -353,6 +356,13 @@ def verdict(program, replicas, tolerance=None):
     return ("agreed", "") if max(gaps) <= 1e-3 else ("wrong", f"off by {gaps}")
 
 
+def settings_of(seed, in_micro_batches):
+    """Returns the arguments of `verdict` with which a seed's program runs."""
+    if in_micro_batches:
+        return {"replicas": 1 + seed % 2, "micro_batch_size": 1 + seed // 2 % 3}
+    return {"replicas": 2 + seed % 2}
+
+
 def shrunk(program, fails):
     """Drops one step at a time, while the program still fails. Its users take its first input."""
     for place in reversed(range(len(program.steps))):
@@ -369,14 +379,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("end", type=int, help="the seed after the last")
+    parser.add_argument("--micro_batches", action="store_true", help="cut each batch in time too")
     tf.get_logger().setLevel("ERROR")
     arguments, counts = parser.parse_args(), collections.Counter()
     for seed in range(arguments.first, arguments.end):
-        program, replicas = generate(seed), 2 + seed % 2
-        kind, detail = verdict(program, replicas)
+        program = generate(seed)
+        judge = functools.partial(verdict, **settings_of(seed, arguments.micro_batches))
+        kind, detail = judge(program)
         counts[kind] += 1
         if kind in ("wrong", "crashed"):
-            program = shrunk(program, lambda x, n=replicas, kind=kind: verdict(x, n)[0] == kind)
+            program = shrunk(program, lambda x, judge=judge, kind=kind: judge(x)[0] == kind)
         print(seed, kind, *([] if kind == "agreed" else [program, detail]), flush=True)
     print(dict(counts))
     sys.exit(bool(counts["wrong"] + counts["crashed"]))

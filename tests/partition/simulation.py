@@ -44,7 +44,8 @@ class QueueGroup:
 class Simulation:
     """A function, traced and planned once. The first `sharded` of its inputs are the batch."""
 
-    def __init__(self, function, example, sharded, static):
+    def __init__(self, function, example, sharded, static, micro_batch_size=None):
+        self.micro_batch_size = micro_batch_size
         specs = [
             tf.TensorSpec(x.shape if static or i >= sharded else [None, *x.shape[1:]], x.dtype)
             for i, x in enumerate(map(tf.constant, example))
@@ -56,7 +57,13 @@ class Simulation:
     def partitioned(self):
         graph, count = self.whole.graph, len(self._specs)
         are_sharded = [index < self._sharded for index in range(count)]
-        return Partitioned(graph, graph.inputs[:count], graph.outputs, are_sharded)
+        return Partitioned(
+            graph,
+            graph.inputs[:count],
+            graph.outputs,
+            are_sharded,
+            in_micro_batches=bool(self.micro_batch_size),
+        )
 
     @property
     def plan(self):
@@ -71,7 +78,7 @@ class Simulation:
         """Returns each replica's outputs. With `tolerance`, each op is compared as well."""
         rows = len(inputs[0])
         known = rows if self._specs[0].shape[0] or (rows and rows % replicas == 0) else None
-        key = known, replicas, tolerance
+        key = known, replicas, tolerance, self.micro_batch_size
         if key not in self._built:
             self._built[key] = self._build(*key)
         with concurrent.futures.ThreadPoolExecutor(replicas) as pool:
@@ -97,7 +104,7 @@ class Simulation:
                 self._queues[key] = tf.queue.FIFOQueue(10_000, [key[-1]])
         return self._queues[key]
 
-    def _build(self, known, replicas, tolerance):
+    def _build(self, known, replicas, tolerance, micro_batch_size):
         def replica(group, *inputs):
             rows = RowRange.of(known or tf.shape(inputs[0])[0], group.index, replicas)
             local = [rows.cut(x) for x in inputs[: self._sharded]]
@@ -108,6 +115,7 @@ class Simulation:
                 self.partitioned.captures,
                 leads_process=group.index == 0,
                 tolerance=tolerance,
+                micro_batch_size=micro_batch_size,
             )
 
         assert self.partitioned  # It is planned outside any graph.

@@ -17,14 +17,14 @@ ALL_RULES = {rule for rules in RULES.values() for rule in rules}
 DISTINCT = {sample.function: name for name, sample in SAMPLES.items()}.values()
 
 
-def simulated(sample, static, rows):
+def simulated(sample, static, rows, micro_batch_size=None):
     def function(*inputs):
         """Returns the sample's outputs, and its gradients."""
         if sample.gradients:
             return with_gradients(sample.function, inputs)
         return tf.nest.flatten(sample.function(*inputs)), []
 
-    return Simulation(function, sample.inputs(rows), sample.sharded, static)
+    return Simulation(function, sample.inputs(rows), sample.sharded, static, micro_batch_size)
 
 
 def described(placement):
@@ -54,6 +54,21 @@ def test_a_sample_equals_one_device(name):
                     np.testing.assert_equal(
                         list(map(np.array, outputs)), list(map(np.array, first))
                     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DISTINCT)
+def test_a_sample_equals_one_device_in_micro_batches(name):
+    sample = SAMPLES[name]
+    # With unknown rows, some micro-batches and one replica have none.
+    for static, counts, replicas, size in ((True, [4], 1, 2), (False, [5, 1], 2, 1)):
+        simulation = simulated(sample, static, counts[0], size)
+        assert not simulation.partitioned.obstacle
+        for rows in counts if sample.has_cpu_kernel else ():
+            if sample.equals_one_device:
+                simulation.assert_agrees(sample.inputs(rows), replicas)
+            else:
+                simulation.run(sample.inputs(rows), replicas)
 
 
 @pytest.mark.parametrize(

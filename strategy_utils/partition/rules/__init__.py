@@ -22,7 +22,7 @@ from strategy_utils.partition.rules import (  # noqa: F401
     reshapes,
     shapes,
 )
-from strategy_utils.partition.rules.draws import STATELESS_DRAWS
+from strategy_utils.partition.rules.draws import STATELESS_DRAWS, copy_with_repeatable_mask
 from strategy_utils.partition.rules.marked import (
     moments,
     on_each_replica,
@@ -39,6 +39,7 @@ __all__ = [
     "Node",
     "Scope",
     "choose",
+    "copy_with_repeatable_mask",
     "is_unshared_observer",
     "moments",
     "on_each_replica",

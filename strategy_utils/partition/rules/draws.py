@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
+from strategy_utils._compat import graphs
 from strategy_utils.partition.mesh import with_entry
 from strategy_utils.partition.placements import REPLICATE, Length, LocalSize, Shard, Wanted
 from strategy_utils.partition.plan import LocalOp, OpPlan
@@ -74,11 +76,12 @@ def stateful_draw(node: Node) -> OpPlan:
     of Keras 2's dropout, each has a stream of its own instead, which is less work.
     """
     shard, op = _shard_of_draw(node), node.op
-    is_mask = all(user.type == "GreaterEqual" for user in op.outputs[0].consumers())
+    if node.planner.in_micro_batches:  # It is made once, and kept for every pass.
+        return OpPlan([REPLICATE] * len(node.infos), [shard], cuts_outputs=True)
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
         (shape, *rest), rows, group = local.inputs, local.rows(shard), local.mesh.group
-        if not is_mask and not group.is_tpu:
+        if not _is_mask(op) and not group.is_tpu:
             return [rows.cut(local.copy()[0], shard.axis, shard.blocks)]
         shape = with_entry(shape, node.sizes(0), shard.axis, rows.local_size)
         if group.is_tpu:  # Each core has a stream of its own.
@@ -87,3 +90,28 @@ def stateful_draw(node: Node) -> OpPlan:
         return local.copy([shape, *rest], seed2=seed)
 
     return OpPlan([REPLICATE] * len(node.infos), [shard], lower)
+
+
+def _is_mask(draw: tf.Operation) -> bool:
+    return all(user.type == "GreaterEqual" for user in draw.outputs[0].consumers())
+
+
+def copy_with_repeatable_mask(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Copies an op. A mask's stateful draw becomes that of a key, from which the mask follows.
+
+    So each pass can draw a micro-batch's part of it again, and the whole need not be kept.
+    """
+    if op.type != "RandomUniform" or not _is_mask(op):
+        return graphs.copy_op(op, inputs)
+    seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
+    low, high = (tf.constant(x, tf.int64) for x in (0, tf.int64.max))
+    key = tf.bitcast(
+        tf.raw_ops.RandomUniformInt(shape=[1], minval=low, maxval=high, **seeds), tf.uint64
+    )
+    return tf.raw_ops.StatelessRandomUniformV2(
+        shape=inputs[0],
+        key=key,
+        counter=tf.constant([0, 0], tf.uint64),
+        alg=tf.random.Algorithm.PHILOX.value,
+        dtype=op.outputs[0].dtype,
+    ).op

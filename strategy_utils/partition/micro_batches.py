@@ -1,0 +1,205 @@
+"""Building one replica's part of a program as loops over its micro-batches.
+
+Each pass ends with what the replica would have computed at once, and the replicas exchange that.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategy_utils._compat import graphs
+from strategy_utils._compat.types import Count
+from strategy_utils.partition import sizes, totals
+from strategy_utils.partition.buckets import Buckets
+from strategy_utils.partition.effects import effects_of, must_run
+from strategy_utils.partition.mesh import LocalTensor
+from strategy_utils.partition.passes import Pass, Passes
+from strategy_utils.partition.placements import (
+    Division,
+    Length,
+    Partial,
+    Shard,
+    needs_exchange,
+)
+from strategy_utils.partition.program import origin_of
+from strategy_utils.partition.replay import Replay
+from strategy_utils.partition.row_range import at_least_one
+
+_Tensors = dict[int, LocalTensor]  # By the id of the traced tensor.
+
+
+class MicroBatches:
+    """Builds a plan's passes into the current graph, for one replica."""
+
+    def __init__(self, replay: Replay, passes: Passes, batch: Division, size: int) -> None:
+        """No micro-batch has more than `size` rows, and every replica has as many micro-batches."""
+        self._replay, self._mesh, self._passes, self._plan = (
+            replay,
+            replay.mesh,
+            passes,
+            passes.plan,
+        )
+        group, counts = self._mesh.group, self._mesh.counts[batch]
+        total = self._mesh.ranges[batch].total
+        most = -(-total // group.size) if counts is None else tf.reduce_max(counts)
+        self._count: Count = (at_least_one(most) - 1) // size + 1
+        # Elsewhere a replica that has rows may have too few for all its micro-batches.
+        self._filled = [batch] * (counts is None and (size > 1 or group.size == 1))
+        self._exchanged = {
+            id(tensor)
+            for tensor, wanted, _ in self._plan.uses()
+            if needs_exchange(self._plan.info(tensor).placement, wanted)
+        }
+        self._tensors: _Tensors = {}
+        self._made: dict[tf.Operation, list[tf.Operation]] = {}
+        self._checks: list[tf.Operation] = []
+        self._snapshots: dict[tuple[tf.Operation, int], LocalTensor] = {}
+
+    def run(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns the program's outputs for these inputs, in the placements of the plan."""
+        plan, passes = self._plan, self._passes.passes
+        graphs.adopt_functions(plan.program.graph)
+        given = zip(plan.program.inputs, inputs, strict=True)
+        self._keep([LocalTensor(traced, plan.info(traced), local) for traced, local in given])
+        for number, each in enumerate(passes):
+            later = (op for x in passes[number + 1 :] for op in x.before + x.ops)
+            self._run_once(each.before, {*each.ops, *later, *self._passes.after})
+            self._keep(self._run_pass(each))
+        self._run_once(self._passes.after, set())
+        wanted = zip(plan.program.outputs, plan.results, strict=True)
+        return [self._mesh.reshard(self._outside(x), placement) for x, placement in wanted]
+
+    # Between the passes.
+
+    def _keep(self, tensors: list[LocalTensor]) -> None:
+        buckets = Buckets(self._mesh)
+        for tensor in tensors:
+            self._tensors[id(tensor.traced)] = tensor
+            self._replay.note_division(self._plan, tensor)
+            if id(tensor.traced) in self._exchanged:
+                buckets.add(tensor, due=1)
+        buckets.end_round()
+
+    def _run_once(self, ops: list[tf.Operation], later: set[tf.Operation]) -> None:
+        """Runs the ops for the whole batch. `later` are the ops that are still to run after them.
+
+        No write happens after a check has failed. Nothing else waits for a check, or each would
+        cost a pass.
+        """
+        for op in ops:
+            writes, waits = any(effect.writes for effect in effects_of(op)), []
+            if writes:
+                sources = self._plan.liveness.waits_of(op)
+                waits = [*self._checks, *(x for y in sources for x in self._made.get(y, ()))]
+                self._take_snapshots(op, [x for x in self._passes.overwritten[op] if x in later])
+            given = [self._snapshot(op, x) or self._outside(x) for x in op.inputs]
+            outputs, self._made[op] = self._replay.run_op(self._plan, op, given, waits)
+            self._keep(outputs)
+            if must_run(op) and not writes:
+                self._checks += self._made[op]
+
+    def _outside(self, traced: tf.Tensor) -> LocalTensor:
+        traced = origin_of(traced) if traced.dtype == tf.resource else traced
+        return self._tensors.get(id(traced)) or self._known(traced)
+
+    def _known(self, traced: tf.Tensor) -> LocalTensor:
+        """Returns a tensor whose value follows from the number of rows."""
+        info = self._plan.info(traced)
+        entries = [
+            self._mesh.ranges[x.division].total * x.factor if isinstance(x, Length) else x
+            for x in sizes.entries(info.value) or ()
+        ]
+        if all(isinstance(x, int) for x in entries):
+            return LocalTensor(traced, info, tf.constant(entries, traced.dtype, info.value.shape))
+        vector = tf.stack([tf.cast(x, traced.dtype) for x in entries])
+        return LocalTensor(traced, info, tf.reshape(vector, info.value.shape))
+
+    def _take_snapshots(self, write: tf.Operation, reads: list[tf.Operation]) -> None:
+        """Keeps the values that a write replaces, for the reads before it that will be repeated."""
+        for handle in (x for effect in effects_of(write) if effect.writes for x in effect.handles):
+            users = [op for op in reads if any(_is_handle(x, handle) for x in op.inputs)]
+            if users := [op for op in users if (op, id(handle)) not in self._snapshots]:
+                tensor = self._tensors[id(handle)]
+                copy = LocalTensor(handle, tensor.info, graphs.snapshot(tensor.local, like=handle))
+                self._snapshots.update({(op, id(handle)): copy for op in users})
+
+    def _snapshot(self, op: tf.Operation, traced: tf.Tensor) -> LocalTensor | None:
+        if traced.dtype != tf.resource:
+            return None
+        return self._snapshots.get((op, id(origin_of(traced))))
+
+    # In a pass.
+
+    def _run_pass(self, each: Pass) -> list[LocalTensor]:
+        """Returns the pass's results, as the replica would have them without micro-batches."""
+        kinds = [self._total_of(traced) for traced in each.results]
+
+        def add_micro_batch(index: tf.Tensor, *carried: Any) -> list[Any]:
+            parts = {x: rows.part(index, self._count) for x, rows in self._mesh.ranges.items()}
+            tensors = self._run_micro_batch(each.ops, parts)
+            added = [
+                total.added(so_far, tensors[id(traced)].local, index, parts)
+                for traced, total, so_far in zip(each.results, kinds, carried, strict=True)
+            ]
+            return [index + 1, *added]
+
+        _, *carried = tf.while_loop(
+            lambda index, *_: index < self._count,
+            add_micro_batch,
+            [0, *(total.start() for total in kinds)],
+            [tf.TensorShape([]), *[tf.TensorShape(None)] * len(kinds)],
+            parallel_iterations=1,
+            name="micro_batches",
+        )
+        results = []
+        for traced, total, value in zip(each.results, kinds, carried, strict=True):
+            info, local = self._plan.info(traced), total.finished(value)
+            local.set_shape(self._mesh.local_shape(traced, info.placement))
+            results.append(LocalTensor(traced, info, local))
+        return results
+
+    def _total_of(self, traced: tf.Tensor) -> totals.Total:
+        placement = self._plan.info(traced).placement
+        if isinstance(placement, Shard):
+            return totals.Joined(traced.dtype, self._count, placement)
+        if not isinstance(placement, Partial):
+            return totals.Last(traced.dtype)
+        if placement.combine:
+            return totals.Slots(traced.dtype, self._count)
+        return totals.Sum(traced.dtype, placement.division, placement.division in self._filled)
+
+    def _run_micro_batch(self, ops: list[tf.Operation], parts: totals.Parts) -> _Tensors:
+        """Runs the ops on one micro-batch, and returns the tensors that they use and make."""
+        ranges = {division: part.of_batch for division, part in parts.items()}
+        mesh = dataclasses.replace(self._mesh, ranges=ranges)
+        replay = dataclasses.replace(self._replay, mesh=mesh)
+        tensors: _Tensors = {}
+
+        def inside(traced: tf.Tensor, wanted: Any) -> LocalTensor:
+            traced = origin_of(traced) if traced.dtype == tf.resource else traced
+            key, info = id(traced), self._plan.info(traced)
+            if needs_exchange(info.placement, wanted):
+                return dataclasses.replace(self._tensors[key], cuts={})
+            if key in tensors:
+                return tensors[key]
+            if self._passes.is_known(traced):
+                return tensors.setdefault(key, self._known(traced))
+            local, shard = self._tensors[key].local, info.placement
+            if isinstance(shard, Shard):
+                local = parts[shard.division].of_replica.cut(local, shard.axis, shard.blocks)
+                local.set_shape(mesh.local_shape(traced, shard))
+            return tensors.setdefault(key, LocalTensor(traced, info, local))
+
+        graphs.adopt_functions(self._plan.program.graph)
+        for op in ops:
+            inputs = zip(op.inputs, self._plan.ops[op].inputs, strict=True)
+            given = [self._snapshot(op, x) or inside(x, wanted) for x, wanted in inputs]
+            outputs, _ = replay.run_op(self._plan, op, given, [])
+            tensors.update({id(output.traced): output for output in outputs})
+        return tensors
+
+
+def _is_handle(tensor: tf.Tensor, handle: tf.Tensor) -> bool:
+    return tensor.dtype == tf.resource and origin_of(tensor) is handle

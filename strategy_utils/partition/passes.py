@@ -1,0 +1,267 @@
+"""Ordering a program's ops in passes over the micro-batches, which are replicas in time.
+
+A pass is a loop that computes some tensors for one micro-batch after another, and adds them up or
+joins them. It stands where replicas would exchange those tensors, and it computes again whatever
+they need, so that no activation outlives its micro-batch. All other ops, and so every effect,
+run once, between the passes.
+"""
+
+import collections
+import enum
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from strategy_utils.partition import sizes
+from strategy_utils.partition.effects import effects_of, may_repeat, must_run
+from strategy_utils.partition.marks import mark_of
+from strategy_utils.partition.placements import (
+    Division,
+    Length,
+    LocalSize,
+    Shard,
+    Wanted,
+    is_divided,
+    needs_exchange,
+)
+from strategy_utils.partition.plan import Plan
+from strategy_utils.partition.program import CONTROL_FLOW, COSTLY, origin_of
+
+# A pass may leave a later one this many times the values that are gathered in any case.
+_KEPT_FOR_EACH_GATHERED = 4
+
+
+class Pass(NamedTuple):
+    """The ops that run once before it, those of each micro-batch, and the tensors that it gives."""
+
+    before: list[tf.Operation]
+    ops: list[tf.Operation]
+    results: list[tf.Tensor]
+
+
+class _Kind(enum.Enum):
+    INSIDE = enum.auto()  # Running an op in a pass.
+    OUTSIDE = enum.auto()  # Running it between two.
+    RESULT = enum.auto()  # Bringing one of its outputs out of a pass.
+
+
+class _Task(NamedTuple):
+    kind: _Kind
+    op: tf.Operation
+    output: int = 0
+
+
+class Passes:
+    """The order in which every replica builds one plan, in micro-batches.
+
+    Attributes:
+        passes: As few as the plan allows.
+        after: The ops that run once they have all ended.
+        overwritten: For a write, the earlier reads of its variables that a pass may repeat.
+    """
+
+    def __init__(self, plan: Plan, batch: Division) -> None:
+        self.plan, self._batch = plan, batch
+        self._repeated: set[tf.Operation] = set()  # They need a micro-batch's rows.
+        self._followers: set[tf.Operation] = set()  # They need only a shape that comes from those.
+        self._tasks = [task for op in plan.ops for task in self._classify(op)]
+        self._follows: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
+        self.overwritten: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
+        self._order_effects()
+
+        goals = self._goals()
+        self._pass_of, count = self._latest(goals)
+        self._bring_forward([self._members(number) for number in range(count)])
+        self._keep_narrow_shards(count)
+
+        self.passes: list[Pass] = []
+        done: set[_Task] = set()
+        for number in range(count):
+            members = self._members(number)
+            needed = (need for task in members for need in self._needs(task, number))
+            before = self._reached(needed, _Kind.OUTSIDE) - done
+            done |= before
+            results = [task.op.outputs[task.output] for task in self._results(number)]
+            self.passes.append(Pass(self._in_order(before), self._in_order(members), results))
+        self.after = self._in_order(self._reached(goals, _Kind.OUTSIDE) - done)
+
+    def is_known(self, tensor: tf.Tensor) -> bool:
+        """Tells whether the tensor's value follows from the number of rows alone."""
+        entries = sizes.entries(self.plan.info(tensor).value) if tensor.dtype.is_integer else None
+        return entries is not None and all(
+            isinstance(x, int) or (isinstance(x, Length) and x.factor and x.division is self._batch)
+            for x in entries
+        )
+
+    # What depends on what.
+
+    def _classify(self, op: tf.Operation) -> list[_Task]:
+        """Notes where the op can run, and returns its tasks."""
+        plan, op_plan = self.plan, self.plan.ops[op]
+        inside, outside = _Task(_Kind.INSIDE, op), _Task(_Kind.OUTSIDE, op)
+        if not may_repeat(op) or op_plan.communicates:
+            return [outside]
+        sources = [x for x, wanted in self._inputs(op) if not self._is_exchanged(x, wanted)]
+        placements = [*op_plan.inputs, *op_plan.outputs, *(plan.info(x).placement for x in sources)]
+        if any(is_divided(x) or isinstance(x, LocalSize) for x in placements):
+            self._repeated.add(op)
+            return [inside, *(_Task(_Kind.RESULT, op, x.value_index) for x in op.outputs)]
+        follows = any(self._is_of_a_pass(x.op) and not self.is_known(x) for x in sources)
+        if not follows or any(id(x) in plan.divisions for x in op.outputs):
+            return [outside]
+        self._followers.add(op)
+        return [inside, outside]
+
+    def _is_of_a_pass(self, op: tf.Operation) -> bool:
+        return op in self._repeated or op in self._followers
+
+    def _is_exchanged(self, tensor: tf.Tensor, wanted: Wanted) -> bool:
+        return needs_exchange(self.plan.info(tensor).placement, wanted)
+
+    def _inputs(self, op: tf.Operation) -> Iterator[tuple[tf.Tensor, Wanted]]:
+        for tensor, wanted in zip(op.inputs, self.plan.ops[op].inputs, strict=True):
+            yield origin_of(tensor) if tensor.dtype == tf.resource else tensor, wanted
+
+    def _order_effects(self) -> None:
+        """A read follows the write before it. A write follows all before it that happens once."""
+        last_write: dict[object, list[tf.Operation]] = collections.defaultdict(list)
+        reads: dict[object, list[tf.Operation]] = collections.defaultdict(list)
+        for op in self.plan.ops:
+            for effect in effects_of(op):
+                states = [*map(id, effect.handles), *["outside"] * effect.is_outside_tensorflow]
+                for state in states:
+                    self._follows[op] += [x for x in last_write[state] if x is not op]
+                    if not effect.writes and not effect.is_outside_tensorflow:
+                        reads[state].append(op)
+                        continue
+                    for read in (x for x in reads.pop(state, []) if x is not op):
+                        is_repeated = self._is_of_a_pass(read)
+                        (self.overwritten if is_repeated else self._follows)[op].append(read)
+                    last_write[state] = [op]
+
+    def _needs(self, task: _Task, number: int = 0) -> list[_Task]:
+        """Returns the tasks that must come first. Pass `number` has what earlier ones joined."""
+        if task.kind is _Kind.RESULT:
+            return [_Task(_Kind.INSIDE, task.op)]
+        needs = [_Task(_Kind.OUTSIDE, op) for op in self._follows[task.op]]
+        for tensor, wanted in self._inputs(task.op):
+            needs += self._sources(tensor, wanted, task.kind, number)
+        return needs
+
+    def _sources(self, tensor: tf.Tensor, wanted: Wanted, user: _Kind, number: int) -> list[_Task]:
+        op, result = tensor.op, _Task(_Kind.RESULT, tensor.op, tensor.value_index)
+        if op not in self.plan.ops:
+            return []
+        if self.is_known(tensor) and (user is _Kind.INSIDE or self._is_of_a_pass(op)):
+            return []
+        if op not in self._repeated:
+            return [_Task(user if op in self._followers else _Kind.OUTSIDE, op)]
+        is_kept = number and self._is_shard(tensor) and self._pass_of.get(result, number) < number
+        is_inside = user is _Kind.INSIDE and not is_kept and not self._is_exchanged(tensor, wanted)
+        return [_Task(_Kind.INSIDE, op) if is_inside else result]
+
+    def _is_shard(self, tensor: tf.Tensor) -> bool:
+        return isinstance(self.plan.info(tensor).placement, Shard) and tensor.dtype != tf.variant
+
+    def _goals(self) -> list[_Task]:
+        """Returns the tasks of the program's outputs and of its effects."""
+        goals = [
+            x for y in self.plan.program.outputs for x in self._sources(y, None, _Kind.OUTSIDE, 0)
+        ]
+        for op in self.plan.ops:
+            if must_run(op) or ((mark := mark_of(op)) and mark.is_needed):
+                goals.append(_Task(_Kind.INSIDE if op in self._repeated else _Kind.OUTSIDE, op))
+        return goals
+
+    def _reached(
+        self, tasks: Iterable[_Task], kind: _Kind, number: int = 0, done: Iterable[_Task] = ()
+    ) -> set[_Task]:
+        """Returns the tasks of one kind that these are or need, without another kind between."""
+        waiting, reached = list(tasks), set()
+        while waiting:
+            if (task := waiting.pop()).kind is kind and task not in reached and task not in done:
+                reached.add(task)
+                waiting += self._needs(task, number)
+        return reached
+
+    def _in_order(self, tasks: set[_Task]) -> list[tf.Operation]:
+        return [task.op for task in self._tasks if task in tasks]
+
+    # Which pass holds what.
+
+    def _first_pass(self, task: _Task, numbers: dict[_Task, int]) -> int:
+        """Returns the first pass in or before which the task can be done, given the others'."""
+        return max((numbers[x] + (x.kind is _Kind.RESULT) for x in self._needs(task)), default=0)
+
+    def _latest(self, goals: list[_Task]) -> tuple[dict[_Task, int], int]:
+        """Returns the last pass that can hold each result and each check, and how many there are.
+
+        So a loss is summed beside its gradients, and not in a forward pass of its own.
+        """
+        first: dict[_Task, int] = {}
+        for task in self._tasks:
+            first[task] = self._first_pass(task, first)
+        count = max((first[x] + (x.kind is not _Kind.OUTSIDE) for x in goals), default=0)
+        last = {task: count - (task.kind is not _Kind.OUTSIDE) for task in goals}
+        for task in reversed(self._tasks):
+            for need in self._needs(task) if task in last else ():
+                last[need] = min(last.get(need, count), last[task] - (need.kind is _Kind.RESULT))
+        checks = {task for task in goals if task.kind is _Kind.INSIDE}
+        return {x: last[x] for x in last if x.kind is _Kind.RESULT or x in checks}, count
+
+    def _results(self, number: int) -> list[_Task]:
+        return [x for x in self._tasks if x.kind is _Kind.RESULT and self._pass_of.get(x) == number]
+
+    def _members(self, number: int) -> set[_Task]:
+        """Returns the tasks that a pass does for each micro-batch."""
+        goals = (_Task(_Kind.INSIDE, x.op) for x, its in self._pass_of.items() if its == number)
+        return self._reached(goals, _Kind.INSIDE, number)
+
+    def _bring_forward(self, members: list[set[_Task]]) -> None:
+        """Moves a result into an earlier pass that does its costly ops in any case.
+
+        The loss of a GAN's discriminator would otherwise have it run again, with the generator.
+        """
+        numbers: dict[_Task, int] = {}
+        for task in self._tasks:
+            numbers[task] = first = self._first_pass(task, numbers)
+            if task.kind is not _Kind.RESULT or task not in self._pass_of:
+                continue
+            for number in range(first, self._pass_of[task]):
+                added = self._reached(self._needs(task), _Kind.INSIDE, done=members[number])
+                if not any(x.op.type in COSTLY or x.op.type in CONTROL_FLOW for x in added):
+                    members[number] |= added
+                    self._pass_of[task] = number
+                    break
+            numbers[task] = self._pass_of[task]
+
+    def _keep_narrow_shards(self, count: int) -> None:
+        """Where a pass needs little of earlier ones, such as a tower's outputs, they keep that."""
+        pass_of_op: dict[tf.Operation, int] = {}
+        gathered = 0.0
+        for number in range(count):
+            new = [task for task in self._members(number) if task.op not in pass_of_op]
+            taken = {
+                _Task(_Kind.RESULT, x.op, x.value_index): x
+                for task in new
+                for x, wanted in self._inputs(task.op)
+                if x.op in pass_of_op and self._is_shard(x) and not self._is_exchanged(x, wanted)
+            }
+            if (
+                sum(map(self._values_in_a_row, taken.values()))
+                <= _KEPT_FOR_EACH_GATHERED * gathered
+            ):
+                for task in taken:
+                    self._pass_of[task] = min(self._pass_of.get(task, count), pass_of_op[task.op])
+            for task in self._members(number):
+                pass_of_op.setdefault(task.op, number)
+            results = (task.op.outputs[task.output] for task in self._results(number))
+            widths = map(self._values_in_a_row, filter(self._is_shard, results))
+            gathered += sum(filter(math.isfinite, widths))
+
+    def _values_in_a_row(self, shard: tf.Tensor) -> float:
+        shape = sizes.shape_of(shard, self.plan.info(shard))
+        size = sizes.product(shape) if shape is not None else None
+        return size.factor if isinstance(size, Length) and size.factor else math.inf
