@@ -27,6 +27,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         None,
         "Mirrored: nccl, hierarchical_copy or reduction_to_one_device. Multi-worker: ring or nccl.",
     ),
+    "micro_batch_size": (
+        flags.DEFINE_string,
+        None,
+        "The most rows that a device computes on at once, or auto. The model stays the same.",
+    ),
     "tpu": (flags.DEFINE_string, "", "The TPU: local, a name or a grpc:// address."),
     "worker_hosts": (flags.DEFINE_string, None, "Every worker's host:port, separated by commas."),
     "task_index": (flags.DEFINE_integer, None, "This task's place in --worker_hosts."),

@@ -5,7 +5,8 @@ import itertools
 
 import tensorflow as tf
 
-from strategy_utils.partition.placements import Partial, Shard, needs_exchange
+from strategy_utils.partition.passes import Passes
+from strategy_utils.partition.placements import Shard
 from strategy_utils.partition.plan import Plan
 from strategy_utils.partition.program import CONTROL_FLOW, LOOPS, bodies_of
 
@@ -18,13 +19,16 @@ _ONLY_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 
 
 class UnknownMemory(Exception):
-    """The graph does not show how much memory the op needs whose name is the message."""
+    """The graph does not show how much memory a step needs. The message is the cause."""
 
 
-def peak_bytes(plan: Plan, share: float) -> float:
-    """Returns the most bytes that tensors hold at once, with this share of the batch's rows.
+def peak_bytes(plan: Plan, own: float, at_once: float, passes: Passes | None) -> float:
+    """Returns the most bytes that a replica's tensors hold at once. Variables are not counted.
 
-    The ops are taken to run in the order of the trace. Variables are not counted.
+    The ops are taken to run in the order of the trace.
+
+    Args:
+        own, at_once: The fractions of the batch's rows that it has, and that a micro-batch has.
     """
     ops, whole = list(plan.ops), _whole_bytes(list(plan.ops))
     last_use = {id(x): len(ops) for x in plan.program.outputs}
@@ -32,19 +36,19 @@ def peak_bytes(plan: Plan, share: float) -> float:
         until = last_use.get(id(op.outputs[0]), place) if op.type in _VIEWS else place
         for tensor in op.inputs if op.type not in _ONLY_SHAPES else ():
             last_use[id(tensor)] = max(last_use.get(id(tensor), 0), until)
-    exchanged = {
-        id(x) for x, wanted, _ in plan.uses() if needs_exchange(plan.info(x).placement, wanted)
-    }
     changes: dict[int, float] = collections.defaultdict(float)
     for place, op in enumerate(ops):
-        for tensor in op.outputs:
-            placement, size = plan.info(tensor).placement, whole[id(tensor)]
-            is_cut = isinstance(placement, Shard) and not plan.ops[op].cuts_outputs
-            if op.type not in _VIEWS:
-                changes[place] += size * share if is_cut else size
-                changes[last_use.get(id(tensor), place) + 1] -= size * share if is_cut else size
-            if id(tensor) in exchanged and share < 1:  # A total, or the parts and their whole.
-                changes[0] += size if isinstance(placement, Partial) else 2 * size
+        share = at_once if passes and passes.repeats(op) else own
+        for tensor in op.outputs if op.type not in _VIEWS else ():
+            is_cut = isinstance(plan.info(tensor).placement, Shard) and not plan.ops[op].cuts_outputs
+            size = whole[id(tensor)] * (share if is_cut else 1)
+            changes[place] += size
+            changes[last_use.get(id(tensor), place) + 1] -= size
+    exchanged = {id(x.tensor): x.tensor for x in plan.exchanges() if id(x.tensor) in whole}
+    for key, tensor in exchanged.items():
+        is_shard = isinstance(plan.info(tensor).placement, Shard)
+        if is_shard or passes:  # Its whole, or its sum over the micro-batches.
+            changes[0] += whole[key] * (is_shard * (own < 1) + bool(passes))
     return max(itertools.accumulate(changes[place] for place in range(len(ops) + 1)))
 
 
@@ -87,5 +91,5 @@ def _kept_for_gradient(op: tf.Operation) -> float:
         return kept
     iterations = tf.get_static_value(op.inputs[1])  # `maximum_iterations`
     if iterations is None or iterations < 0:
-        raise UnknownMemory(op.name)
+        raise UnknownMemory(f"the loop {op.name!r} has no fixed length")
     return kept * int(iterations)

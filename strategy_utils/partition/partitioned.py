@@ -1,5 +1,6 @@
 """A graph that was traced for one device, planned once, for every replica to build its part of."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from strategy_utils.partition.planner import Planner
 from strategy_utils.partition.program import CALLS, Program, inlined
 from strategy_utils.partition.replay import Replay
 from strategy_utils.partition.row_range import RowRange
-from strategy_utils.partition.rules import Scope, copy_with_repeatable_mask
+from strategy_utils.partition.rules import Scope, copy_with_repeatable_mask, marked
 from strategy_utils.partition.schedule import Schedule
 
 
@@ -37,7 +38,6 @@ class Partitioned:
         captures: The tensors from outside the graph that it uses, such as variables' handles.
         obstacle: Why every replica computes the whole batch, if it does.
         returns_shards: Whether each replica gets its rows of the outputs, and not all of them.
-        passes: Those over the micro-batches, if it is planned for such.
     """
 
     def __init__(
@@ -65,11 +65,12 @@ class Partitioned:
         rows = {x.shape[0] for x, is_cut in zip(inputs, self._are_sharded, strict=True) if is_cut}
         self._batch = Division(rows.pop() if len(rows) == 1 else None)
         self._observed = observers.agree(self._traced, len(inputs), all_gather_object)
+        self._in_micro_batches = in_micro_batches
         self.obstacle: str | None = None
         batch = self._batch if any(self._are_sharded) else None
         for keeps_cudnn, divides_lists in ((True, True), (False, True), (False, False)):
             try:
-                planner = Planner(batch, keeps_cudnn, divides_lists, in_micro_batches)
+                planner = Planner(batch, keeps_cudnn, divides_lists)
                 self._plan(planner, prefers_shards, divides=True)
                 break
             except CannotDivide as error:
@@ -78,7 +79,6 @@ class Partitioned:
             self.obstacle = obstacle
             self._plan(Planner(batch), prefers_shards, divides=False)
         self._schedules = {plan: Schedule(plan) for plan in self.plan.with_bodies()}
-        self.passes = Passes(self.plan, self._batch) if in_micro_batches else None
 
     def _plan(self, planner: Planner, prefers_shards: bool, divides: bool) -> None:
         self._batch.multiple = self._batch.rows
@@ -86,7 +86,7 @@ class Partitioned:
         calls = [op for op in program.graph.get_operations() if op.type in CALLS]
         if self._observed is not None:
             program = observers.with_gathers(program, len(self._are_sharded), self._observed)
-        if planner.in_micro_batches:
+        if self._in_micro_batches:
             program = inlined(program, planner.is_inlined, copy_with_repeatable_mask)
         elif any(map(planner.is_inlined, calls)):
             program = inlined(program, planner.is_inlined)
@@ -118,21 +118,27 @@ class Partitioned:
         shards = (x for x in self.plan.exchanges() if isinstance(x.placement, Shard))
         return [(x.tensor, x.user) for x in shards if not mark_of(x.user)]
 
-    def held_whole(self) -> list[tuple[tf.Tensor, tf.Operation]]:
-        """Returns each tensor of which a replica has all rows at once, and the op that is why."""
-        plan = self.plan
-        held = [(x.tensor, x.user) for x in plan.exchanges() if isinstance(x.placement, Shard)]
-        for op, op_plan in plan.ops.items():
-            if op_plan.cuts_outputs and op.type != "Reshape":
-                held += [(x, op) for x in op.outputs]
-        return held
+    @functools.cached_property
+    def passes(self) -> Passes:
+        """Returns the passes over the micro-batches, or refuses a plan that takes too many."""
+        return Passes(self.plan, self._batch)
 
-    def peak_bytes(self, rows: int) -> float:
-        """Estimates the memory that a replica needs to compute on so many rows at once.
+    def peak_bytes(self, own_rows: int, micro_batch_size: int | None = None) -> float:
+        """Estimates the memory of a replica with so many rows. The graph's shapes must be static.
 
-        The graph's shapes must be static. It raises `UnknownMemory` for a loop of unknown length.
+        Raises:
+            UnknownMemory: The graph has a loop of unknown length.
         """
-        return memory.peak_bytes(self.plan, rows / (self._batch.rows or rows))
+        rows, passes = self._batch.rows or own_rows, self.passes if micro_batch_size else None
+        return memory.peak_bytes(self.plan, own_rows / rows, (micro_batch_size or 0) / rows, passes)
+
+    def shared_moments(self) -> list[tf.Operation]:
+        """Returns the ops of `moments` that take those of the whole batch."""
+        return [op for op, each in self.plan.all_ops() if each.rule is marked.moments_of_shards]
+
+    def acts_on_own_rows(self) -> bool:
+        """Tells whether `on_each_replica` makes the result depend on how the rows are divided."""
+        return any(each.rule is marked.as_if_alone for _, each in self.plan.all_ops())
 
     def operations(self, only_whole: bool = False) -> list[tf.Operation]:
         """Returns the ops that run, or those of them whose outputs are not divided."""
@@ -147,7 +153,7 @@ class Partitioned:
             tensors = [*plan.program.inputs, *(x for op in plan.ops for x in op.outputs)]
             words += [f"{x.op.type}@{due[id(x)]}" for x in tensors if id(x) in due]
             words += [op.type for op, op_plan in plan.ops.items() if op_plan.communicates]
-        for each in self.passes.passes if self.passes else ():
+        for each in self.passes.passes if self._in_micro_batches else ():
             words += [x.op.type for x in each.results if is_divided(self.plan.info(x).placement)]
             words.append("pass")
         return " ".join(words)
@@ -181,7 +187,7 @@ class Partitioned:
         mesh = Mesh(group, {self._batch: rows}, {self._batch: counts}, leads_process, devices or {})
         comparison = None if tolerance is None else Comparison(mesh, tolerance)
         replay = Replay(mesh, self._schedules, xla_scope, comparison)
-        if self.passes and micro_batch_size:
+        if micro_batch_size:
             micro_batches = MicroBatches(replay, self.passes, self._batch, micro_batch_size)
             return micro_batches.run([*inputs, *captures])
         return replay.run(self.plan, [*inputs, *captures])

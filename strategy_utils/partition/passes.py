@@ -3,7 +3,7 @@
 A pass is a loop that computes some tensors for one micro-batch after another, and adds them up or
 joins them. It stands where replicas would exchange those tensors, and it computes again whatever
 they need, so that no activation outlives its micro-batch. All other ops, and so every effect,
-run once, between the passes.
+run once, between the passes, as they would without micro-batches.
 """
 
 import collections
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from strategy_utils.errors import UsageError
 from strategy_utils.partition import sizes
 from strategy_utils.partition.effects import effects_of, may_repeat, must_run
 from strategy_utils.partition.marks import mark_of
@@ -21,6 +22,7 @@ from strategy_utils.partition.placements import (
     Division,
     Length,
     LocalSize,
+    Partial,
     Shard,
     Wanted,
     is_divided,
@@ -29,6 +31,7 @@ from strategy_utils.partition.placements import (
 from strategy_utils.partition.plan import Plan
 from strategy_utils.partition.program import CONTROL_FLOW, COSTLY, origin_of
 
+_MOST_PASSES = 16  # Each may repeat the forward pass, and adds as much to the graph.
 # A pass may leave a later one this many times the values that are gathered in any case.
 _KEPT_FOR_EACH_GATHERED = 4
 
@@ -64,6 +67,7 @@ class Passes:
 
     def __init__(self, plan: Plan, batch: Division) -> None:
         self.plan, self._batch = plan, batch
+        self._once = self._unrepeatable()
         self._repeated: set[tf.Operation] = set()  # They need a micro-batch's rows.
         self._followers: set[tf.Operation] = set()  # They need only a shape that comes from those.
         self._tasks = [task for op in plan.ops for task in self._classify(op)]
@@ -73,6 +77,13 @@ class Passes:
 
         goals = self._goals()
         self._pass_of, count = self._latest(goals)
+        if count > _MOST_PASSES:
+            raise UsageError(
+                f"The step cannot be cut into micro-batches, because it would take {count} passes "
+                f"over them, and the limit is {_MOST_PASSES}. Each op that needs all of the batch's "
+                f"rows adds one, as does what follows {self._results(1)[0].op.name!r}. Make such "
+                "layers act on each example alone, or leave --micro_batch_size out."
+            )
         self._bring_forward([self._members(number) for number in range(count)])
         self._keep_narrow_shards(count)
 
@@ -95,13 +106,52 @@ class Passes:
             for x in entries
         )
 
+    def repeats(self, op: tf.Operation) -> bool:
+        """Tells whether the op gets one micro-batch's rows at a time."""
+        return op in self._repeated
+
+    def held_at_once(self) -> list[tuple[tf.Tensor, tf.Operation]]:
+        """Returns each shard that is not held a micro-batch at a time, and the op that is why."""
+        exchanges = [(x, op) for x, wanted, op in self.plan.uses() if self._is_exchanged(x, wanted)]
+        once = [op for op in self.plan.ops if op in self._once]
+        drawn = [op for op, each in self.plan.ops.items() if each.cuts_outputs and "Random" in op.type]
+        held = [(x, op) for op in once for x in (*op.inputs, *op.outputs)]
+        held += [(op.outputs[0], op) for op in drawn]
+        return [(x, op) for x, op in exchanges + held if self._is_shard(x)]
+
     # What depends on what.
+
+    def _unrepeatable(self) -> set[tf.Operation]:
+        """Returns the ops with effects or exchanges, and those that cannot be parted from them.
+
+        A pass can take its rows of a dense shard, and can give a partial sum too. Anything else
+        that is divided, such as a loop's list, stays on the side on which it was made.
+        """
+        ties: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
+        waiting = []
+        for op, op_plan in self.plan.ops.items():
+            bodies_exchange = any(body.communicates() for body in op_plan.bodies)
+            if not may_repeat(op) or op_plan.communicates or bodies_exchange:
+                waiting.append(op)
+            for tensor, wanted in self._inputs(op):
+                held = self.plan.info(tensor).placement
+                is_local = is_divided(held) or self._is_opaque(tensor)
+                if is_local and not self._is_shard(tensor) and not self._is_exchanged(tensor, wanted):
+                    ties[tensor.op].append(op)
+                    if not isinstance(held, Partial) or self._is_opaque(tensor):
+                        ties[op].append(tensor.op)
+        found = set()
+        while waiting:
+            if (op := waiting.pop()) not in found:
+                found.add(op)
+                waiting += ties[op]
+        return found
 
     def _classify(self, op: tf.Operation) -> list[_Task]:
         """Notes where the op can run, and returns its tasks."""
         plan, op_plan = self.plan, self.plan.ops[op]
         inside, outside = _Task(_Kind.INSIDE, op), _Task(_Kind.OUTSIDE, op)
-        if not may_repeat(op) or op_plan.communicates:
+        if op in self._once:
             return [outside]
         sources = [x for x, wanted in self._inputs(op) if not self._is_exchanged(x, wanted)]
         placements = [*op_plan.inputs, *op_plan.outputs, *(plan.info(x).placement for x in sources)]
@@ -163,7 +213,12 @@ class Passes:
         return [_Task(_Kind.INSIDE, op) if is_inside else result]
 
     def _is_shard(self, tensor: tf.Tensor) -> bool:
-        return isinstance(self.plan.info(tensor).placement, Shard) and tensor.dtype != tf.variant
+        """Tells whether it is a shard that can be cut and joined."""
+        is_dense = tensor.dtype != tf.variant and not self._is_opaque(tensor)
+        return is_dense and isinstance(self.plan.info(tensor).placement, Shard)
+
+    def _is_opaque(self, tensor: tf.Tensor) -> bool:
+        return tensor.op in self.plan.ops and tensor.value_index in self.plan.ops[tensor.op].opaque
 
     def _goals(self) -> list[_Task]:
         """Returns the tasks of the program's outputs and of its effects."""

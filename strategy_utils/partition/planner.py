@@ -41,13 +41,11 @@ class Planner:
         batch: None if every replica is given all of the batch.
         keeps_cudnn: Whether Keras 2's RNNs stay the functions that TensorFlow swaps for cuDNN's.
         divides_lists: Whether lists and optionals may hold shards.
-        in_micro_batches: Whether each op that is divided must be able to run again, and by itself.
     """
 
     batch: Division | None
     keeps_cudnn: bool = True
     divides_lists: bool = True
-    in_micro_batches: bool = False
     _bodies: dict[tf.Operation, list[Program]] = dataclasses.field(default_factory=dict)
     _sharpened: set[int] = dataclasses.field(default_factory=set)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from strategy_utils._compat import graphs
 from strategy_utils.errors import unsupported
 from strategy_utils.partition import sizes
-from strategy_utils.partition.effects import STATEFUL_DRAWS, effects_of, may_repeat
+from strategy_utils.partition.effects import STATEFUL_DRAWS, effects_of
 from strategy_utils.partition.placements import (
     EMPTY,
     GATHERED,
@@ -36,8 +36,6 @@ from strategy_utils.partition.rules.registry import Node, Scope, rule, touches_c
 
 def _is_worth_dividing(node: Node) -> bool:
     if touches_container(node.op) and not node.planner.divides_lists:
-        return False
-    if node.planner.in_micro_batches and (once.has_shared_effect(node) or not may_repeat(node.op)):
         return False
     return node.scope.divides and any(is_divided(info.placement) for info in node.infos)
 
@@ -96,16 +94,9 @@ def _plan_of(given: list[TensorInfo], results: list[TensorInfo], bodies: list[Pl
 @rule(BRANCHES)
 def branch(node: Node) -> OpPlan | None:
     """All replicas take the same branch, so each branch is divided as a program of its own."""
-    if _is_worth_dividing(node):
-        plan = _plan_branches(node, divides=True)
-        # A pass over micro-batches can hold no exchange.
-        if not (node.planner.in_micro_batches and any(body.communicates() for body in plan.bodies)):
-            return plan
-    return _plan_branches(node, divides=False) if _differs_by_replica(node) else None
-
-
-def _plan_branches(node: Node, divides: bool) -> OpPlan:
-    op = node.op
+    op, divides = node.op, _is_worth_dividing(node)
+    if not divides and not _differs_by_replica(node):
+        return None
     given = [_made_whole(node.infos[0])]
     for info in node.infos[1:]:  # Outside a loop, sums are best made beside those that are due.
         stays = not isinstance(info.placement, Partial) or (

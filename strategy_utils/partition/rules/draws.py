@@ -76,8 +76,6 @@ def stateful_draw(node: Node) -> OpPlan:
     of Keras 2's dropout, each has a stream of its own instead, which is less work.
     """
     shard, op = _shard_of_draw(node), node.op
-    if node.planner.in_micro_batches:  # It is made once, and kept for every pass.
-        return OpPlan([REPLICATE] * len(node.infos), [shard], cuts_outputs=True)
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
         (shape, *rest), rows, group = local.inputs, local.rows(shard), local.mesh.group

@@ -49,12 +49,11 @@ def on_local_rows(
         shard, count = node.shard(0), len(inputs)
         if shard.axis or shard.blocks > 1 or not node.scope.divides:
             return None
-        if node.planner.in_micro_batches:  # A pass can hold no collective.
-            return None
         return OpPlan(
             [shard if index < count else REPLICATE for index in range(len(node.infos))],
             [shard if gives_rows else REPLICATE] * len(node.op.outputs),
             lambda local: divided(local.rows(shard), *local.inputs[:count]),
+            communicates=True,
             equals_whole=gives_rows,
         )
 

@@ -44,7 +44,6 @@ class Planning(Protocol):
     """What the rules need of the planner."""
 
     divides_lists: bool
-    in_micro_batches: bool
 
     def bodies_of(self, op: tf.Operation) -> list[Program]: ...
 
