@@ -12,6 +12,7 @@ import tensorflow as tf
 from rich.console import Console
 from rich.table import Table
 
+from strategy_utils import selftest_costs
 from strategy_utils._compat import distribute
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils.api.functions import evaluate, fit, predict
@@ -62,6 +63,9 @@ def run(strategy: tf.distribute.Strategy | None, timeout: float) -> bool:
         worst = float(np.max(job.communicator.all_gather_object("selftest", difference)))
         table.add_row(name, f"{worst:.0e}", "pass" if worst <= tolerance else "FAIL")
         passed &= worst <= tolerance
+    for name, holds in selftest_costs.findings(strategy):
+        table.add_row(name, "", "pass" if holds else "FAIL")
+        passed &= holds
     speed = _all_reduce_speed(strategy)
     faulthandler.cancel_dump_traceback_later()
     if job.context.is_chief:

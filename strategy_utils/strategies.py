@@ -14,6 +14,7 @@ from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime import devices
+from strategy_utils.runtime import micro_batch_size as micro_batch_sizes
 from strategy_utils.runtime.context import cluster_of
 from strategy_utils.runtime.jobs import job_of, note_choice
 from strategy_utils.runtime.tpu import connect as connect_tpu
@@ -37,10 +38,12 @@ def get_strategy(
     task_index: int | None = None,
     startup_timeout: float = 600,
     stall_timeout: float | None = None,
+    micro_batch_size: int | str | None = None,
 ) -> tf.distribute.Strategy | None:
     """Returns the named strategy, or None for `None` and "off". Call it before any TensorFlow op.
 
-    On one device "auto" gives TensorFlow's default strategy, which distributes nothing.
+    On one device "auto" gives TensorFlow's default strategy, which distributes nothing, or with
+    `micro_batch_size` a `OneDeviceStrategy`.
     Under parameter server, a worker or ps task serves inside this call and exits with the job.
 
     Args:
@@ -58,6 +61,8 @@ def get_strategy(
       task_index: This task's place in `worker_hosts`.
       startup_timeout: Seconds to wait for the other tasks.
       stall_timeout: Seconds without progress after which the task fails. Left out, it waits.
+      micro_batch_size: The most rows that a device computes on at once, or "auto" for as many as
+        fit. The batch, and so the model, stay the same.
 
     Raises:
       UsageError: A `ValueError`, for an unknown name or settings that cannot be honoured.
@@ -69,7 +74,12 @@ def get_strategy(
     True
     """
     name = short_name(strategy)
-    options = DeviceOptions(num_gpus, num_cpu_devices, all_reduce_alg or None)
+    at_once = micro_batch_sizes.parsed(micro_batch_size)
+    options = DeviceOptions(num_gpus, num_cpu_devices, all_reduce_alg or None, at_once)
+    if name == "off":
+        options.refuse_micro_batches(
+            "off, which leaves Keras as it is", "--strategy=auto or one_device"
+        )
     if not startup_timeout > 0:
         raise UsageError(f"--startup_timeout={startup_timeout}: give a positive number of seconds.")
     if stall_timeout is not None and not stall_timeout >= 0:
@@ -85,6 +95,8 @@ def get_strategy(
         task_index,
         startup_timeout,
     )
+    if chosen:
+        micro_batch_sizes.set_for(chosen, at_once)
     replica_count.follow(chosen)
     own_loops.run_under(chosen)
     job_of(chosen).health.stalls.timeout = stall_timeout or None
@@ -161,6 +173,7 @@ def _create(
     num_gpus = options.num_gpus
     if name == "tpu" or (name == "auto" and tpu):
         options.refuse_for("tpu", "num_gpus", "num_cpu_devices", "all_reduce_alg")
+        options.refuse_micro_batches("a TPU, which takes only static shapes", "a smaller batch")
         return connect_tpu(tpu or "", cluster_resolver)
 
     cluster = None
@@ -184,6 +197,9 @@ def _create(
         options.limit_gpus()
         return joining.as_evaluator(cluster, startup_timeout)
     if name == "parameter_server":
+        options.refuse_micro_batches(
+            "parameter server, whose workers run whole steps", "multi_worker_mirrored"
+        )
         return parameter_server.join(
             cluster, cluster_resolver, variable_partitioner, num_gpus, startup_timeout
         )
@@ -226,4 +242,6 @@ def _choose(cluster: Cluster | None, options: DeviceOptions) -> str:
         return "multi_worker_mirrored"
     gpus = 0 if options.on_cpu else options.num_gpus or devices.count_gpus()
     count = gpus or options.num_cpu_devices or devices.count_cpus()
-    return "mirrored" if count > 1 else "off"
+    if count > 1:
+        return "mirrored"
+    return "one_device" if options.micro_batch_size else "off"

@@ -21,5 +21,5 @@ for number in (signal.SIGHUP, signal.SIGINT):
 def pytest_collection_modifyitems(items):
     """Tests that share a cluster or a trained model go to one pytest-xdist process."""
     for item in items:
-        if {"cases", "trained"} & set(item.fixturenames):
+        if {"cases", "limited", "trained"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))

@@ -40,7 +40,9 @@ def peak_bytes(plan: Plan, own: float, at_once: float, passes: Passes | None) ->
     for place, op in enumerate(ops):
         share = at_once if passes and passes.repeats(op) else own
         for tensor in op.outputs if op.type not in _VIEWS else ():
-            is_cut = isinstance(plan.info(tensor).placement, Shard) and not plan.ops[op].cuts_outputs
+            is_cut = (
+                isinstance(plan.info(tensor).placement, Shard) and not plan.ops[op].cuts_outputs
+            )
             size = whole[id(tensor)] * (share if is_cut else 1)
             changes[place] += size
             changes[last_use.get(id(tensor), place) + 1] -= size

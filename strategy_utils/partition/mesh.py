@@ -204,16 +204,21 @@ def with_entry(
     """Returns a shape with one entry changed. Entries that are `known` stay Python numbers."""
     if shape.shape.rank == 0 and tf.get_static_value(shape) == -1:
         return shape  # That of a list's elements, whose rank is unknown.
-    given = tf.cast(shape, tf.int32)
     if known is None or shape.shape.rank != 1 or shape.shape[0] != len(known):
-        is_entry = tf.reshape(tf.range(tf.size(given)) == index, tf.shape(given))
-        is_entry &= given >= 0  # An unknown size or rank stays so.
-        entry = tf.reduce_sum(tf.where(is_entry, given, 0))
-        return tf.cast(tf.where(is_entry, change(entry), given), shape.dtype)
+        is_entry = tf.reshape(tf.range(tf.size(shape)) == index, tf.shape(shape))
+        is_entry &= shape >= 0  # An unknown size or rank stays so.
+        entry = tf.cast(tf.reduce_sum(tf.where(is_entry, shape, 0)), tf.int32)
+        return tf.where(is_entry, tf.cast(change(entry), shape.dtype), shape)
     static = tf.get_static_value(shape)
     parts = [
-        size if isinstance(size, int) else given[place] if static is None else int(static[place])
+        size if isinstance(size, int) else shape[place] if static is None else int(static[place])
         for place, size in enumerate(known)
     ]
-    parts[index] = change(parts[index])
-    return tf.cast(tf.stack(parts), shape.dtype)
+    entry = parts[index]
+    parts[index] = change(entry if isinstance(entry, int) else tf.cast(entry, tf.int32))
+    return tf.stack(
+        [
+            tf.constant(x, shape.dtype) if isinstance(x, int) else tf.cast(x, shape.dtype)
+            for x in parts
+        ]
+    )

@@ -15,12 +15,13 @@ from strategy_utils.partition import sizes, totals
 from strategy_utils.partition.buckets import Buckets
 from strategy_utils.partition.effects import effects_of, must_run
 from strategy_utils.partition.mesh import LocalTensor
-from strategy_utils.partition.passes import Pass, Passes
+from strategy_utils.partition.passes import Passes
 from strategy_utils.partition.placements import (
     Division,
     Length,
     Partial,
     Shard,
+    Wanted,
     needs_exchange,
 )
 from strategy_utils.partition.program import origin_of
@@ -66,7 +67,7 @@ class MicroBatches:
         for number, each in enumerate(passes):
             later = (op for x in passes[number + 1 :] for op in x.before + x.ops)
             self._run_once(each.before, {*each.ops, *later, *self._passes.after})
-            self._keep(self._run_pass(each))
+            self._keep(self._run_pass(number))
         self._run_once(self._passes.after, set())
         wanted = zip(plan.program.outputs, plan.results, strict=True)
         return [self._mesh.reshard(self._outside(x), placement) for x, placement in wanted]
@@ -98,7 +99,7 @@ class MicroBatches:
             outputs, self._made[op] = self._replay.run_op(self._plan, op, given, waits)
             self._keep(outputs)
             if must_run(op) and not writes:
-                self._checks += self._made[op]
+                self._checks += _ends_of(self._made[op], outputs)
 
     def _outside(self, traced: tf.Tensor) -> LocalTensor:
         traced = origin_of(traced) if traced.dtype == tf.resource else traced
@@ -132,20 +133,22 @@ class MicroBatches:
 
     # In a pass.
 
-    def _run_pass(self, each: Pass) -> list[LocalTensor]:
+    def _run_pass(self, number: int) -> list[LocalTensor]:
         """Returns the pass's results, as the replica would have them without micro-batches."""
+        each = self._passes.passes[number]
         kinds = [self._total_of(traced) for traced in each.results]
 
         def add_micro_batch(index: tf.Tensor, *carried: Any) -> list[Any]:
             parts = {x: rows.part(index, self._count) for x, rows in self._mesh.ranges.items()}
-            tensors = self._run_micro_batch(each.ops, parts)
+            tensors, checks = self._run_micro_batch(number, parts)
             added = [
                 total.added(so_far, tensors[id(traced)].local, index, parts)
                 for traced, total, so_far in zip(each.results, kinds, carried, strict=True)
             ]
-            return [index + 1, *added]
+            with tf.control_dependencies(checks):
+                return [index + 1, *added]
 
-        _, *carried = tf.while_loop(
+        count, *carried = tf.while_loop(
             lambda index, *_: index < self._count,
             add_micro_batch,
             [0, *(total.start() for total in kinds)],
@@ -153,6 +156,7 @@ class MicroBatches:
             parallel_iterations=1,
             name="micro_batches",
         )
+        self._checks += [count.op] * any(map(must_run, each.ops))
         results = []
         for traced, total, value in zip(each.results, kinds, carried, strict=True):
             info, local = self._plan.info(traced), total.finished(value)
@@ -170,36 +174,51 @@ class MicroBatches:
             return totals.Slots(traced.dtype, self._count)
         return totals.Sum(traced.dtype, placement.division, placement.division in self._filled)
 
-    def _run_micro_batch(self, ops: list[tf.Operation], parts: totals.Parts) -> _Tensors:
-        """Runs the ops on one micro-batch, and returns the tensors that they use and make."""
+    def _run_micro_batch(
+        self, number: int, parts: totals.Parts
+    ) -> tuple[_Tensors, list[tf.Operation]]:
+        """Runs a pass's ops on one micro-batch, and returns their outputs and their checks."""
         ranges = {division: part.of_batch for division, part in parts.items()}
         mesh = dataclasses.replace(self._mesh, ranges=ranges)
         replay = dataclasses.replace(self._replay, mesh=mesh)
-        tensors: _Tensors = {}
+        made: _Tensors = {}
+        taken: _Tensors = {}
+        checks: list[tf.Operation] = []
 
-        def inside(traced: tf.Tensor, wanted: Any) -> LocalTensor:
-            traced = origin_of(traced) if traced.dtype == tf.resource else traced
-            key, info = id(traced), self._plan.info(traced)
-            if needs_exchange(info.placement, wanted):
-                return dataclasses.replace(self._tensors[key], cuts={})
-            if key in tensors:
-                return tensors[key]
+        def from_outside(traced: tf.Tensor) -> LocalTensor:
             if self._passes.is_known(traced):
-                return tensors.setdefault(key, self._known(traced))
-            local, shard = self._tensors[key].local, info.placement
-            if isinstance(shard, Shard):
+                return self._known(traced)
+            info, local = self._plan.info(traced), self._tensors[id(traced)].local
+            if isinstance(shard := info.placement, Shard):
                 local = parts[shard.division].of_replica.cut(local, shard.axis, shard.blocks)
                 local.set_shape(mesh.local_shape(traced, shard))
-            return tensors.setdefault(key, LocalTensor(traced, info, local))
+            return LocalTensor(traced, info, local)
+
+        def input_of(op: tf.Operation, traced: tf.Tensor, wanted: Wanted) -> LocalTensor:
+            traced = origin_of(traced) if traced.dtype == tf.resource else traced
+            key = id(traced)
+            if needs_exchange(self._plan.info(traced).placement, wanted):
+                return dataclasses.replace(self._tensors[key], cuts={})
+            if key in made and not self._passes.takes_kept(op, traced, number):
+                return made[key]
+            if key not in taken:
+                taken[key] = from_outside(traced)
+            return taken[key]
 
         graphs.adopt_functions(self._plan.program.graph)
-        for op in ops:
+        for op in self._passes.passes[number].ops:
             inputs = zip(op.inputs, self._plan.ops[op].inputs, strict=True)
-            given = [self._snapshot(op, x) or inside(x, wanted) for x, wanted in inputs]
-            outputs, _ = replay.run_op(self._plan, op, given, [])
-            tensors.update({id(output.traced): output for output in outputs})
-        return tensors
+            given = [self._snapshot(op, x) or input_of(op, x, wanted) for x, wanted in inputs]
+            outputs, ops = replay.run_op(self._plan, op, given, [])
+            checks += _ends_of(ops, outputs) if must_run(op) else []
+            made.update({id(output.traced): output for output in outputs})
+        return made, checks
 
 
 def _is_handle(tensor: tf.Tensor, handle: tf.Tensor) -> bool:
     return tensor.dtype == tf.resource and origin_of(tensor) is handle
+
+
+def _ends_of(ops: list[tf.Operation], outputs: list[LocalTensor]) -> list[tf.Operation]:
+    """Returns the ops to wait for, so as to follow a check. In a branch its outputs follow it."""
+    return [*ops, *(output.local.op for output in outputs if output.local is not None)]

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from strategy_utils.errors import UsageError
 from strategy_utils.partition import sizes
+from strategy_utils.partition.copies import shards_beside_their_copies
 from strategy_utils.partition.effects import effects_of, may_repeat, must_run
 from strategy_utils.partition.marks import mark_of
 from strategy_utils.partition.placements import (
@@ -68,6 +69,10 @@ class Passes:
     def __init__(self, plan: Plan, batch: Division) -> None:
         self.plan, self._batch = plan, batch
         self._once = self._unrepeatable()
+        self._compared = shards_beside_their_copies(plan)
+        self._kept: dict[int | None, set[int]] = collections.defaultdict(
+            set
+        )  # By their user's pass.
         self._repeated: set[tf.Operation] = set()  # They need a micro-batch's rows.
         self._followers: set[tf.Operation] = set()  # They need only a shape that comes from those.
         self._tasks = [task for op in plan.ops for task in self._classify(op)]
@@ -80,9 +85,9 @@ class Passes:
         if count > _MOST_PASSES:
             raise UsageError(
                 f"The step cannot be cut into micro-batches, because it would take {count} passes "
-                f"over them, and the limit is {_MOST_PASSES}. Each op that needs all of the batch's "
-                f"rows adds one, as does what follows {self._results(1)[0].op.name!r}. Make such "
-                "layers act on each example alone, or leave --micro_batch_size out."
+                f"over them, and the limit is {_MOST_PASSES}. An op that needs all rows adds one, "
+                f"as after {self._results(1)[0].op.name!r}. Make such layers act on each example "
+                "alone, or leave --micro_batch_size out."
             )
         self._bring_forward([self._members(number) for number in range(count)])
         self._keep_narrow_shards(count)
@@ -110,13 +115,21 @@ class Passes:
         """Tells whether the op gets one micro-batch's rows at a time."""
         return op in self._repeated
 
+    def takes_kept(self, op: tf.Operation, shard: tf.Tensor, number: int | None) -> bool:
+        """Tells whether, in that pass, the op gets the shard as an earlier pass computed it."""
+        is_wanted = (op, id(shard)) in self._compared or id(shard) in self._kept[number]
+        return is_wanted and self._is_shard(shard)
+
     def held_at_once(self) -> list[tuple[tf.Tensor, tf.Operation]]:
         """Returns each shard that is not held a micro-batch at a time, and the op that is why."""
         exchanges = [(x, op) for x, wanted, op in self.plan.uses() if self._is_exchanged(x, wanted)]
         once = [op for op in self.plan.ops if op in self._once]
-        drawn = [op for op, each in self.plan.ops.items() if each.cuts_outputs and "Random" in op.type]
+        drawn = [
+            op for op, each in self.plan.ops.items() if each.cuts_outputs and "Random" in op.type
+        ]
         held = [(x, op) for op in once for x in (*op.inputs, *op.outputs)]
         held += [(op.outputs[0], op) for op in drawn]
+        held += [(x, op) for op in self.plan.ops for x in op.inputs if self.takes_kept(op, x, None)]
         return [(x, op) for x, op in exchanges + held if self._is_shard(x)]
 
     # What depends on what.
@@ -131,12 +144,17 @@ class Passes:
         waiting = []
         for op, op_plan in self.plan.ops.items():
             bodies_exchange = any(body.communicates() for body in op_plan.bodies)
-            if not may_repeat(op) or op_plan.communicates or bodies_exchange:
+            only_checks = must_run(op) and not any(map(is_divided, op_plan.outputs))
+            if not may_repeat(op) or op_plan.communicates or bodies_exchange or only_checks:
                 waiting.append(op)
             for tensor, wanted in self._inputs(op):
                 held = self.plan.info(tensor).placement
                 is_local = is_divided(held) or self._is_opaque(tensor)
-                if is_local and not self._is_shard(tensor) and not self._is_exchanged(tensor, wanted):
+                if (
+                    is_local
+                    and not self._is_shard(tensor)
+                    and not self._is_exchanged(tensor, wanted)
+                ):
                     ties[tensor.op].append(op)
                     if not isinstance(held, Partial) or self._is_opaque(tensor):
                         ties[op].append(tensor.op)
@@ -191,26 +209,28 @@ class Passes:
                         (self.overwritten if is_repeated else self._follows)[op].append(read)
                     last_write[state] = [op]
 
-    def _needs(self, task: _Task, number: int = 0) -> list[_Task]:
-        """Returns the tasks that must come first. Pass `number` has what earlier ones joined."""
+    def _needs(self, task: _Task, number: int | None = None) -> list[_Task]:
+        """Returns the tasks that must come first, in the pass of that number if it is known."""
         if task.kind is _Kind.RESULT:
             return [_Task(_Kind.INSIDE, task.op)]
         needs = [_Task(_Kind.OUTSIDE, op) for op in self._follows[task.op]]
         for tensor, wanted in self._inputs(task.op):
-            needs += self._sources(tensor, wanted, task.kind, number)
+            is_result = self._is_exchanged(tensor, wanted) or self.takes_kept(
+                task.op, tensor, number
+            )
+            needs += self._sources(tensor, _Kind.OUTSIDE if is_result else task.kind)
         return needs
 
-    def _sources(self, tensor: tf.Tensor, wanted: Wanted, user: _Kind, number: int) -> list[_Task]:
-        op, result = tensor.op, _Task(_Kind.RESULT, tensor.op, tensor.value_index)
+    def _sources(self, tensor: tf.Tensor, where: _Kind) -> list[_Task]:
+        """Returns the task, if any, that gives a tensor inside a pass or outside."""
+        op = tensor.op
         if op not in self.plan.ops:
             return []
-        if self.is_known(tensor) and (user is _Kind.INSIDE or self._is_of_a_pass(op)):
+        if self.is_known(tensor) and (where is _Kind.INSIDE or self._is_of_a_pass(op)):
             return []
-        if op not in self._repeated:
-            return [_Task(user if op in self._followers else _Kind.OUTSIDE, op)]
-        is_kept = number and self._is_shard(tensor) and self._pass_of.get(result, number) < number
-        is_inside = user is _Kind.INSIDE and not is_kept and not self._is_exchanged(tensor, wanted)
-        return [_Task(_Kind.INSIDE, op) if is_inside else result]
+        if op in self._repeated and where is _Kind.OUTSIDE:
+            return [_Task(_Kind.RESULT, op, tensor.value_index)]
+        return [_Task(where if self._is_of_a_pass(op) else _Kind.OUTSIDE, op)]
 
     def _is_shard(self, tensor: tf.Tensor) -> bool:
         """Tells whether it is a shard that can be cut and joined."""
@@ -222,16 +242,18 @@ class Passes:
 
     def _goals(self) -> list[_Task]:
         """Returns the tasks of the program's outputs and of its effects."""
-        goals = [
-            x for y in self.plan.program.outputs for x in self._sources(y, None, _Kind.OUTSIDE, 0)
-        ]
+        goals = [x for y in self.plan.program.outputs for x in self._sources(y, _Kind.OUTSIDE)]
         for op in self.plan.ops:
             if must_run(op) or ((mark := mark_of(op)) and mark.is_needed):
                 goals.append(_Task(_Kind.INSIDE if op in self._repeated else _Kind.OUTSIDE, op))
         return goals
 
     def _reached(
-        self, tasks: Iterable[_Task], kind: _Kind, number: int = 0, done: Iterable[_Task] = ()
+        self,
+        tasks: Iterable[_Task],
+        kind: _Kind,
+        number: int | None = None,
+        done: Iterable[_Task] = (),
     ) -> set[_Task]:
         """Returns the tasks of one kind that these are or need, without another kind between."""
         waiting, reached = list(tasks), set()
@@ -293,7 +315,10 @@ class Passes:
             numbers[task] = self._pass_of[task]
 
     def _keep_narrow_shards(self, count: int) -> None:
-        """Where a pass needs little of earlier ones, such as a tower's outputs, they keep that."""
+        """Where a pass needs little of earlier ones, such as a tower's outputs, they keep that.
+
+        It takes all of that or none, since values from two computations may differ in a last bit.
+        """
         pass_of_op: dict[tf.Operation, int] = {}
         gathered = 0.0
         for number in range(count):
@@ -308,6 +333,7 @@ class Passes:
                 sum(map(self._values_in_a_row, taken.values()))
                 <= _KEPT_FOR_EACH_GATHERED * gathered
             ):
+                self._kept[number] = set(map(id, taken.values()))
                 for task in taken:
                     self._pass_of[task] = min(self._pass_of.get(task, count), pass_of_op[task.op])
             for task in self._members(number):

@@ -89,14 +89,17 @@ class Replicate:
 
     Attributes:
         is_gathered: It comes from the batch, so work on it is worth dividing again.
+        is_drawn: It comes from a draw, such as a generator's noise, so the same holds.
         is_empty: It is a list or an optional that holds nothing yet.
     """
 
     is_gathered: bool = False
+    is_drawn: bool = False
     is_empty: bool = False
 
 
 REPLICATE, GATHERED, EMPTY = Replicate(), Replicate(is_gathered=True), Replicate(is_empty=True)
+DRAWN = Replicate(is_drawn=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from strategy_utils.partition import sizes
 from strategy_utils.partition.liveness import Liveness
 from strategy_utils.partition.mesh import Mesh
 from strategy_utils.partition.placements import (
+    DRAWN,
     EMPTY,
     GATHERED,
     REPLICATE,
@@ -166,7 +167,7 @@ class Plan:
 
     def cuts_inputs(self) -> bool:
         return any(
-            is_divided(wanted) and plan.info(tensor).placement in (REPLICATE, GATHERED)
+            is_divided(wanted) and plan.info(tensor).placement in (REPLICATE, GATHERED, DRAWN)
             for plan in self.with_bodies()
             for tensor, wanted, _ in plan.uses()
         )

@@ -9,10 +9,13 @@ import tensorflow as tf
 
 from strategy_utils._compat import graphs
 from strategy_utils.partition import rules, sizes
+from strategy_utils.partition.effects import STATEFUL_DRAWS
 from strategy_utils.partition.liveness import Liveness
 from strategy_utils.partition.marks import mark_of
 from strategy_utils.partition.placements import (
+    DRAWN,
     GATHERED,
+    REPLICATE,
     Division,
     Length,
     Replicate,
@@ -79,7 +82,7 @@ class Planner:
                 unshared.add(op)
                 self._adopt(node, rules.on_leading_replica(node))
             else:
-                self._adopt(node, rules.choose(node) or self._divided_again(node) or node.whole())
+                self._adopt(node, rules.choose(node) or self._divided_again(node) or _whole(node))
         self._sink_cuts(plan, scope, generated, unshared)
         return plan
 
@@ -136,22 +139,21 @@ class Planner:
                 self._sharpened.add(id(tensor))
 
     def _divided_again(self, node: Node) -> OpPlan | None:
-        """After a layer that needed every row, costly work is divided anew."""
+        """Costly work is divided anew after a gather, and after a draw of a fixed size."""
         place = COSTLY.get(node.op.type)
         if place is None or not node.scope.always_runs or not node.scope.divides:
             return None
         tensor = node.op.inputs[place]
-        if node.placement(place) != GATHERED or (tensor.shape.rank or 0) < 2:
+        if node.placement(place) not in (GATHERED, DRAWN) or (tensor.shape.rank or 0) < 2:
             return None
         size = tensor.shape[0]
         if size is not None and size < 2:
             return None
-        if size and self.batch:
-            length = sizes.as_length(size, self.batch)
-        else:
-            length = Length(node.plan.divisions.get(id(tensor)) or Division(size))
+        length = sizes.as_length(size, self.batch) if size and self.batch else None
         if length is None:
-            return None
+            if size and self.batch and node.placement(place) == GATHERED:
+                return None  # It may be a summed gradient, and have no rows at all.
+            length = Length(node.plan.divisions.get(id(tensor)) or Division(size))
         node.infos[place] = TensorInfo(Shard(0, length))
         op_plan = rules.choose(node)
         node.infos[place] = node.plan.info(tensor)
@@ -198,3 +200,13 @@ class Planner:
         if not length or not length.factor or length.factor % wanted.blocks or size == 1:
             return None
         return Shard(wanted.axis, length, wanted.blocks)
+
+
+def _whole(node: Node) -> OpPlan:
+    """Returns the plan of an op that no rule divides."""
+    held = [info.placement for info in node.infos]
+    is_draw = node.op.type in STATEFUL_DRAWS or node.op.type in rules.STATELESS_DRAWS
+    op_plan = node.whole()
+    if is_draw or (DRAWN in held and all(x in (REPLICATE, DRAWN) for x in held)):
+        op_plan.outputs = [DRAWN] * len(node.op.outputs)
+    return op_plan

@@ -44,19 +44,21 @@ class RowRange:
         start, stop = (first_row(without_static_value(total), i, size) for i in (index, index + 1))
         return cls(start, stop - start, total, isinstance(index, int) and index == 0)
 
-    def part(self, index: tf.Tensor, parts: Count) -> "Part":
+    def part(self, index: tf.Tensor, parts: Count) -> "MicroBatch":
         """Returns part `index` of this range. The sizes of the parts differ by at most one."""
         held = self.local_count
         if self.is_even and isinstance(parts, int) and held % parts == 0:
             start, size = index * (held // parts), held // parts
-            return Part(RowRange(self.start + start, size, self.total), RowRange(start, size, held))
+            return MicroBatch(
+                RowRange(self.start + start, size, self.total), RowRange(start, size, held)
+            )
         start = index * (held // parts) + tf.minimum(index, held % parts)
         size = held // parts + tf.minimum(tf.maximum(held % parts - index, 0), 1)
         is_first = (self._is_first or self.is_even) and tf.equal(index, 0)
         counted = RowRange(
             self.start + start, size * tf.minimum(self.count, 1), self.total, is_first
         )
-        return Part(counted, RowRange(start, size, held))
+        return MicroBatch(counted, RowRange(start, size, held))
 
     @property
     def is_even(self) -> bool:
@@ -74,7 +76,7 @@ class RowRange:
         """Returns `value` on a replica that contributes, and zeros or `otherwise` on any other."""
         if self.is_even:
             return value
-        otherwise = tf.zeros_like(value) if otherwise is None else otherwise
+        otherwise = neutral([], value.dtype) if otherwise is None else otherwise
         return tf.where(self.contributes, value, otherwise)
 
     def weighted(self, mean: tf.Tensor) -> tf.Tensor:
@@ -132,7 +134,7 @@ class RowRange:
         return tf.concat([first, local, last], axis)
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """A micro-batch's range among the rows of the batch, and among those that its replica holds."""
 
     of_batch: RowRange

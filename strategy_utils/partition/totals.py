@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from strategy_utils._compat.types import Count
 from strategy_utils.partition.placements import Division, Shard
-from strategy_utils.partition.row_range import Part
+from strategy_utils.partition.row_range import MicroBatch, neutral
 
-Parts = dict[Division, Part]  # One micro-batch's rows.
+Parts = dict[Division, MicroBatch]  # One micro-batch's rows.
 
 
 class Total(Protocol):
@@ -38,7 +38,7 @@ class Sum:
     are_filled: bool
 
     def start(self) -> tf.Tensor:
-        return tf.zeros([], tf.float32 if self.dtype in (tf.half, tf.bfloat16) else self.dtype)
+        return neutral([], tf.float32 if self.dtype in (tf.half, tf.bfloat16) else self.dtype)
 
     def added(self, so_far: tf.Tensor, local: tf.Tensor, index: tf.Tensor, parts: Parts) -> Any:
         term = local if self.are_filled else parts[self.division].of_batch.if_any(local)

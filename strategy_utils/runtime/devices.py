@@ -205,10 +205,3 @@ def local_device(name: str) -> str:
         names = ", ".join(device.partition("/device:")[2] for device in own)
         raise UsageError(f"There is no device {name!r} here. This task has: {names}.")
     return task + suffix
-
-
-def replica_devices(strategy: tf.distribute.Strategy | None) -> tuple[str, ...]:
-    """Returns the device of each of this task's replicas."""
-    if strategy is None:
-        return (local_device("GPU" if tf.config.list_logical_devices("GPU") else "CPU"),)
-    return strategy.extended.worker_devices

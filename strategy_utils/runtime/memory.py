@@ -8,17 +8,17 @@ import psutil
 import tensorflow as tf
 
 from strategy_utils._compat.allocators import memory_limit
-from strategy_utils._compat.types import Strategy
-from strategy_utils.runtime.devices import replica_devices
 from strategy_utils.runtime.jobs import job_of
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def free_bytes(strategy: Strategy) -> int:
+def free_bytes(strategy: tf.distribute.Strategy) -> int:
     """Returns what each of this task's devices can still allocate. Every task calls it."""
-    devices = replica_devices(strategy)
-    hosts = job_of(strategy).communicator.all_gather_object("measuring memory", socket.gethostname())
+    devices = strategy.extended.worker_devices
+    hosts = job_of(strategy).communicator.all_gather_object(
+        "measuring memory", socket.gethostname()
+    )
     if "GPU" in devices[0]:
         return min(memory_limit(device) - _in_use(device) for device in devices)
     limit = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB")
@@ -31,7 +31,9 @@ def free_bytes(strategy: Strategy) -> int:
 
 def _in_use(device: str) -> int:
     spec = tf.DeviceSpec.from_string(device)
-    return tf.config.experimental.get_memory_info(f"{spec.device_type}:{spec.device_index}")["current"]
+    return tf.config.experimental.get_memory_info(f"{spec.device_type}:{spec.device_index}")[
+        "current"
+    ]
 
 
 def _cgroup_limits() -> list[int]:

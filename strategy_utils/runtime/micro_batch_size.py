@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from strategy_utils._compat.types import Strategy
-from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.errors import UsageError
 
 AUTO = "auto"
@@ -36,11 +35,7 @@ def set_for(strategy: tf.distribute.Strategy, setting: Setting) -> None:
 
 
 def of(strategy: Strategy) -> Setting:
-    """Returns the strategy's setting. A model that has no strategy has the default one's."""
-    if strategy is None:
-        with outside_scope():
-            strategy = tf.distribute.get_strategy()
-    return _settings.get(strategy)
+    return _settings.get(strategy) if strategy else None
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ class DeviceOptions:
     num_gpus: int | None = None
     num_cpu_devices: int | None = None
     all_reduce_alg: str | None = None
+    micro_batch_size: int | str | None = None
 
     def check(self, name: str) -> None:
         if (self.num_gpus or 0) < 0 or (
@@ -47,6 +48,13 @@ class DeviceOptions:
                     f"--{flag}={value} does not apply to the {name} strategy. Leave it out, or "
                     "use --strategy=mirrored."
                 )
+
+    def refuse_micro_batches(self, where: str, instead: str) -> None:
+        if self.micro_batch_size:
+            raise UsageError(
+                f"--micro_batch_size={self.micro_batch_size} cannot be honoured with {where}. "
+                f"Leave it out, or use {instead}."
+            )
 
     @property
     def on_cpu(self) -> bool:

@@ -14,6 +14,7 @@ from strategy_utils._compat.types import Logs
 from strategy_utils.data.agreement import compare_digests
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.errors import BAD_INPUT, InputError
+from strategy_utils.runtime import micro_batch_size
 from strategy_utils.training.runners.base import LoopResult, Runner
 from strategy_utils.training.runners.pace import MAX_STEPS, pace_of
 from strategy_utils.training.signals import Interrupted, pending_signal
@@ -116,7 +117,11 @@ class Loop:
                     on_batch.end(step - 1, dict(self.logs))
 
     def _run(self, count: int) -> LoopResult:
-        with naming_bad_input(), self._pace.call(count, self.runner.seconds_per_loop):
+        with (
+            naming_bad_input(),
+            micro_batch_size.named_if_memory_runs_out(self.runner.step.strategy),
+            self._pace.call(count, self.runner.seconds_per_loop),
+        ):
             return self.runner.run(self.cursor, count)
 
     def _notice_slow_input(self, waited: float, seconds: float) -> None:

@@ -35,6 +35,20 @@ def test_so_do_some_through_fit_with_xla():
     assert "{'agreed': 6}" in run([*program("fuzzed"), 0, 6, "--num_cpu_devices=2"])
 
 
+def beyond_32_bits(x):
+    rows = tf.shape(x, tf.int64)[0]
+    return tf.strided_slice(
+        tf.concat([x, -x], 0), [rows, 0], [2 * rows, 2**63 - 1], np.ones(2, "int64")
+    )
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_limit_beyond_32_bits_and_the_sign_of_a_sum_of_zeros_stay(static):
+    Simulation(beyond_32_bits, [X], 1, static).assert_agrees([X], 2)
+    negated = Simulation(lambda x: 1 / -tf.reduce_sum(0 * tf.abs(x), 0), [X[:2]], 1, static)
+    negated.assert_agrees([X[:2]], 3)
+
+
 def list_of_two_sizes(x):
     items = tf.TensorArray(tf.float32, 2, infer_shape=False, element_shape=[None, 4])
     return x * tf.reduce_sum(items.write(0, x).write(1, tf.ones([7, 4])).read(1))

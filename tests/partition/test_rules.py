@@ -56,19 +56,26 @@ def test_a_sample_equals_one_device(name):
                     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", DISTINCT)
-def test_a_sample_equals_one_device_in_micro_batches(name):
+@pytest.mark.parametrize(
+    ("static", "counts", "replicas", "size"),
+    [
+        pytest.param(True, [4], 1, 2, marks=pytest.mark.slow),
+        pytest.param(False, [5, 1], 2, 1, marks=pytest.mark.exhaustive),  # Some parts are empty.
+    ],
+)
+@pytest.mark.parametrize("name", [name for name in DISTINCT if SAMPLES[name].has_cpu_kernel])
+def test_so_it_does_in_micro_batches(name, static, counts, replicas, size):
     sample = SAMPLES[name]
-    # With unknown rows, some micro-batches and one replica have none.
-    for static, counts, replicas, size in ((True, [4], 1, 2), (False, [5, 1], 2, 1)):
-        simulation = simulated(sample, static, counts[0], size)
-        assert not simulation.partitioned.obstacle
-        for rows in counts if sample.has_cpu_kernel else ():
-            if sample.equals_one_device:
-                simulation.assert_agrees(sample.inputs(rows), replicas)
-            else:
-                simulation.run(sample.inputs(rows), replicas)
+    simulation = simulated(sample, static, counts[0], size)
+    assert not simulation.partitioned.obstacle
+    for inputs in map(sample.inputs, counts):
+        if sample.equals_one_device:
+            simulation.assert_agrees(inputs, replicas)
+        else:
+            expected = tf.nest.flatten(simulation.whole(*map(tf.constant, inputs)))
+            assert [x.shape for x in simulation.run(inputs, replicas)[0]] == [
+                x.shape for x in expected
+            ]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import keras_hub
 import numpy as np
 import tensorflow as tf
 
-from tests.programs.common import keras, same_start
+from tests.programs.common import error_of, keras, same_start
 
 models = keras_hub.models
 LABELS = np.arange(11) % 2
@@ -83,6 +83,23 @@ def causal_language_model(c):
     same_start(model).compile(keras.optimizers.SGD(0.5), sampler="greedy")
     history = model.fit(TEXTS, batch_size=4, validation_data=(TEXTS[:3],), **QUIET)
     return {**outcome(model, history), "text": model.generate(["good", "bad"], max_length=10)}
+
+
+def large_language_model(c):
+    """Its activations take about 250 MB."""
+    tokens = np.random.default_rng(0).integers(1, 2000, (64, 129))
+    is_real = np.arange(128) < np.arange(65, 129)[:, None]
+    with c.scope():
+        keras.utils.set_random_seed(0)
+        backbone = models.GPT2Backbone(2000, 2, 4, 32, 128, 0.1, max_sequence_length=128)
+        model = models.GPT2CausalLM(backbone, preprocessor=None)
+        model.compile(keras.optimizers.SGD(0.1))
+    x = {"token_ids": tokens[:, :-1], "padding_mask": is_real}
+    return outcome(model, model.fit(x, tokens[:, 1:], 64, sample_weight=is_real, **QUIET))
+
+
+def running_out(c):
+    return error_of(lambda: large_language_model(c))
 
 
 def random_masks(c):

@@ -51,6 +51,7 @@ def same_as_stock(gathers=None, rows=BATCH, share=None, tolerance=1e-5, declared
                 "lines": [
                     line for line in lines if line.startswith(("Each step", "Every replica"))
                 ],
+                "cuts": [line for line in lines if "is cut into micro-batches" in line],
                 "warnings": [str(each.message) for each in ours],
                 "rows": {len(line.split()) for line in printed},
             }

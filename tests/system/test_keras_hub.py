@@ -7,12 +7,14 @@ import pytest
 
 from tests.harness import cases_fixture, on
 from tests.training.replicas.test_agreement import assert_same
+from tests.training.replicas.test_micro_batches import LIMIT
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("keras_hub") is None, reason="needs the hub stack"
 )
 TASKS = ["image_classifier", "text_classifier", "masked_language_model", "causal_language_model"]
-cases = cases_fixture("hub", TASKS)
+cases = cases_fixture("hub", [*TASKS, "large_language_model"])
+limited = cases_fixture("hub", env=LIMIT)
 
 
 @on(["mirrored2"], TASKS, core=[], extra=["auto", "workers2"])
@@ -30,3 +32,9 @@ def test_workers_train_one_model_on_random_masks(cases, setting, case):
     chief, other = cases(setting, case)
     assert chief[0] == 22
     np.testing.assert_equal(other, chief)
+
+
+@on(["micro_auto"], "large_language_model", core=[])
+def test_a_language_model_trains_in_less_memory_than_stock_needs(cases, limited, setting, case):
+    assert_same(limited(setting, case)[0]["results"], cases("stock", case)[0]["results"], 1e-5)
+    assert limited("stock", "running_out")[0].startswith("ResourceExhaustedError")

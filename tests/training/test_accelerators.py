@@ -1,6 +1,7 @@
 """The code paths of GPUs and TPUs, on simulated GPUs and stand-ins. No accelerator takes part."""
 
 import json
+import re
 import sys
 
 import numpy as np
@@ -190,7 +191,7 @@ def on_gpus(count, *arguments, before="pass", workers=False):
 @pytest.mark.parametrize("setting", ["workers2", "ps"])
 def test_the_selftest_passes(setting):
     output = run(under(setting, [*CLI, "doctor", "--selftest"]))
-    assert output.split().count("pass") == 7
+    assert output.split().count("pass") == (9 if setting == "workers2" else 8)
     assert ("GB/s" in output) == ("by TensorFlow's ring" in output) == (setting == "workers2")
 
 
@@ -199,7 +200,7 @@ def test_the_selftest_passes(setting):
 @pytest.mark.parametrize(("count", "workers"), [(1, False), (4, False), (4, True)])
 def test_the_selftest_passes_on_gpus_and_claims_no_back_end(count, workers):
     output = run(on_gpus(count, "doctor", "--selftest", workers=workers))
-    assert output.split().count("pass") == 7
+    assert output.split().count("pass") == (10 if count > 1 else 8)
     assert "CPU and GPU" in output
     assert ("may use NCCL and do not say" in output) == (count > 1)
     assert "by NCCL" not in output
@@ -235,6 +236,28 @@ def test_the_selftest_fails_on_a_fault(name):
     before = BREAKING.format(cases=cases, fault=fault)
     command = on_gpus(4, "doctor", "--selftest", before=before, workers="NCCL" in name)
     assert words in run(command, 1)
+
+
+SLOW_STEPS = """
+import tensorflow as tf
+from strategy_utils.embedding import row_updates
+from strategy_utils.partition.buckets import Buckets
+from strategy_utils.runtime import collectives
+add, scatter = Buckets.add, row_updates._add
+Buckets.add = lambda self, tensor, due: add(self, tensor, self._round + 1)
+collectives.Group.uses_nccl = False
+row_updates._add = lambda table, ids, values: scatter(table, tf.gather(*tf.unique(ids)), values)
+selftest._differences = lambda strategy: []
+"""
+
+
+@needs_gpus
+@pytest.mark.system
+def test_so_it_does_on_each_that_only_costs_time():
+    before = BREAKING.format(cases=[], fault=SLOW_STEPS)
+    output = run(on_gpus(4, "doctor", "--selftest", before=before), 1)
+    for words in ("a loop over ids", "no weight's gradient", "sized for NCCL"):
+        assert re.search(f"{words} +FAIL", output), output
 
 
 @needs_data

@@ -12,9 +12,11 @@ from strategy_utils.partition.plan import LocalOp, OpPlan
 from strategy_utils.partition.rules.registry import Node
 
 
-def whole(x: tf.Tensor) -> tf.Tensor:
+def whole(x: tf.Tensor, name: str = "whole") -> tf.Tensor:
     """Returns `x`, without a gradient. Every replica gathers it here, whatever is done with it."""
-    result = tf.raw_ops.PreventGradient(input=x, message="strategy_utils takes no gradient here")
+    result = tf.raw_ops.PreventGradient(
+        input=x, message="strategy_utils takes no gradient here", name=name
+    )
     if not tf.executing_eagerly():
         _WHOLE.put_on(result.op)
     return result
@@ -22,7 +24,9 @@ def whole(x: tf.Tensor) -> tf.Tensor:
 
 def whole_slices(x: tf.IndexedSlices) -> tf.IndexedSlices:
     """Returns a sparse gradient that is gathered here, and not in each form that it is given."""
-    return tf.IndexedSlices(whole(x.values), whole(x.indices), x.dense_shape)
+    return tf.IndexedSlices(
+        whole(x.values, "sparse_gradient"), whole(x.indices, "its_ids"), x.dense_shape
+    )
 
 
 def gathered_here(node: Node) -> OpPlan:

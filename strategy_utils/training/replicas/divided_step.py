@@ -14,7 +14,7 @@ import tensorflow as tf
 from strategy_utils import partition
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
-from strategy_utils._compat.types import Gradient, Nest, Optimizer, Variable
+from strategy_utils._compat.types import Gradient, Nest, Optimizer, Spec, Variable
 from strategy_utils._patches import optimizer_updates
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.data import batches
@@ -22,6 +22,7 @@ from strategy_utils.runtime import replica
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.training import batch_statistics
+from strategy_utils.training.replicas import micro_batches
 from strategy_utils.training.replicas.doubles import Doubles
 from strategy_utils.training.replicas.groups import local_groups
 from strategy_utils.training.replicas.nests import gather_nest, without_scalars
@@ -33,34 +34,50 @@ class DividedStep(ParallelStep):
     """Each part has a replica's own rows, or with `rows_differ` the whole batch.
 
     Attributes:
+        micro_batch_size: The most rows that a replica computes on at once, if not all of its own.
         tolerance: If set while the step is built, each op is compared with one device's.
     """
 
-    def __init__(self, step: Step, seeds: Seeds, rows_differ: bool) -> None:
-        """Traces and plans the step, for the batches that it was built for. Every task calls it."""
+    def __init__(self, step: Step, seeds: Seeds, rows: int, rows_differ: bool) -> None:
+        """Traces and plans the step, for the batches that it was built for. Every task calls it.
+
+        Args:
+            rows: The number of examples in a typical global batch.
+        """
         super().__init__(step, seeds)
         self._rows_differ, self._doubles = rows_differ, Doubles(step)
         self._groups = local_groups(self.strategy)
         self.tolerance: float | None = None
-        graph, batch, leads_process, self._result = self._trace()
+        self.micro_batch_size = micro_batches.chosen_size(
+            step, rows, lambda spec: self._planned(spec, in_micro_batches=True)[0]
+        )
+        self.partitioned, self._result = self._planned(step.spec, bool(self.micro_batch_size))
+        if self.micro_batch_size:
+            micro_batches.require_possible(step, self.partitioned)
+        self.predicts_own_rows = self.partitioned.returns_shards
+
+    def _planned(self, spec: Spec, in_micro_batches: bool) -> tuple[partition.Partitioned, Nest]:
+        """Returns the plan for such batches, and the result of its trace."""
+        graph, batch, leads_process, result = self._trace(spec)
         are_sharded = [
-            isinstance(leaf, tf.Tensor) and leaf.shape.rank != 0 and not rows_differ
+            isinstance(leaf, tf.Tensor) and leaf.shape.rank != 0 and not self._rows_differ
             for leaf in batches.leaves(batch)
             for _ in batches.components(leaf)
         ]
-        are_dense = all(isinstance(leaf, tf.Tensor) for leaf in batches.leaves(self._result))
+        are_dense = all(isinstance(leaf, tf.Tensor) for leaf in batches.leaves(result))
         communicator = job_of(self.strategy).communicator
-        self.partitioned = partition.Partitioned(
+        partitioned = partition.Partitioned(
             graph,
             [*batches.components(batch), leads_process],
-            batches.components(self._result),
+            batches.components(result),
             [*are_sharded, False],
-            prefers_shards=step.method == "predict_step" and are_dense,
+            prefers_shards=self.step.method == "predict_step" and are_dense,
             all_gather_object=functools.partial(communicator.all_gather_object, "tracing"),
+            in_micro_batches=in_micro_batches,
         )
-        self.predicts_own_rows = self.partitioned.returns_shards
+        return partitioned, result
 
-    def _trace(self) -> tuple[tf.Graph, batches.Batch, tf.Tensor, Nest]:
+    def _trace(self, spec: Spec) -> tuple[tf.Graph, batches.Batch, tf.Tensor, Nest]:
         """Traces the step with the first replica's variables, for any replica to run."""
         group = dataclasses.replace(self._groups[0], keys=InstanceKeys(), device=None)
         with (
@@ -70,7 +87,7 @@ class DividedStep(ParallelStep):
             batch_statistics.marked(self.model),
             optimizer_updates.intercepted(self.model, _with_whole_sparse_gradients),
         ):
-            batch = batches.placeholders(self.step.spec)
+            batch = batches.placeholders(spec)
             leads_process = tf.compat.v1.placeholder(tf.bool, [])
             if len(self._groups) > 1:
                 replica.me().leads_process = leads_process
@@ -103,6 +120,7 @@ class DividedStep(ParallelStep):
             devices={self.strategy.extended.worker_devices[0]: group.device},  # type: ignore[union-attr]
             xla_scope=f"replica_{place}" if self._wants_xla() else None,
             tolerance=self.tolerance,
+            micro_batch_size=self.micro_batch_size,
         )
         return batches.from_components(self._result, outputs)
 

@@ -23,6 +23,8 @@ def local_groups(strategy: tf.distribute.Strategy) -> list[Group]:
     """Returns the group of each of this task's replicas. All tasks make the first call at once."""
     if is_tpu(strategy):
         return [TPUGroup(0, distribute.replica_count(strategy))]
+    if distribute.replica_count(strategy) == 1:
+        return [Group(0, 1, device=strategy.extended.worker_devices[0], order=(0,))]
     if strategy not in _groups:
         places = range(len(distribute.local_replicas(strategy)))
         _groups[strategy] = groups = [_group_of(strategy, place) for place in places]
@@ -62,7 +64,7 @@ def on_replicas(
         if is_tpu(strategy):
             place, group = 0, dataclasses.replace(groups[0], index=context.replica_id_in_sync_group)
         else:
-            place = distribute.place_of(context)
+            place = distribute.place_of(context) if len(groups) > 1 else 0
             group = dataclasses.replace(groups[place], keys=InstanceKeys(first_key))
             if tf.executing_eagerly():  # Raw ops would block.
                 group = MergingGroup(**vars(group))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from strategy_utils._compat import distribute
+from strategy_utils._compat.types import Spec
 from strategy_utils.data import batches
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log, not_yet_said
@@ -19,15 +20,15 @@ _MARGIN = 1.6
 _GIVE_A_NUMBER = "Give --micro_batch_size a number of rows."
 
 
-def chosen_size(step: Step, rows: int, planned_for: Callable[[int], Partitioned]) -> int | None:
+def chosen_size(step: Step, rows: int, planned_for: Callable[[Spec], Partitioned]) -> int | None:
     """Returns the most rows of a micro-batch, or None if the step is not cut. Every task calls it.
 
     Args:
         rows: The number of examples in a typical global batch.
-        planned_for: Plans the step for exactly so many rows.
+        planned_for: Plans the step for batches of a given spec.
     """
     setting = micro_batch_size.of(step.strategy)
-    if setting is None:
+    if setting is None or not without_scalars(step.spec):
         return None
     if step.is_eager:
         raise _refusal(step, "it runs eagerly", "Compile without run_eagerly")
@@ -45,16 +46,22 @@ def chosen_size(step: Step, rows: int, planned_for: Callable[[int], Partitioned]
 
 
 def _largest_that_fits(
-    step: Step, rows: int, planned_for: Callable[[int], Partitioned]
+    step: Step, rows: int, planned_for: Callable[[Spec], Partitioned]
 ) -> int | None:
     """The size follows from the graph, so no trial can run out of memory, or abort a collective."""
     for part in without_scalars(step.spec):
         if not isinstance(part, tf.TensorSpec) or not part.shape[1:].is_fully_defined():
             raise UnknownMemory(f"the size of an example varies, in a part of shape {part.shape}")
     job, own_rows = job_of(step.strategy), -(-rows // distribute.replica_count(step.strategy))
-    free = min(job.communicator.all_gather_object("measuring memory", memory.free_bytes(step.strategy)))
+    free = min(
+        job.communicator.all_gather_object("measuring memory", memory.free_bytes(step.strategy))
+    )
 
-    partitioned = planned_for(rows)
+    def with_rows(part: tf.TensorSpec) -> tf.TensorSpec:
+        is_open = part.shape.rank and part.shape[0] is None
+        return tf.TensorSpec([rows, *part.shape[1:]], part.dtype) if is_open else part
+
+    partitioned = planned_for(batches.map_parts(with_rows, step.spec))
     size = own_rows
     if _MARGIN * partitioned.peak_bytes(own_rows) > free:
         require_possible(step, partitioned)
@@ -77,12 +84,15 @@ def require_possible(step: Step, partitioned: Partitioned) -> None:
     if moments := partitioned.shared_moments():
         raise _refusal(
             step,
-            f"BatchNormalization trains on the whole batch (in {moments[0].name!r}), which would take two "
-            "more passes over the micro-batches for each layer",
+            f"BatchNormalization trains on the whole batch (in {moments[0].name!r}), which "
+            "would take two more passes over the micro-batches for each layer",
             "Freeze those layers, or have them use each micro-batch's own rows with "
             "strategy_utils.per_replica(model)",
         )
-    if micro_batch_size.of(step.strategy) == micro_batch_size.AUTO and partitioned.acts_on_own_rows():
+    if (
+        micro_batch_size.of(step.strategy) == micro_batch_size.AUTO
+        and partitioned.acts_on_own_rows()
+    ):
         raise UsageError(
             f"Under per_replica the size of a micro-batch changes the model, so "
             f"--micro_batch_size=auto must not choose it. {_GIVE_A_NUMBER}"

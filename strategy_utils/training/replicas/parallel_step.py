@@ -156,7 +156,7 @@ class ParallelStep:
         """Returns the replica's group, which honours --all_reduce_alg where it can."""
         group = replica.me().group
         is_mirrored = isinstance(self.strategy, tf.distribute.MirroredStrategy)
-        if is_mirrored and distribute.has_own_reduction(self.strategy):
+        if is_mirrored and group.size > 1 and distribute.has_own_reduction(self.strategy):
             return MergingGroup(**vars(group) | {"top_level": self._top_level})
         return group
 

@@ -8,12 +8,14 @@ import tensorflow as tf
 
 from strategy_utils._compat import distribute, keras_metrics
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Metric
 from strategy_utils.data import batches
 from strategy_utils.errors import UsageError, unsupported
 from strategy_utils.partition import STATEFUL_DRAWS, STATELESS_DRAWS, Partitioned
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import batch_statistics, declarations
+from strategy_utils.training.replicas.divided_step import DividedStep
 from strategy_utils.training.step import Step
 
 _READS_DATA = ("IteratorGetNext", "ReduceDataset")
@@ -44,7 +46,7 @@ class Plan:
 
 
 def make_plan(
-    step: Step, partitioned: Partitioned, rows: int, per_replica: bool, rows_differ: bool
+    step: Step, divided: DividedStep, rows: int, per_replica: bool, rows_differ: bool
 ) -> Plan:
     """Returns the plan for batches like one of `rows` examples, or refuses the step.
 
@@ -52,6 +54,7 @@ def make_plan(
         per_replica: Whether the batches come from an input function.
         rows_differ: Whether the tensors of a batch have different numbers of rows.
     """
+    partitioned, micro_batch_size = divided.partitioned, divided.micro_batch_size
     size, obstacle = distribute.replica_count(step.strategy), partitioned.obstacle
     gathers, parts = partitioned.gathers(), batches.leaves(step.spec)
     is_dense = all(isinstance(part, tf.TensorSpec) for part in parts)
@@ -60,7 +63,8 @@ def make_plan(
     takes_other_rows = required is not None and required % rows != 0
 
     is_plain = is_dense and not (gathers or obstacle or widths_may_differ or takes_other_rows)
-    if declarations.is_per_example(step.model, step.method) and not (is_plain or rows_differ):
+    may_be_declared = size > 1 and not (is_plain or rows_differ or micro_batch_size)
+    if may_be_declared and declarations.is_per_example(step.model, step.method):
         return _declared(step, partitioned, widths_may_differ)
     if reading := [op for op in partitioned.operations() if op.type.startswith(_READS_DATA)]:
         raise UsageError(
@@ -89,6 +93,14 @@ def make_plan(
             "BatchNormalization uses the whole batch, as on one device. "
             "strategy_utils.per_replica(model) is faster, and uses each replica's own rows."
         )
+    if any(map(optimizer_compat.accumulates, step.optimizers)):
+        notes.append(
+            "With gradient_accumulation_steps the replicas still exchange gradients in every step. "
+            "To do so once an update, use a larger batch and --micro_batch_size."
+        )
+    notes = notes if size > 1 else []
+    if micro_batch_size:
+        notes.append(_how_it_is_cut(step, partitioned, micro_batch_size, rows))
     return Plan(Way.DIVIDED, notes=tuple(notes))
 
 
@@ -101,17 +113,34 @@ def _refuse_draws(step: Step, ops: list[tf.Operation]) -> None:
         )
 
 
-def _what_is_gathered(gathers: list[tuple[tf.Tensor, tf.Operation]], rows: int) -> str:
-    def size(tensor: tf.Tensor) -> int:
-        """Returns its bytes at least. The first unknown size is taken for the rows."""
-        shape = tensor.shape.as_list() if tensor.shape.rank is not None else [None]
-        item = 1 if tensor.dtype == tf.string else tensor.dtype.size
-        return item * math.prod(filter(None, shape)) * (rows if None in shape else 1)
+def _bytes_of(tensor: tf.Tensor, rows: int) -> int:
+    """Returns its bytes at least. The first unknown size is taken for the rows."""
+    shape = tensor.shape.as_list() if tensor.shape.rank is not None else [None]
+    item = 1 if tensor.dtype == tf.string else tensor.dtype.size
+    return item * math.prod(filter(None, shape)) * (rows if None in shape else 1)
 
+
+def _how_it_is_cut(step: Step, partitioned: Partitioned, size: int, rows: int) -> str:
+    count = len(partitioned.passes.passes)
+    said = (
+        f"{step.method} is cut into micro-batches of at most {size:,} rows, and takes "
+        f"{count} {'pass' if count == 1 else 'passes'} over them."
+    )
+    held = [(_bytes_of(tensor, rows), op) for tensor, op in partitioned.passes.held_at_once()]
+    largest, op = max(held, key=lambda each: each[0], default=(0, None))
+    if op is None or largest < _MUCH:
+        return said
+    return (
+        f"{said} The op {op.name!r} ({op.type}) needs all rows at once, which are at least "
+        f"{largest:,} bytes for the batch."
+    )
+
+
+def _what_is_gathered(gathers: list[tuple[tf.Tensor, tf.Operation]], rows: int) -> str:
     if not gathers:
         return ""
-    total = sum(size(tensor) for tensor, _ in gathers)
-    _, op = max(gathers, key=lambda gather: size(gather[0]))
+    total = sum(_bytes_of(tensor, rows) for tensor, _ in gathers)
+    _, op = max(gathers, key=lambda gather: _bytes_of(gather[0], rows))
     said = f" They gather {total:,} bytes of rows a step, most for the {op.type} in {op.name!r}."
     if total < _MUCH:
         return said

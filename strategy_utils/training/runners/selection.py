@@ -10,6 +10,7 @@ from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Strategy
 from strategy_utils._patches import adoption
 from strategy_utils.data.cursor import Cursor
+from strategy_utils.runtime import micro_batch_size
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.devices import local_device
 from strategy_utils.runtime.tpu import is_tpu
@@ -24,7 +25,9 @@ from strategy_utils.training.step import Step
 def is_shared(strategy: Strategy) -> bool:
     """Tells whether steps go through `SharedStep`. Any others are run whole, on one device."""
     is_asynchronous = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-    return not is_asynchronous and (distribute.replica_count(strategy) > 1 or is_tpu(strategy))
+    if distribute.replica_count(strategy) > 1:
+        return not is_asynchronous
+    return is_tpu(strategy) or micro_batch_size.of(strategy) is not None
 
 
 def device_of(strategy: Strategy) -> str | None:
@@ -66,7 +69,12 @@ def _key(runner: Runner, cursor: Cursor) -> str:
     model, source = runner.step.model, cursor.source
     method = keras_compat.function_of(model, runner.step.method)
     settings = (runner.step.method, id(method), getattr(runner, "device", None), cursor.spec)
-    modes = (model.run_eagerly, tf.config.functions_run_eagerly(), keras_compat.wants_xla(model))
+    modes: tuple[object, ...] = (
+        model.run_eagerly,
+        tf.config.functions_run_eagerly(),
+        keras_compat.wants_xla(model),
+    )
+    modes += (micro_batch_size.of(runner.step.strategy),)
     kind = (source.per_replica, source.length is None, source.endless, cursor.rows_differ)
     held = keras_compat.trainable_variables(model) + keras_compat.model_variables(model)
     held += optimizer_compat.held_by(model) + declarations.per_replica_layers(model)

@@ -61,8 +61,8 @@ class SharedStep:
 
         communicator = job.communicator
         seeds = Seeds(*communicator.all_gather_object("seeding", _seeds())[0])
-        divided = DividedStep(step, seeds, rows_differ)
-        plan = make_plan(step, divided.partitioned, rows, per_replica, rows_differ)
+        divided = DividedStep(step, seeds, rows, rows_differ)
+        plan = make_plan(step, divided, rows, per_replica, rows_differ)
         exchanges = divided.partitioned.signature() if plan.way is Way.DIVIDED else plan.way.name
         communicator.require_same("tracing", {"what the replicas exchange": exchanges})
         self.global_seeds = model_calls.GlobalSeeds(
@@ -76,10 +76,12 @@ class SharedStep:
         self.needs_same_shapes = plan.way is not Way.DECLARED
         self.needs_whole_batch = plan.way is Way.UNDIVIDED or rows_differ
         self._divided, self._checks = divided, StepChecks(step.method)
-        if self._checks.wanted and (plan.way is Way.DECLARED or is_tpu(step.strategy)):
+        is_comparable = plan.way is not Way.DECLARED and not divided.micro_batch_size
+        if self._checks.wanted and (is_tpu(step.strategy) or not is_comparable):
             raise UsageError(
-                f"{VARIABLE} cannot compare {step.method} on a TPU, which drops assertions, nor "
-                "where it is declared with per_example. Unset it, or remove the declaration."
+                f"{VARIABLE} cannot compare {step.method} on a TPU, which drops assertions, in "
+                "micro-batches, or where it is declared with per_example. Unset it, or leave out "
+                "--micro_batch_size or the declaration."
             )
         communicator.require_same("tracing", {VARIABLE: str(self._checks.wanted)})
         self._announce(plan)
