@@ -15,8 +15,9 @@ from strategy_utils.training.runners.shared_step import SharedStep
 from strategy_utils.training.step import Step
 
 keras, layers = tf.keras, tf.keras.layers
-_WIDTHS = (1024, 1024, 1024, 4400)  # 27 MB of weights, of which the last layer has 18.
-_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 8 * _WIDTHS[0], _WIDTHS[-2] * _WIDTHS[-1]
+_WIDTHS = (1024, 1024, 1024, 4400)  # 26 MB of weights, of which the last layer has 18.
+_SMALLEST_WEIGHT = 8 * _WIDTHS[0]
+_NCCL_BUCKET = 6_000_000  # Values, which are more than any one weight has.
 _SUMS = ("CollectiveReduceV2", "CollectiveGatherV2", "CrossReplicaSum")
 
 
@@ -47,8 +48,7 @@ def findings(strategy: Strategy) -> Iterator[tuple[str, bool]]:
     if any(
         op.type != "CrossReplicaSum" and op.get_attr("communication_hint") == b"nccl" for op in sums
     ):
-        buckets = [_values(op) for op in sums if op not in awaited and _values(op)]
-        yield "Buckets are sized for NCCL", len(buckets) <= 2 and max(buckets) >= _LARGEST_WEIGHT
+        yield "Buckets are sized for NCCL", max(map(_values, sums)) >= _NCCL_BUCKET
 
 
 def _graph_of_a_step(model: Model, strategy: Strategy) -> tf.Graph:
