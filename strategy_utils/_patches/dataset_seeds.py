@@ -1,13 +1,13 @@
 """Each worker would give an unseeded `shuffle` an order of its own.
 
 Seeds cannot be changed once a dataset is made, and a global seed would also make every random op
-in a `map` repeat in each pass. So only the function from which tf.data's own stages take their
-seeds is replaced.
+in a `map` repeat in each pass. So only the functions by which tf.data's own stages get their
+seeds are replaced.
 """
 
 import hashlib
-import traceback
 from collections import Counter
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -17,23 +17,45 @@ from strategy_utils._compat.versions import private, private_import
 from strategy_utils._patches.attributes import replace
 
 
+class _Unseeded(NamedTuple):
+    """Stands in for a seed of None, and says what kind of stage is asking."""
+
+    kind: str = ""
+
+
 def draw_from(job_seed: int) -> None:
     """From now on an unseeded `shuffle`, `list_files`, `random` or `sample_from_datasets` has the
     same seeds in every process with this `job_seed`.
 
-    They follow from the calls that lead to it, so a dataset that one task makes alone changes no
-    other. Inside a `flat_map` it stays unseeded: with seeds it would have one order in every pass.
+    They follow from the stage's arguments, and from how many like it the process has made. So a
+    shuffle that one task makes alone changes only later ones with the same arguments. Inside a
+    `flat_map` it stays unseeded: with seeds it would have one order in every pass.
     """
-    module = private_import("tensorflow.python.data.util.random_seed")
-    original, made = private(module, "get_seed"), Counter[str]()
+    seeds = private_import("tensorflow.python.data.util.random_seed")
+    shuffles = private_import("tensorflow.python.data.ops.shuffle_op")
+    stock_seeds, stock_shuffle = private(seeds, "get_seed"), private(shuffles, "_shuffle")
+    made = Counter[str]()
 
-    def get_seed(seed: int | None) -> tuple[tf.Tensor, tf.Tensor]:
-        if seed is not None or global_seed() is not None or not tf.executing_eagerly():
-            return original(seed)
-        calls = " ".join(f"{f.f_code.co_name}:{line}" for f, line in traceback.walk_stack(None))
-        made[calls] += 1
-        digest = hashlib.sha256(f"{job_seed} {calls} {made[calls]}".encode()).digest()
+    def is_ours(seed: Any) -> bool:
+        return seed is None and global_seed() is None and tf.executing_eagerly()
+
+    def get_seed(seed: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        seed = _Unseeded() if is_ours(seed) else seed
+        if not isinstance(seed, _Unseeded):
+            return stock_seeds(seed)
+        made[seed.kind] += 1
+        digest = hashlib.sha256(f"{job_seed} {seed.kind} {made[seed.kind]}".encode()).digest()
         own = int.from_bytes(digest[:7])
         return tf.constant(JOB_SEED_MARK, tf.int64), tf.constant(own, tf.int64)
 
-    replace(module, get_seed=get_seed)
+    def shuffle(
+        data: tf.data.Dataset, buffer_size: Any, seed: Any, reshuffles: Any, **options: Any
+    ) -> tf.data.Dataset:
+        if is_ours(seed):
+            types = [str(getattr(x, "dtype", None)) for x in tf.nest.flatten(data.element_spec)]
+            sizes = int(data.cardinality()), int(buffer_size)
+            seed = _Unseeded(f"{sorted(types)} {sizes} {reshuffles in (None, True)}")
+        return stock_shuffle(data, buffer_size, seed, reshuffles, **options)
+
+    replace(seeds, get_seed=get_seed)
+    replace(shuffles, _shuffle=shuffle)
