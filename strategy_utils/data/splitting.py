@@ -7,7 +7,9 @@ finds its place without mapping any.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -200,11 +202,8 @@ def joined(
     stage = _mapped(parts.order.typed((parts.order.spec,)), select)
     if parts.batch:
         stage = _unboxed(stage.then(lambda data: data.unbatch()).flattened(), parts.rows)
-        for each in parts.row_maps:
-            stage = _applied(stage, each, salt)
-        stage = _regrouped(stage, parts.batch)
-    for each in parts.batch_maps:
-        stage = _applied(stage.flattened(), each, salt)
+        stage = _regrouped(_applied(stage, parts.row_maps, salt), parts.batch)
+    stage = _applied(stage.flattened(), parts.batch_maps, salt)
     note = Note(tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2], tf.int64))
     own = tf.nest.map_structure(lambda part: batches.any_size(part) or part, spec)
     stage = stage.typed((note, own))
@@ -239,16 +238,28 @@ def _digest(batch: batches.Batch, has_folder: bool) -> tf.Tensor:
     return batches.fingerprint(list(map(hashable, batches.components(batch))))
 
 
-def _applied(stage: Stage, put_off: _Map, salt: int | None) -> Stage:
-    """Returns flat elements after one of the maps. They begin with the tensors of a `Note`."""
-    original, start = put_off.stage, _NOTE_TENSORS + put_off.offset
-    stop = start + len(flat_specs(original.inputs[0].spec))
+def _applied(stage: Stage, maps: Sequence[_Map], salt: int | None) -> Stage:
+    """Returns flat elements after the maps. They begin with the tensors of a `Note`.
 
-    def apply(*parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return *parts[:start], *original.functions["f"](parts[start:stop]), *parts[stop:]
+    Neighbours that are equally parallel become one `map`, which hands no element between threads.
+    """
+    for calls, run in itertools.groupby(maps, _parallel_calls):
+        stage = _mapped(stage, functools.partial(_after, list(run)), num_parallel_calls=calls)
+        stage = stage if salt is None else pipelines.redrawn(stage, salt)
+    return stage
 
-    stage = _mapped(stage, apply, num_parallel_calls=original["num_parallel_calls"])
-    return stage if salt is None else pipelines.redrawn(stage, salt)
+
+def _parallel_calls(put_off: _Map) -> int | None:
+    calls = put_off.stage["num_parallel_calls"]
+    return None if calls is None else int(calls)
+
+
+def _after(maps: list[_Map], *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    for stage, offset in maps:
+        start = _NOTE_TENSORS + offset
+        stop = start + len(flat_specs(stage.inputs[0].spec))
+        parts = *parts[:start], *stage.functions["f"](parts[start:stop]), *parts[stop:]
+    return parts
 
 
 def _regrouped(rows: Stage, batch: Stage) -> Stage:
