@@ -38,7 +38,8 @@ class Checkpoints:
 
     Attributes:
         is_shared: Whether several calls may each keep their own there, as in a backup folder.
-        keep: How many of the call's newest are kept. None keeps each epoch's, and the newest.
+        keep: How many of the call's newest are kept, besides the one with which an unfinished
+            epoch began. None keeps each epoch's, and the newest.
         own: The paths, oldest first, of those that this call may remove.
         damage: By path, what has been found wrong with a checkpoint.
         writer: Marks those that this call has written.
@@ -151,6 +152,7 @@ class Checkpoints:
             raise
         earlier = [old for old in self.own if not os.path.basename(old).startswith(stem)]
         kept = _ends_of_epochs(earlier) if self.keep is None else earlier[::-1][: self.keep - 1]
+        kept += [old for old in _ends_of_epochs(earlier) if _numbers(old)[1] == epoch]
         spare = [old for old in self.own if old not in kept and os.path.basename(old) not in pinned]
         removed = set(filter(_try_to_remove, spare))
         self.own = [old for old in self.own if old not in removed] + [path]
@@ -167,7 +169,8 @@ class Checkpoints:
             except storage.ERRORS as error:
                 promised = _ends_of_epochs(self.own) if self.keep is None else []
                 spare = [old for old in self.own[:-1] if old not in promised]
-                spare.sort(key=lambda old: os.path.basename(old) in pinned)
+                start_of_epoch = _ends_of_epochs(self.own)[:1]
+                spare.sort(key=lambda old: (os.path.basename(old) in pinned, old in start_of_epoch))
                 if not storage.is_full(error) or not spare or not _try_to_remove(spare[0]):
                     raise
             self.own.remove(spare[0])
@@ -229,7 +232,7 @@ def _numbers(path: str) -> list[int]:
 
 
 def _ends_of_epochs(paths: list[str]) -> list[str]:
-    """Returns the first of the checkpoints, which are given oldest first, after each epoch."""
+    """Given checkpoints oldest first, returns the first after each epoch, newest first."""
     firsts = {_numbers(path)[1]: path for path in reversed(paths)}
     return [path for epoch, path in firsts.items() if epoch]
 

@@ -12,7 +12,7 @@ class Progress:
 
     Attributes:
         step: Steps since the start of `epoch`.
-        total: Steps since the start of training.
+        total: Steps since the start of training, with any that were taken back.
         begun: The callbacks have been told of the epoch.
         trained: The epoch's steps are done, and its validation is not.
         logs: The epoch's training logs so far.

@@ -115,7 +115,9 @@ def source_of(
         global_generators.set_apart()
         shares = [_source(model, _share(data, pipeline), steps, False) for pipeline in pipelines]
         trained = getattr(getattr(model, "optimizer", None), "iterations", 0)
-        return own_shares.OwnShares(shares, pipelines, int(np.asarray(trained)))
+        own = own_shares.OwnShares(shares, pipelines, int(np.asarray(trained)))
+        own.steps = steps
+        return own
     if keras_data.is_py_dataset(data.x) or isinstance(data.x, Iterator):
         global_generators.take_chiefs()
     source = _source(model, data, steps, pipelines[0].num_replicas_in_sync > 1)

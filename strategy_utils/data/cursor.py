@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,6 @@ from strategy_utils.data.comparing import different_data
 from strategy_utils.data.places import Mark, Place
 from strategy_utils.data.sources import Beginning, Division, Source, untuned
 from strategy_utils.errors import UsageError
-from strategy_utils.logs import log
 from strategy_utils.runtime import global_generators
 from strategy_utils.runtime.jobs import Job
 
@@ -31,7 +31,8 @@ class Cursor:
         spec: That of a global batch, or with an input function that of a replica's.
         samples: The batches of one step, as far as this task has them.
         shapes: Those of the parts of some task's first such batch.
-        has_restarted: Whether the pass began again, because its order could not be restored.
+        has_lost_order: Whether the place was within a pass whose order could not be brought back.
+            The cursor is then at the place's fallback.
         seconds_reading: How long `next_iterator` last took to read, compare and send batches.
     """
 
@@ -43,7 +44,7 @@ class Cursor:
         self.samples: list[batches.Batch] = []
         self.spec: Spec = None
         self.shapes: list[list[int | None]] = []
-        self.has_restarted = False
+        self.has_lost_order = False
         self.seconds_reading = 0.0
         self._iterator: DataIterator = None
         self._agreement: BatchAgreement | None = None
@@ -51,10 +52,14 @@ class Cursor:
         self._ready: list[batches.Batch] = []
         self._ahead: list[batches.Batch] = []
         self._wanted = 0
+        self._allowed, self._fell_short = 0, False  # The last call's steps.
         self._is_unread = True
         self._is_first_step = False
         self._is_marked = False
         self._mark: Mark | None = None
+        # Where the last epoch that began within the pass did so, and its first batch.
+        self._epoch_start = 0
+        self._epoch_mark: Mark | None = None
         self._before_look: Any = None
 
     def start(self, job: Job) -> None:
@@ -107,7 +112,8 @@ class Cursor:
         return Place(self.source.seed, list(self.passes), self.position, self.pauses, orders)
 
     def _order(self) -> dict[str, Any]:
-        return {"source": self.source.state(), "mark": self._mark}
+        epoch = [self._epoch_start, self._epoch_mark]
+        return {"source": self.source.state(), "mark": self._mark, "epoch": epoch}
 
     # Finding a place.
 
@@ -125,15 +131,19 @@ class Cursor:
         for _ in range(place.pauses - self.pauses):
             self.pause()
         self.passes = list(place.passes)
-        self.position = place.position if self._all(are_in_order) else 0
+        self.position, self.has_lost_order = place.position, False
+        self._epoch_start, epoch_mark = order.get("epoch", [0, None])
+        self._epoch_mark = epoch_mark and Mark(*epoch_mark)
+        if place.is_reordered or not self._all(are_in_order):
+            self._fall_back()
+            order = {}
         self.seek(order)
-        self.has_restarted = self.position != place.position
-        if self.has_restarted:
-            log.warning(
-                "The data is not in the order that it had, and that order cannot be brought back, "
-                "so this pass over it begins again. Keep its rows, batch size and buffers as they "
-                "were, and seed any Python code that shuffles it."
-            )
+        self.has_lost_order |= self.position != place.position
+
+    def _fall_back(self) -> None:
+        self.has_lost_order = self.position > 0
+        self.position = min(self._place.fallback, self.source.length or self._place.fallback)
+        self._epoch_start, self._epoch_mark = self.position, None
 
     def seek(self, order: dict[str, Any]) -> None:
         """Opens the data at the position, and looks at a batch.
@@ -144,7 +154,9 @@ class Cursor:
         source, position = self.source, self.position
         source.replay([steps * self.width for steps in self.passes])
         self.spec, self.samples = (shown := source.show()) or (source.spec, [])
-        if position and source.restored() is not None:
+        if position and self.has_lost_order and self._is_marked:
+            self._seek_by_reading(None)
+        elif position and not self.has_lost_order and source.restored() is not None:
             self._iterator = source.restored()
             self._ready = self._look()
         elif position and self._is_marked and any(self._gather(bool(order.get("mark")))):
@@ -157,18 +169,39 @@ class Cursor:
             self._ready = self._ready if self._is_marked else self._look()
 
     def _seek_by_reading(self, mark: Mark | None) -> None:
-        """Goes on from the position only if the pass begins with the batch that it began with."""
+        """Goes on from the position only if the pass and the epoch begin as they began.
+
+        Draws between two epochs, as by a callback, may have changed the order of the later one.
+        """
         if mark:
             global_generators.set_state(mark.generators)
         self._begin_pass()
-        is_same = mark is None or self._mark is None or mark.shows_order_of(self._mark)
-        if not self._all(self._gather(is_same)):
-            self.position = 0
-        elif self.source.is_indexed:
+        if not self._are_alike(mark, self._mark):
+            self._fall_back()
+        if self.position and self.source.is_indexed:
             self._iterator, self._ready = None, []
-        else:
-            collections.deque(itertools.islice(self._iterator, (self.position - 1) * self.width), 0)
+            return
+        reached, epoch_mark = 0, self._epoch_mark
+        if epoch_mark:
+            self._drop(reached := self._epoch_start)
+            self._mark_epoch()
+        if not self._are_alike(epoch_mark, self._epoch_mark):
+            self.position, self.has_lost_order = reached, True
+        self._drop(self.position - reached)
+
+    def _are_alike(self, then: Mark | None, now: Mark | None) -> bool:
+        return self._all(self._gather(then is None or now is None or then.shows_order_of(now)))
+
+    def _drop(self, steps: int) -> None:
+        """Reads past so many steps, of which the first has been looked at."""
+        if steps:
+            collections.deque(itertools.islice(self._iterator, (steps - 1) * self.width), 0)
             self._ready = []
+
+    def _mark_epoch(self) -> None:
+        if not self._ready and not self._ahead:
+            self._ready = self._look()
+        self._epoch_mark = Mark.of([], (self._ready or self._ahead)[:1])
 
     def _begin_pass(self) -> None:
         generators = global_generators.get_state() if self._is_marked else None
@@ -224,17 +257,30 @@ class Cursor:
             self._open(self.position)
         elif self._iterator is None:
             self._begin_pass()
-            self._is_first_step = self._is_marked
-            if self._agreement and self._is_marked:
-                self._ready, self._ahead, self._agreement.is_comparing = [], self._ready, True
+            self._begin_with_marked()
+        elif self._needs_epoch_mark():
+            self._mark_epoch()
+            self._begin_with_marked()
         steps = steps if self.left is None else min(steps, self.left)
         if not self._agreement:
-            return 1 if self._is_first_step else steps
-        if self._ready:
-            return min(steps, len(self._ready))
-        if self._agreement.is_comparing:
+            steps = 1 if self._is_first_step else steps
+        elif self._ready:
+            steps = min(steps, len(self._ready))
+        elif self._agreement.is_comparing:
             self._wanted = steps = min(steps, self._agreement.limit)
+        self._allowed = steps
         return steps
+
+    def _needs_epoch_mark(self) -> bool:
+        is_due = 0 < self._epoch_start == self.position and not self._epoch_mark
+        return is_due and self._is_marked and not self.source.is_indexed
+
+    def _begin_with_marked(self) -> None:
+        """Has the next call begin with the batches that were taken for a mark, if any."""
+        self._is_first_step = self._is_marked
+        if self._agreement and self._is_marked:
+            self._ready, self._ahead = [], self._ready + self._ahead
+            self._agreement.is_comparing = True
 
     def next_iterator(self) -> DataIterator:
         """The iterator for that call."""
@@ -265,6 +311,7 @@ class Cursor:
     def advance(self, steps: int) -> None:
         """Counts steps that have been taken from the iterator."""
         self.position += steps
+        self._fell_short = steps < self._allowed
         del self._ready[: steps * self.width]
         self._is_first_step = False
 
@@ -272,19 +319,34 @@ class Cursor:
         """An epoch has ended within the pass."""
         self.source.pause()
         self.pauses += 1
+        self._epoch_start, self._epoch_mark = self.position, None
         if self.source.is_indexed:  # It may have shuffled itself.
             self._mark = None
 
     def end_pass(self) -> None:
-        if self._iterator is not None and self.left == 0:
-            self._iterator.get_next_as_optional()  # A cache is kept only once it has seen its end.
+        if self._has_ended():
+            self._release_in_background()
         self._iterator, self._ready, self._ahead, self._mark = None, [], [], None
         self._is_unread, self._is_first_step = True, False
         if self._agreement:
             self._agreement.end_pass()
         self.source.close()
         self.passes.append(self.position)
-        self.position = 0
+        self.position = self._epoch_start = 0
+        self._epoch_mark = None
+
+    def _has_ended(self) -> bool:
+        """Asks an iterator that should be at its end. A cache is kept only once it has seen it."""
+        is_due = self.left == 0 or (self._fell_short and self.source.pipeline is not None)
+        if self._iterator is None or not is_due:
+            return False
+        return not self._iterator.get_next_as_optional().has_value()
+
+    def _release_in_background(self) -> None:
+        """Deleting an iterator waits for its tuner's thread. On a busy core that often misses the
+        call to stop, and sleeps on for up to as long as the pass has taken, or a minute."""
+        held, self._iterator = [self._iterator], None
+        threading.Thread(target=held.clear, name="strategy_utils iterator", daemon=False).start()
 
 
 def require_end(source: Source, job: Job, steps: int | None, name: str, or_warn: bool) -> None:

@@ -210,6 +210,10 @@ class DatasetSource(Source):
 
     # What it is.
 
+    def may_repeat(self) -> bool:
+        is_generated = self.length is None and self.randomness().is_opaque
+        return is_generated or self.endless or "Repeat" in pipelines.kinds_in(self.pipeline)
+
     def runs_python(self) -> bool:
         return pipelines.runs_python(self.pipeline)
 

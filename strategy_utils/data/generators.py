@@ -124,5 +124,8 @@ class GeneratorSource(_PythonSource):
     def replay(self, lengths: list[int]) -> None:
         collections.deque(itertools.islice(self._items, sum(lengths)), maxlen=0)
 
+    def may_repeat(self) -> bool:
+        return True
+
     def randomness(self) -> Randomness:
         return Randomness(is_random=True, is_opaque=True, reads_ahead=False)

@@ -34,6 +34,7 @@ class OwnShares(Source):
         self.shares, self.is_sent, self._trained = shares, False, trained
         self._first = shares[0]
         self._count = contexts[0].num_input_pipelines
+        self._replicas = contexts[0].num_replicas_in_sync // self._count  # That read each share.
         self._numbers = {id(x): c.input_pipeline_id for x, c in zip(shares, contexts, strict=True)}
         self._datasets = [share for share in shares if isinstance(share, DatasetSource)]
         self.pipeline, self.spec = self._first.pipeline, self._first.spec
@@ -93,7 +94,8 @@ class OwnShares(Source):
         self._shared_caches = {name for name in names if names.count(name) > 1}
         in_python = [x for share in self._datasets for x in self._before_shards(share.pipeline)]
         self._reads_alike = any(self._gather([any(map(pipelines.runs_python, in_python))]))
-        self._rows = None if is_sharded or self.is_sent else RowLog(self._job)
+        if not is_sharded and not self.is_sent:
+            self._rows = RowLog(self._job, self.steps and self.steps * self._replicas)
 
     def _before_shards(self, pipeline: Stage) -> list[Stage]:
         shards = [stage for stage in pipeline.walk() if stage.kind == "Shard"]
@@ -177,6 +179,9 @@ class OwnShares(Source):
 
     def restored(self) -> DataIterator | None:
         return self._first.restored()
+
+    def may_repeat(self) -> bool:
+        return any(share.may_repeat() for share in self.shares)
 
     def runs_python(self) -> bool:
         return any(share.runs_python() for share in self.shares)

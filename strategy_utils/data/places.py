@@ -17,7 +17,9 @@ class Place:
         position: The steps taken in the current pass.
         pauses: How many epochs have ended within a pass.
         orders: JSON for each task that has its own data, or else for the chief: the "source"'s
-            state, and a `Mark` if that state does not decide the order.
+            state, and `Mark`s if that state does not decide the order.
+        fallback: The position to take if that order cannot be brought back. It is not stored.
+        is_reordered: Whether that is known already. It is not stored.
     """
 
     seed: int = 0
@@ -25,14 +27,21 @@ class Place:
     position: int = 0
     pauses: int = 0
     orders: Sequence[dict[str, Any]] = ()
+    fallback: int = 0
+    is_reordered: bool = False
 
     @property
     def is_beginning(self) -> bool:
         return not (self.passes or self.position or self.pauses)
 
+    def in_other_order(self) -> "Place":
+        """Returns the place for data with another length or batch size."""
+        passes, orders = [0] * len(self.passes), self.orders if self.fallback else ()
+        return dataclasses.replace(self, passes=passes, orders=orders, is_reordered=True)
+
 
 class Mark(NamedTuple):
-    """How a pass began.
+    """How a pass or an epoch began.
 
     Attributes:
         generators: The state of the global generators before it.

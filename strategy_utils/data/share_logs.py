@@ -13,7 +13,7 @@ from strategy_utils.data import batches, hashes, share_checks
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 
-_MOST_BATCHES, _MOST_ROWS = 512, 1 << 16
+_MOST_ROWS = 1 << 20  # Their hashes take 8 MB.
 
 
 class OrderLog:
@@ -58,34 +58,45 @@ class OrderLog:
 
 
 class RowLog:
-    """The hashes of the first rows of a share that no `shard` has cut out. Every task compares."""
+    """The hashes of the rows in the first epoch of a share that no `shard` has cut out.
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    Of very many rows it keeps those with the lowest hashes, which are the same rows in any share.
+    Every task compares.
+    """
+
+    def __init__(self, job: Job, batches_per_epoch: int | None) -> None:
+        self._job, self._limit = job, batches_per_epoch or tf.int64.max
         self._batches: list[np.ndarray] = []
+        self._count, self._highest = 0, np.iinfo(np.uint64).max
         self._has_compared = False
 
     def tap(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        """Returns the dataset, whose first batches are logged."""
+        """Returns the dataset, whose batches are logged in place of any earlier ones."""
         self._batches = read = list[np.ndarray]()
+        self._count = 0
 
         def record(*parts: Any) -> bool:
-            if (
-                sum(len(rows) for rows in read) < _MOST_ROWS
-                and len({part.shape[:1] for part in parts}) == 1
-            ):
-                read.append(hashes.of_rows(parts))
+            if read is self._batches and len({part.shape[:1] for part in parts}) == 1:
+                self._add(hashes.of_rows(parts))
             return True
 
         def logged(number: tf.Tensor, batch: batches.Batch) -> tf.Tensor:
             def log() -> tf.Tensor:
                 return tf.ensure_shape(tf.py_function(record, batches.leaves(batch), tf.bool), [])
 
-            return tf.cond(number < _MOST_BATCHES, log, lambda: tf.constant(True))
+            return tf.cond(number < self._limit, log, lambda: tf.constant(True))
 
         numbered = dataset.enumerate().filter(do_not_convert(logged))
         self._tapped = numbered.map(do_not_convert(lambda _, batch: batch))
         return self._tapped
+
+    def _add(self, rows: np.ndarray) -> None:
+        if self._count > _MOST_ROWS:
+            self._highest //= 2
+            self._batches[:] = [_up_to(self._highest, self._batches)]
+            self._count = len(self._batches[0])
+        self._batches.append(kept := _up_to(self._highest, [rows]))
+        self._count += len(kept)
 
     def compare_first(self) -> None:
         """Refuses workers that begin with the same rows, as soon as any has read some."""
@@ -98,9 +109,11 @@ class RowLog:
 
     def _compare(self, read: list[np.ndarray], or_warn: bool) -> bool:
         """Data may hold equal examples. Those are about as often in one share as in two."""
+        communicator = self._job.communicator
+        highest = min(communicator.all_gather_object("comparing shares", self._highest))
         with tf.device("/device:CPU:0"):
-            mine = tf.constant(np.concatenate([np.zeros(0, np.uint64), *read]).view(np.int64))
-        gathered = self._job.communicator.all_gather_tensors("comparing shares", [mine])
+            mine = tf.constant(_up_to(highest, read).view(np.int64))
+        gathered = communicator.all_gather_tensors("comparing shares", [mine])
         shares = [rows.numpy() for (rows,) in gathered]
         distinct, workers = [np.unique(rows) for rows in shares], len(shares)
         count, distinct_count = sum(map(len, shares)), sum(map(len, distinct))
@@ -108,7 +121,7 @@ class RowLog:
         across = distinct_count - len(np.unique(np.concatenate(distinct)))
         are_alike = len(distinct[0]) > 1 and all(np.array_equal(x, shares[0]) for x in shares)
         message = (
-            f"The input function's shares overlap: of the first {count} examples, {across} were "
+            f"The input function's shares overlap: of {count} examples, {across} were "
             f"given to more than one worker. Give each its own share: {share_checks.SHARD}."
         )
         by_chance = 2 * workers * within + np.clip(count // 16, 2 * workers, 16 * workers)
@@ -117,3 +130,8 @@ class RowLog:
         if across and not within and or_warn:
             warnings.warn(message, stacklevel=2)
         return bool(count)
+
+
+def _up_to(highest: int, read: list[np.ndarray]) -> np.ndarray:
+    rows = np.concatenate([np.zeros(0, np.uint64), *read])
+    return rows[rows <= np.uint64(highest)]

@@ -99,7 +99,7 @@ class Source:
         Every task calls it.
         """
         self.seed = beginning.seed
-        return beginning.state in (None, beginning.state and self.state())
+        return beginning.state is None or beginning.state == self.state()
 
     def state(self) -> Any:
         """Returns JSON that decides or shows the order of the passes. It holds no example."""
@@ -132,6 +132,10 @@ class Source:
     def show(self) -> tuple[Any, list[batches.Batch]] | None:
         """The batches' spec and a first batch, if that is possible without any effect."""
         return None
+
+    def may_repeat(self) -> bool:
+        """Tells whether one pass may go through the examples more than once."""
+        return self.endless
 
     def runs_python(self) -> bool:
         """Whether reading it needs this process."""

@@ -54,10 +54,10 @@ class Trainer:
         if start.saved and takes_weights and take_adapted_weights(self.model, start.saved):
             runner = built(runner_for(self.model, "train_step"), cursor)
         cursor.set_state(self.job, start.place, is_saved=bool(store))
+        if cursor.has_lost_order:
+            start.take_back_epoch()
         self.loop, self._model_state = Loop(runner, cursor), ModelState(runner.step)
         self.progress = start.progress
-        if cursor.has_restarted and not options.steps_per_epoch:
-            self.progress.step = 0
         good_step = self.progress.total if start.saved else None
         self._saver = self.store and Saver(self.store, self.job, good_step)
         self._schedule = SaveSchedule(options.checkpoint_steps, self.progress.total)

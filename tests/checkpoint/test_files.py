@@ -79,9 +79,10 @@ def test_three_are_kept_besides_the_pinned_and_a_step_saved_twice_counts_once(st
 
 
 @pytest.mark.parametrize(
-    ("keep", "kept"), [(1, ["7-00003"]), (None, ["2-00001", "4-00002", "6-00003", "7-00003"])]
+    ("keep", "kept"),
+    [(1, ["6-00003", "7-00003"]), (None, ["2-00001", "4-00002", "6-00003", "7-00003"])],
 )
-def test_as_many_are_kept_as_were_asked_for(store, keep, kept):
+def test_as_many_are_kept_as_were_asked_for_and_the_start_of_the_epoch(store, keep, kept):
     store.keep, writer = keep, saver.Saver(store, job_of(None), None)
     for step in range(1, 8):
         writer.save(step, step // 2, {}, [])

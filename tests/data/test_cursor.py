@@ -132,7 +132,7 @@ def test_an_unseeded_shuffle_goes_on_with_the_examples_that_were_left(name):
     read(before, 4 * (name != "twice"))
     first = read(before, 2)
     after = at(source(), stored(before))
-    assert not after.has_restarted
+    assert not after.has_lost_order
     assert sorted(np.concatenate(first + read(after, 2))) == list(range(40))
     assert first[0] != sorted(first[0])
 
@@ -152,12 +152,11 @@ def in_any_order():
         lambda: generators.GeneratorSource(iter(in_any_order().reshape(4, 10)), tf.constant, False),
     ],
 )
-def test_a_pass_whose_order_is_gone_begins_again_and_loses_nothing(source, caplog):
+def test_an_order_that_is_gone_is_noticed_and_a_whole_pass_follows(source):
     before = at(source())
     read(before, 2)
     after = at(source(), stored(before))
-    assert after.has_restarted
-    assert "begins again" in caplog.text
+    assert after.has_lost_order
     assert sorted(np.concatenate(read(after, 4))) == list(range(40))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import KERAS_3, cases_fixture, on
+from tests.harness import KERAS_3, Cases, cases_fixture, on, program, run, under
 
 pytestmark = pytest.mark.slow
 
@@ -136,7 +136,7 @@ def test_an_input_functions_shares_hold_each_example_once_or_are_refused(cases, 
     trained, errors = zip(*cases(setting, case), strict=True)
     forms_of(trained, 8)
     for task in errors:
-        assert len(task) == 8
+        assert len(task) == 9
         for words, error in task.items():
             assert error.startswith("UsageError"), (words, error)
             assert words in error
@@ -157,23 +157,28 @@ def test_predict_batches_gives_each_task_its_own_rows(cases, setting, case):
     assert ("batches in turns" in warned[0]) == (len(tasks) > 1)
 
 
-@on(["workers2"], "interrupted_scripts", core=[])
+@pytest.fixture(scope="module")
+def killed_scripts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("killed")
+    output = run(under("workers2", [*program("cases"), "inputs", folder, "killed_scripts"]), 1)
+    assert "worker 0 was killed by SIGKILL" in output, output[-6000:]
+    return folder / "killed_scripts"
+
+
 @pytest.mark.parametrize("then", ["off", pytest.param("workers3", marks=pytest.mark.exhaustive)])
-def test_generated_scripts_resume_on_another_number_of_workers(cases, setting, case, then):
-    assert {outcome for _, outcome in cases(setting, case)[0]} == {"Killed()"}
-    for parts, result in cases(then, "resumed_scripts")[0]:
+def test_killed_scripts_resume_on_another_number_of_workers(killed_scripts, tmp_path, then):
+    again = Cases("inputs", tmp_path, lambda _: [], {"KILLED_SCRIPTS": str(killed_scripts)})
+    chief, *_ = again(then, "resumed_scripts")
+    assert len(chief) == 10
+    for parts, result in chief:
         assert isinstance(result, dict), (parts, result)
+        assert len(result["counts"]) == 2, parts  # The first epoch is not trained again.
         counts = -result["weights"][0][:24, 0].round(3)
         expected = 3 * ~np.isin(np.arange(24), result["held out"])
-        if not result["began again"]:
-            np.testing.assert_array_equal(counts, expected, str(parts))
-            continue
+        np.testing.assert_array_equal(counts, expected, str(parts))
         is_python = parts["source"] in ("PyDataset", "generator")
-        assert is_python or parts["passed as"] == "an input function", parts
-        assert (
-            (counts - expected <= (expected > 0))
-            & (counts >= expected - (parts["source"] == "generator"))
-        ).all(), parts
+        has_shares = parts["passed as"] == "an input function" and parts["source"] != "arrays"
+        assert is_python or result["taken back"] == has_shares, parts
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """Scripts put together from parts, chosen by a seed."""
 
+import os
 import random
 import shutil
+import signal
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -137,42 +140,54 @@ def script(c, parts, **options):
     return {**inputs.counted(c, data, **options), "held out": others}
 
 
-class Killed(Exception):
-    pass
+def parts_of(number, is_stopped):
+    choose = random.Random(number).choice
+    parts = {name: choose(choices) for name, choices in PARTS.items()}
+    if parts["source"] == "PyDataset" and parts["chief"] == "draws":
+        # One that is shuffled otherwise on the chief, and augments, looks like other data.
+        parts["map"] = "none"
+    return {**parts, "is stopped": is_stopped}
 
 
-def killer():
-    """Ends the second epoch after two steps, so that only the checkpoints are left."""
+def outcome(c, parts, **options):
+    try:
+        return parts, script(c, parts, **options)
+    except su.UsageError as error:
+        return parts, repr(error)
+
+
+def scripts(c, seeds):
+    return [outcome(c, parts_of(number, False)) for number in seeds]
+
+
+def killed(c, seeds):
+    """Takes each script three steps into its second epoch, where the chief gets SIGKILL.
+
+    A cluster takes seconds to start, so each script runs in a callback of the one before it, and
+    one signal ends them all.
+    """
+    if not seeds:
+        if su.is_chief(c.strategy):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return
     epochs = []
 
     def after_step(step, logs):
         if len(epochs) == 2 and step == 2:
-            raise Killed
+            killed(c, seeds[1:])
 
-    return keras.callbacks.LambdaCallback(
+    callback = keras.callbacks.LambdaCallback(
         on_epoch_begin=lambda *_: epochs.append(1), on_train_batch_end=after_step
     )
+    options = {"model_dir": c.folder / f"run{seeds[0]}", "checkpoint_steps": 1}
+    script(c, parts_of(seeds[0], True), callbacks=[callback], **options)
 
 
-def scripts(c, seeds, part=None):
-    """With `part`, each script is stopped, or is resumed from where two workers stopped it."""
+def resumed(c, seeds):
     found = []
     for number in seeds:
-        choose, options = random.Random(number).choice, {}
-        parts = {name: choose(choices) for name, choices in PARTS.items()}
-        parts["is stopped"] = bool(part)
-        if parts["source"] == "PyDataset" and parts["chief"] == "draws":
-            # One that is shuffled otherwise on the chief, and augments, looks like other data.
-            parts["map"] = "none"
-        if part:
-            options = {"model_dir": c.folder / f"run{number}", "checkpoint_steps": 1}
-        if part == "stop":
-            options["callbacks"] = [killer()]
-        elif part and su.is_chief(c.strategy):
-            stopped = c.folder.parents[1] / "workers2/interrupted_scripts" / f"run{number}"
-            shutil.copytree(stopped, options["model_dir"])
-        try:
-            found.append((parts, script(c, parts, **options)))
-        except (su.UsageError, Killed) as error:
-            found.append((parts, repr(error)))
+        folder = c.folder / f"run{number}"
+        if su.is_chief(c.strategy):
+            shutil.copytree(Path(os.environ["KILLED_SCRIPTS"], folder.name), folder)
+        found.append(outcome(c, parts_of(number, True), model_dir=folder, checkpoint_steps=1))
     return found

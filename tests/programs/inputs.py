@@ -71,7 +71,7 @@ def counted(c, *data, step="split", callbacks=(), **options):
         "features": changes[:, -1],
         "weights": model.get_weights(),
         "was sent": any("the chief sends" in line for line in lines),
-        "began again": any("begins again" in x or "from the start" in x for x in lines),
+        "taken back": any("taken back" in line for line in lines),
     }
 
 
@@ -301,7 +301,11 @@ def held_out_rows(c):
     unseeded(c)
     found = []
     for seed in (None, 1):
-        once = slices((X, Y)).shuffle(COUNT, seed, reshuffle_each_iteration=False)
+        if su.is_chief(c.strategy):
+            slices((X, Y)).shuffle(COUNT)  # Made and dropped.
+            once = slices((X, Y)).shuffle(COUNT, seed, reshuffle_each_iteration=False)
+        else:  # The same split, on another line.
+            once = slices((X, Y)).shuffle(COUNT, seed, reshuffle_each_iteration=False)
         counts = counted(c, once.skip(8).map(noisy).batch(BATCH))["counts"]
         found.append((counts, [int(np.argmax(x)) for x, _ in once.take(8)]))
     by_rank = slices((X, Y)).shuffle(COUNT, c.rank, reshuffle_each_iteration=False)
@@ -531,6 +535,11 @@ def input_functions(c):
             deterministic=False,
         )
 
+    def overlapping_late(context):
+        """The last 80 of each worker's 600 rows are the same on all."""
+        ids = np.arange(600) + 600 * context.input_pipeline_id * (np.arange(600) < 520)
+        return slices((np.zeros((600, COUNT + 1), "float32"), np.float32(ids[:, None]))).batch(1)
+
     def batched(function):
         return lambda context: function(context).batch(3)
 
@@ -557,6 +566,7 @@ def input_functions(c):
         "do not make up its": batched(lambda x: shard(slices((X[mine(x)], Y[mine(x)])), x)),
         "a vocabulary": batched(with_own_words),
         "overlap": lambda _: Loader(),
+        f"of {600 * c.tasks} examples": overlapping_late,
         "shares overlap": lambda _: endless(Loader(shuffle=lambda order: None)),
     }
     errors = {}
@@ -591,10 +601,11 @@ def many_scripts(c):
     return importlib.import_module("tests.programs.generated").scripts(c, range(16, 96))
 
 
-def interrupted_scripts(c):
-    return importlib.import_module("tests.programs.generated").scripts(c, range(100, 110), "stop")
+def killed_scripts(c):
+    """Never returns: the chief gets SIGKILL."""
+    importlib.import_module("tests.programs.generated").killed(c, range(100, 110))
 
 
 def resumed_scripts(c):
-    """Goes on from what `interrupted_scripts` has left on two workers."""
-    return importlib.import_module("tests.programs.generated").scripts(c, range(100, 110), "resume")
+    """Goes on from what `killed_scripts` has left on two workers."""
+    return importlib.import_module("tests.programs.generated").resumed(c, range(100, 110))

@@ -25,7 +25,7 @@ from strategy_utils.errors import CheckpointError
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.options import FitOptions
-from strategy_utils.training.resuming import calls
+from strategy_utils.training.resuming import calls, undoing
 from strategy_utils.training.resuming.model_state import describe, difference
 from strategy_utils.training.runners.base import Runner
 
@@ -48,6 +48,7 @@ class Start:
         """`runner` is built, and `cursor` has looked at the data."""
         self._job, self._options, self._step = runner.job, options, runner.step
         self._model, source = runner.step.model, cursor.source
+        self._cursor, self._store = cursor, store
         context, first = runner.input_contexts()[0], options.initial_epoch
         self.saved: Saved | None = None
         self.call: Call | None = None
@@ -58,9 +59,11 @@ class Start:
         self.passed_phase = None if passed is None else stored.ended_phases[passed]
         width = context.num_replicas_in_sync if source.per_replica else 0
         self._order = json.loads(json.dumps([source.order(), width]))
+        sizes = {"batch size": cursor.batch_size(), "steps_per_epoch": options.steps_per_epoch}
         # With an input function each worker has its own order; the chief's decides.
-        is_same = self._order == stored.order
-        self._is_same_order = self._job.communicator.all_gather_object("starting", is_same)[0]
+        mine = [self._order == stored.order, source.may_repeat(), sizes]
+        chiefs = self._job.communicator.all_gather_object("starting", mine)[0]
+        self._is_same_order, self._may_repeat, self._sizes = chiefs
         rate = optimizer_compat.learning_rate(self._model.optimizer)
         self._fresh = Progress(
             first, total=stored.total, order=self._order, phase=first, compiled_rate=rate
@@ -70,7 +73,7 @@ class Start:
             progress,
             epochs=options.epochs,
             labels=None,
-            sizes={"batch size": cursor.batch_size(), "steps_per_epoch": options.steps_per_epoch},
+            sizes=self._sizes,
             run=stored.run if self.saved else uuid.uuid4().hex,
         )
         if progress.why_finished(options.epochs):
@@ -168,17 +171,34 @@ class Start:
             kept = {name: getattr(stored, name) for name in names}
             return dataclasses.replace(self._fresh, **kept), Place(place.seed)
         progress = dataclasses.replace(stored, order=self._order)
-        if not self._is_same_order:
-            if place.position:
-                log.warning(
-                    "The data is not in the order that it had (another batch size, worker count "
-                    "or length), so epoch %d reads it from the start.",
-                    progress.epoch + 1,
-                )
-                if not options.steps_per_epoch:
-                    progress = dataclasses.replace(progress, step=0)
-            place = Place(place.seed, [0] * len(place.passes), pauses=place.pauses)
-        return progress, place
+        fallback = undoing.same_place_with(self._sizes, progress.order, stored, place)
+        place = dataclasses.replace(place, fallback=fallback if self._may_repeat else 0)
+        return progress, place if self._is_same_order else place.in_other_order()
+
+    def take_back_epoch(self) -> None:
+        """Goes back to where the epoch began, once the cursor has lost the order of its pass."""
+        assert self.saved and self._store
+        lost, path, store = self.progress, self.saved.path, self._store
+        if undoing.steps_before_epoch(self._stored, self.saved.place()) and not self._may_repeat:
+            raise undoing.refusal(path, "the pass over the data began in an earlier epoch")
+        if not lost.is_within_steps:
+            undoing.announce(lost)
+            return
+        earlier, is_ahead = self._job.communicator.on_chief(
+            "looking for a checkpoint",
+            lambda: (undoing.start_of_epoch(store, lost), self.call and self.call.is_ahead),
+        )
+        self._holds_state &= not is_ahead
+        has_earlier_phases = bool(lost.earlier_phases or lost.ended_phases)
+        is_at_hand = lost.epoch == lost.phase and (self._holds_state or not has_earlier_phases)
+        if not earlier and not is_at_hand:
+            raise undoing.refusal(path, "the checkpoint with which its epoch began is not kept")
+        undoing.announce(lost)
+        self.saved.close()
+        self.saved = Saved(store, earlier, self._job) if earlier else None
+        self._stored = self.saved.progress() if self.saved else Progress(phase=lost.phase)
+        self.is_new_phase = self._stored.phase != lost.phase
+        self.progress = dataclasses.replace(lost, step=0, logs={}, begun=self._stored.begun)
 
     def _check_labels(self, record: Record) -> None:
         """Format 2 knows only the labels of its data."""
@@ -217,7 +237,7 @@ class Start:
             epoch = progress.epoch + 1
             log.info("A new phase begins with epoch %d, as the model is now compiled.", epoch)
         elif self.saved:
-            where = (self.saved.path, progress.epoch + 1, progress.total)
+            where = (self.saved.path, progress.epoch + 1, self._stored.total)
             log.info("Resuming from %s: epoch %d, step %d.", *where)
             for name, then in (self._stored.sizes or {}).items():
                 now = (progress.sizes or {})[name]
