@@ -165,15 +165,15 @@ def _indices(value: np.ndarray) -> np.ndarray:
 
 def _strided_slice(op: tf.Operation, x: np.ndarray, *limits: np.ndarray) -> Value:
     (begin,), (end,), (stride,) = map(_indices, limits)
-    if op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"):
+
+    def has(mask: str) -> bool:
+        return bool(op.get_attr(f"{mask}_mask") & 1)
+
+    if has("ellipsis") or has("new_axis"):
         return None
-    if op.get_attr("shrink_axis_mask"):
+    if has("shrink_axis"):
         return x[begin]
-    begin, end = (
-        None if op.get_attr(mask) else limit
-        for mask, limit in (("begin_mask", begin), ("end_mask", end))
-    )
-    return x[begin:end:stride]
+    return x[None if has("begin") else begin : None if has("end") else end : stride]
 
 
 def _slice(op: tf.Operation, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> Value:
@@ -253,7 +253,7 @@ def values_of(op: tf.Operation, infos: list[TensorInfo]) -> list[Value]:
         result = _evaluated(op, infos)
     except (TypeError, ValueError, IndexError, AttributeError, tf.errors.InvalidArgumentError):
         result = []  # An entry that the op needs is unknown.
-    return [*map(_as_value, result), *[None] * (len(op.outputs) - len(result))]
+    return [*map(_as_value, result, op.outputs), *[None] * (len(op.outputs) - len(result))]
 
 
 def _evaluated(op: tf.Operation, infos: list[TensorInfo]) -> list[Value]:
@@ -304,9 +304,13 @@ def forgotten(value: Value) -> Value:
     return np.full(value.shape, None) if isinstance(value, np.ndarray) else None
 
 
-def _as_value(result: Any) -> Value:
+def _as_value(result: Any, tensor: tf.Tensor) -> Value:
+    """Python's integers do not wrap round, so one that the tensor's type cannot hold is unknown."""
     if result is None or isinstance(result, BroadcastAxes):
         return result
     array = np.array(result, object)
     is_unknown_scalar = array.ndim == 0 and array.item() is None
-    return None if is_unknown_scalar or array.size > _MOST_ENTRIES else array
+    if is_unknown_scalar or array.size > _MOST_ENTRIES:
+        return None
+    numbers = [x for x in array.flat if isinstance(x, int) and tensor.dtype.is_integer]
+    return array if all(tensor.dtype.min <= x <= tensor.dtype.max for x in numbers) else None

@@ -89,7 +89,7 @@ def range_of_blocks(node: Node) -> OpPlan | None:
     if (
         shard.axis
         or any(map(has, ("ellipsis", "new_axis", "shrink_axis")))
-        or node.sizes(3)[0] != 1
+        or node.sizes(3)[:1] != [1]
     ):
         return None
     whole = _with_blocks(shard, _blocks_in(node.sizes(0)[0], shard)) if is_gradient else shard

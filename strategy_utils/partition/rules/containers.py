@@ -29,6 +29,8 @@ from strategy_utils.partition.rules.registry import Node, NotKnown, rule
 from strategy_utils.partition.rules.shapes import whole_shape
 
 _Attribute = tf.compat.v1.AttrValue
+# The value of a list of length 0. Any other that holds nothing may have unset elements: zeros.
+_NO_ELEMENTS = object()
 
 
 def _shard_in(node: Node) -> Shard:
@@ -40,6 +42,18 @@ def _shard_in(node: Node) -> Shard:
 
 def _as_element(placement: Placement) -> Placement:
     return GATHERED if isinstance(placement, Partial) else placement
+
+
+def _require_open_size(node: Node, element: tf.Tensor, held: Placement) -> None:
+    """A list may state the size that its elements have, which `new_list` must then leave open.
+
+    It knows the sizes of all shards, but for those that only a branch or a loop has.
+    """
+    if not isinstance(held, Shard) or node.scope.always_runs or not element.shape.rank:
+        return
+    size, multiple = element.shape[held.axis], held.division.multiple or held.division.rows
+    if size and (not multiple or size % multiple):
+        raise CannotDivide(f"{node.op.name} uses a list that fixes the number of rows")
 
 
 @rule("EmptyTensorList TensorListReserve")
@@ -57,9 +71,13 @@ def new_list(node: Node) -> OpPlan:
         if known and multiples:
             loose = [-1 if any(size % each == 0 for each in multiples) else size for size in known]  # type: ignore[operator]
             shape = tf.constant(loose, shape.dtype)
+        elif known is None and shape.shape.rank != 0:  # A gradient's list asks another for it.
+            for each in multiples:
+                shape = tf.where(shape % each == 0, -tf.ones_like(shape), shape)
         return local.copy([shape, count])
 
-    return OpPlan([REPLICATE, REPLICATE], [EMPTY], lower)
+    value = _NO_ELEMENTS if node.op.type == "EmptyTensorList" else None
+    return OpPlan([REPLICATE, REPLICATE], [EMPTY], lower, values=[value])
 
 
 @rule("OptionalNone")
@@ -79,8 +97,7 @@ def wrap(node: Node) -> OpPlan | None:
 def write(node: Node) -> OpPlan:
     """The first element decides the placement. A later one must be known to fit into it."""
     held, element, tensor = node.placement(0), node.placement(-1), node.op.inputs[-1]
-    # A list of some length has unset elements, which read as zeros.
-    is_first = held == EMPTY and node.op.type == "TensorListPushBack"
+    is_first = node.infos[0].value is _NO_ELEMENTS and node.op.type == "TensorListPushBack"
     agrees = is_first or are_equal_values(node.infos[0].value, node.infos[-1].value)
     if held == EMPTY:
         held = _as_element(element)
@@ -90,6 +107,7 @@ def write(node: Node) -> OpPlan:
         size = tensor.shape[held.axis] if (tensor.shape.rank or 0) > held.axis else None
         if not sizes.are_equal(size, held.length):
             raise CannotDivide(f"{node.op.name} adds a tensor of another size to a divided list")
+    _require_open_size(node, tensor, held)
     wanted: list[Wanted] = [None, *[REPLICATE] * (len(node.infos) - 2), held]
     return OpPlan(wanted, [held], values=[node.infos[-1].value if agrees else None])
 
@@ -98,12 +116,14 @@ def write(node: Node) -> OpPlan:
 def read(node: Node) -> OpPlan:
     """The element is what the replica has put in."""
     held, op = node.placement(0), node.op
+    _require_open_size(node, op.outputs[-1], held)
     is_sharded = isinstance(held, Shard) and op.outputs[-1].dtype != tf.variant
     shape = LocalSize(held.axis, held.division) if is_sharded else REPLICATE  # type: ignore[union-attr]
     element = REPLICATE if held == EMPTY and op.outputs[-1].dtype != tf.variant else held
     outputs = [held, element][-len(op.outputs) :]
     wanted: list[Wanted] = [None, *[REPLICATE] * (len(node.infos) - 2), shape]
-    return OpPlan(wanted, outputs, values=[node.infos[0].value] * len(outputs))
+    value = None if held == EMPTY else node.infos[0].value
+    return OpPlan(wanted, outputs, values=[value] * len(outputs))
 
 
 @rule("OptionalGetValue")
@@ -136,6 +156,7 @@ def on_each_element(node: Node) -> OpPlan | None:
 def stack(node: Node) -> OpPlan:
     """The elements get a new first axis, and keep their own."""
     shard = _shard_in(node)
+    _require_open_size(node, node.op.outputs[0], shard.on(shard.axis + 1))
     wanted = [None, *[REPLICATE] * (len(node.infos) - 2), LocalSize(shard.axis, shard.division)]
     return OpPlan(wanted, [shard.on(shard.axis + 1)])
 

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from strategy_utils.partition import sizes
 from strategy_utils.partition.placements import REPLICATE, Shard, needs_combining
 from strategy_utils.partition.plan import LocalOp, OpPlan
 from strategy_utils.partition.rules.labels import (
@@ -46,7 +47,14 @@ def of_one_shape(node: Node) -> Axes:
     SelectV2 SquaredDifference StringJoin Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta
 """)
 def broadcast_against_each_other(node: Node) -> Axes:
-    """The inputs meet entry by entry, once their axes are lined up from the last."""
+    """The inputs meet entry by entry, once their axes are lined up from the last.
+
+    But `==` and `!=` give a scalar for shapes that do not fit, so those must be known to.
+    """
+    if node.op.type in ("Equal", "NotEqual") and not node.op.get_attr("incompatible_shape_error"):
+        pairs = zip(node.shape(0)[::-1], node.shape(1)[::-1], strict=False)
+        if not all(1 in pair or sizes.are_equal(*pair) for pair in pairs):
+            raise NotKnown
     ranks = list(map(node.rank, range(len(node.infos))))
     return Axes(list(map(broadcasting, ranks)), [broadcasting(max(ranks))])
 

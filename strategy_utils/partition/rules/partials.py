@@ -34,10 +34,13 @@ def linear_in_all_inputs(node: Node) -> OpPlan | None:
 
 @rule("StridedSliceGrad Pad Cast BroadcastTo")
 def linear_in_a_loop(node: Node) -> OpPlan | None:
-    """These are linear too. They make more values, which pays only to keep a loop divided."""
-    op = node.op
-    are_floats = op.inputs[0].dtype.is_floating and op.outputs[0].dtype.is_floating
-    if not node.scope.in_loop or (op.type == "Cast" and not are_floats):
+    """These are linear too. They make more values, which pays only to keep a loop divided.
+
+    A cast to 16 bits is not: terms that cancel may overflow, or be rounded by more than their sum.
+    """
+    op, result = node.op, node.op.outputs[0].dtype
+    keeps_terms = op.inputs[0].dtype.is_floating and result.is_floating and result.size > 2
+    if not node.scope.in_loop or (op.type == "Cast" and not keeps_terms):
         return None
     return _linear_in(node, [4 if op.type == "StridedSliceGrad" else 0])
 

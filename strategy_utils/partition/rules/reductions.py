@@ -132,7 +132,8 @@ def on_last_axes(node: Node) -> Axes:
 
 @labelled("DenseBincount")
 def counts_in_each_row(node: Node) -> Axes:
-    """Given a matrix, it counts in each row by itself."""
+    """Given a matrix, it counts in each row by itself. Empty weights stand for none."""
     if node.rank(0) != 2:
         raise NotKnown
-    return Axes([[0], (), [0] if node.rank(2) == 2 else ()], [[0]])
+    has_weights = node.rank(2) == 2 and 0 not in node.shape(2)
+    return Axes([[0], (), [0] if has_weights else ()], [[0]])

@@ -5,7 +5,7 @@ import math
 from strategy_utils.partition import sizes
 from strategy_utils.partition.placements import REPLICATE, Length, LocalSize, Shard, is_divided
 from strategy_utils.partition.plan import OpPlan
-from strategy_utils.partition.rules.registry import Node, NotKnown, rule
+from strategy_utils.partition.rules.registry import Node, NotKnown, rule, touches_container
 
 
 @rule("Reshape")
@@ -29,9 +29,11 @@ def reshape_shard(node: Node) -> OpPlan | None:
 
 @rule("Reshape")
 def reshape_to_rows(node: Node) -> OpPlan | None:
-    """A whole tensor that is given the batch's rows is cut, which is exact for any tensor."""
+    """A whole tensor that is given the batch's rows is cut, which is exact for any dense one."""
     target = _target(node)
-    if is_divided(node.placement(0)) or not target or not isinstance(target[0], Length):
+    if is_divided(node.placement(0)) or touches_container(node.op):
+        return None
+    if not target or not isinstance(target[0], Length):
         return None
     return OpPlan([REPLICATE, REPLICATE], [Shard(0, target[0])], cuts_outputs=True)
 

@@ -98,7 +98,7 @@ def gradient_of_batch_gather(node: Node) -> OpPlan | None:
     segments = sizes.as_length(node.sizes(2)[0], shard.division)
     if shard.axis or shard.blocks > 1 or not segments or not _has_row_offsets(ids):
         return None
-    if not same_cut(node.plan.info(ids.op.inputs[0]).placement, shard):
+    if node.rank(1) != 1 or not same_cut(node.plan.info(ids.op.inputs[0]).placement, shard):
         return None
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
@@ -122,6 +122,7 @@ def _has_row_offsets(ids: tf.Tensor) -> bool:
     while indices.op.type == "AddV2" and indices.op.inputs[1].op.type == "Reshape":
         indices, added = indices.op.inputs[0], added + 1
         gathers = (op for op in indices.consumers() if op.type == "GatherV2")
-        if any(op.get_attr("batch_dims") in (added, added - indices.shape.rank) for op in gathers):
+        from_the_end = added - (indices.shape.rank or 0)
+        if any(op.get_attr("batch_dims") in (added, from_the_end) for op in gathers):
             return True
     return False
