@@ -71,6 +71,11 @@ def strategy_of_weights(model: Model) -> Strategy:
     return next(filter(None, map(strategy_of_variable, values)), None)
 
 
+def is_replaced(variable: tf.Variable) -> bool:
+    """Tells whether `adopt` has given the Keras variable that held this one another."""
+    return "replaced_weight" in vars(variable.handle)
+
+
 def require_current_variables(graph: tf.Graph) -> None:
     """Refuses a step that reaches an adopted variable in the way that it had before."""
     for outer, _ in graph.captures:

@@ -21,7 +21,7 @@ from strategy_utils.data.arguments import DataArguments
 from strategy_utils.embedding import row_updates
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
-from strategy_utils.runtime.jobs import task_context
+from strategy_utils.runtime.jobs import job_of, task_context
 from strategy_utils.training.evaluate import run_evaluation, validation_under_way
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.predict import run_prediction
@@ -39,8 +39,8 @@ def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> A
     is_in_fit = keywords.pop(keras_trainer.IN_FIT, False)
     if keywords:
         raise UsageError(f"Arguments not recognized: {keywords}")
-    cause = _own_distribution(model, name, given)
-    if cause or not name.endswith("on_batch"):  # Ours do it only when they trace.
+    cause, is_one_step = _own_distribution(model, name, given), name.endswith("on_batch")
+    if cause or not is_one_step:  # Our single steps do it only when they trace.
         adoption.adopt(model)
     if cause:
         if _is_on_cluster(model):
@@ -60,8 +60,10 @@ def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> A
         if is_alone and isinstance(value, Generator):  # Whichever runs gets the first batches.
             head = list(itertools.islice(value, 2))
             ours[key], given[key] = _chained(head, value), _chained(head, value)
+    # A single step has no time for one more exchange. The next call learns of a failure.
+    communicator = job_of(keras_compat.strategy_of(model)).communicator
     try:
-        with on_every_task(model, name):
+        with communicator.failing_together() if is_one_step else on_every_task(model, name):
             return _run_ours(name, stock, model, ours)
     except UsageError as error:
         if not (error.stock_may_run and is_alone):

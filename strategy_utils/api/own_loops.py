@@ -1,6 +1,5 @@
 """`function`: the step of a loop of the user's own."""
 
-import copy
 import functools
 import inspect
 import weakref
@@ -14,7 +13,8 @@ from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import Nest, Spec, Strategy
 from strategy_utils._patches import undivided_updates
 from strategy_utils.api.step_arguments import Arguments, ObjectNumbers, fitted_to
-from strategy_utils.errors import UsageError, refusal_in_trace
+from strategy_utils.errors import UsageError
+from strategy_utils.logs import log, not_yet_said
 from strategy_utils.runtime import replica
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.startup.one_machine import default_strategy
@@ -29,6 +29,10 @@ _MISMATCH = (
     "on every worker, and divides it itself. Do not shard the data, and seed whatever draws the "
     "arguments: keras.utils.set_random_seed, and any generator or environment of your own."
 )
+_ENCLOSED = (
+    "%s is called within a tf.function or a GradientTape, so it is not divided there. To divide "
+    "it, put strategy_utils.function on the outermost step, which your Python loop calls."
+)
 
 _strategy: Strategy = None  # None where `function` is plain `tf.function`.
 
@@ -36,8 +40,7 @@ _strategy: Strategy = None  # None where `function` is plain `tf.function`.
 def run_under(strategy: Strategy) -> None:
     """From now on `function` uses this strategy, which `get_strategy` is about to return."""
     global _strategy
-    is_plain = strategy in (None, default_strategy()) and not is_shared(strategy)
-    _strategy = None if is_plain else strategy
+    _strategy = None if strategy is default_strategy() else strategy
     if is_shared(strategy) and distribute.replica_count(strategy) > 1:
         undivided_updates.report(strategy)
 
@@ -82,15 +85,14 @@ def function(
 class Function:
     """What `function` returns. Any attribute that it lacks is that of the plain `tf.function`."""
 
+    autograph_info__ = None  # AutoGraph leaves it alone, as it does a `tf.function`.
+
     def __init__(self, step: Callable[..., Any], **options: Any) -> None:
         self._plain, self._options = tf.function(step, **options), options
         self._step = getattr(step, "python_function", step)
         self._name = f"{getattr(self._step, '__name__', type(step).__name__)}()"
         functools.update_wrapper(self, self._step, updated=())
-        self._start(instance=None)
-
-    def _start(self, instance: Any) -> None:
-        self._instance = None if instance is None else weakref.ref(instance)
+        self._instance: weakref.ref[Any] | None = None
         self._methods: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary()
         self._steps: dict[Strategy, SingleSteps] = {}
         self._numbers = ObjectNumbers()
@@ -100,30 +102,29 @@ class Function:
         if instance is None or self._instance is not None:
             return self
         if instance not in self._methods:
-            method = self._methods[instance] = copy.copy(self)
+            method = self._methods[instance] = Function(self._step, **self._options)
             method._plain = self._plain.__get__(instance, owner)
-            method._start(instance)
+            method._instance = weakref.ref(instance)
         return self._methods[instance]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out the traces, so that `launch` can send a step to its tasks."""
+        return functools.partial(Function, **self._options), (self._bound(),)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._plain, name)
 
-    @tf_compat.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
         strategy = _strategy
         if strategy is None or replica.current():  # An enclosing step is divided as a whole.
             return self._plain(*args, **kwargs)
-        checks.check_function_call(self._name, strategy)
         if not tf.executing_eagerly() or tf_compat.is_taped():
-            if is_shared(strategy):
-                raise refusal_in_trace(
-                    f"{self._name} is called within a tf.function, a tf.data stage or a "
-                    "GradientTape, where it cannot be divided. Put strategy_utils.function only on "
-                    "the step that your Python loop calls, and tf.function on any other."
-                )
+            if is_shared(strategy) and not_yet_said(self, [_ENCLOSED]):
+                log.warning(_ENCLOSED, self._name)
             return self._plain(*args, **kwargs)
+        checks.check_function_call(self._name, strategy)
         with job_of(strategy).communicator.failing_together():
             return self._run(strategy, args, kwargs)
 

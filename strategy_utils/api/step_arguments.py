@@ -86,7 +86,8 @@ def _is_tensor(value: Any) -> bool:
 
 def _accepted(value: Any, name: str) -> Any:
     """Returns an array as a tensor, and anything else that a step may be given as it is."""
-    if _is_tensor(value) or type(value) in _PLAIN or hasattr(type(value), "assign"):
+    is_variable = isinstance(value, tf.Variable) or type(value).__name__ == "Variable"
+    if _is_tensor(value) or type(value) in _PLAIN or is_variable:
         return value
     if isinstance(value, _DATA):
         raise UsageError(

@@ -1,5 +1,6 @@
 """A step that is a function of the user's own, and has no model to say what it uses."""
 
+import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -161,9 +162,11 @@ class FunctionStep(Step):
 
 def _layers_in(graph: tf.Graph, layers: list[Layer]) -> list[Layer]:
     """Returns those whose variables the graph uses, in an order that is the same on every task."""
-    owners = {id(v): layer for layer in layers for v in keras_objects.own_variables(layer)}
-    used = (owners[id(v)] for v in graphs.variables_in(graph) if id(v) in owners)
-    found = {id(layer): layer for layer in used}
+    owners = collections.defaultdict(list)
+    for layer in sorted(layers, key=lambda layer: type(layer).__name__):
+        for variable in keras_objects.own_variables(layer):
+            owners[id(variable)].append(layer)
+    found = {id(layer): layer for v in graphs.variables_in(graph) for layer in owners[id(v)]}
     declared = [
         layer
         for layer in filter(declarations.is_per_replica, layers)

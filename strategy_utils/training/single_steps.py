@@ -60,6 +60,7 @@ class SingleSteps:
         with self._turn, outside_scope(), self._job.health.guard(self._name), naming_bad_input():
             spec = batches.spec_of(batch)
             calls = self._calls.setdefault((layout, common_rows(batch) > 0), [])
+            calls[:] = [each for each in calls if each.is_current]
             call = next((each for each in calls if batches.fits(spec, each.spec)), None)
             known = _Known.THIS_CALL if call else _Known(bool(calls))
             known, is_state_same = self._agree(layout, batch, call, known)

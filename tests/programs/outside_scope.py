@@ -191,6 +191,43 @@ def single_batches(c):
     return {"results": results, "ours": "strategy_utils_cache" in vars(model)}
 
 
+class Remembering(keras.metrics.Sum):
+    """Its reset acts in Python too."""
+
+    resets = 0
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(y_pred)
+
+    def reset_state(self):
+        self.resets += 1
+        super().reset_state()
+
+
+def unusual_single_batches(c):
+    """A declared step that sorts rows, a metric's own reset, XLA, run_eagerly and a new compile."""
+
+    def sorted_loss(y_true, y_pred):
+        return tf.reduce_mean(tf.sort(y_true - y_pred, 0) ** 2)
+
+    declared = compiled(c, lambda: su.per_example(dense()), loss=sorted_loss, metrics=["mae"])
+    remembering = compiled(c, metrics=lambda: [Remembering()])
+    with_xla = compiled(c, metrics=lambda: ["mae"], jit_compile=True)
+    results = []
+    for model in (declared, remembering, with_xla, compiled(c, run_eagerly=True)):
+        results += [model.train_on_batch(X[:7], Y[:7]) for _ in range(2)]
+        results += [
+            model.predict_on_batch(X[:3]),
+            list(map(float, model.get_metrics_result().values())),
+        ]
+    with_xla.compile(optimizers.SGD(0.5), "mae")
+    results += [with_xla.train_on_batch(X[:7], Y[:7]), with_xla.get_weights()]
+    (metric,) = remembering.metrics[1].metrics
+    earlier = metric.resets
+    results += [remembering.train_on_batch(X[:7], Y[:7]), metric.resets - earlier]
+    return {"results": results, "ours": "strategy_utils_cache" in vars(declared)}
+
+
 def traced_outside(c):
     with su.output_path(c.folder / "export", c.strategy) as path:
         dense().export(path, verbose=False)

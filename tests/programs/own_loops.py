@@ -1,15 +1,21 @@
 """Loops of the user's own, as tutorials write them. The reference has `tf.function`."""
 
 import collections
+import contextlib
 import functools
 import gc
 import random
 import weakref
+from unittest import mock
 
+import cloudpickle
 import numpy as np
 import tensorflow as tf
 
 import strategy_utils as su
+from strategy_utils.api import own_loops
+from strategy_utils.training.runners import graph_loop
+from tests.programs import accelerators
 from tests.programs.common import (
     KERAS_3,
     TOKENS,
@@ -99,6 +105,7 @@ def dcgan(c, function):
     seen = []
     for _ in range(2):
         seen += [train_step(*batch) for batch in in_batches(IMAGES, NOISE)]
+        total.update_state(1.0)
         seen += [mean.result(), total.result()]
         mean.reset_state()
         total.reset_state()
@@ -412,6 +419,71 @@ def run_eagerly(c, function):
         tf.config.run_functions_eagerly(False)
 
 
+@loop
+def evaluated_between_steps(c, function):
+    """Keras 3's `evaluate` moves into the strategy the weights that were made outside its scope."""
+    with contextlib.nullcontext() if KERAS_3 else c.scope():
+        backbone = dense()
+    with c.scope():
+        model = keras.Sequential([keras.Input((4,)), backbone])
+        model.compile(loss="mse")
+    optimizer = adam(0.1)
+
+    @function
+    def train_step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        descend(optimizer, tape, loss, model.trainable_weights)
+        return loss
+
+    return [[train_step(X[:8], Y[:8]), c.evaluate(model, X, Y)] for _ in range(3)]
+
+
+@loop
+def seeded_draws(c, function):
+    """The batch is drawn in the step, by `tf.random`, for a recurrent model."""
+    with c.scope():
+        model = same_start(keras.Sequential([keras.Input((2, 2)), layers.GRU(1)]))
+    optimizer = optimizers.RMSprop(0.01, epsilon=0.01)
+
+    @function
+    def train_step(y):
+        noise = tf.random.normal([len(y), 2, 2]) * tf.random.uniform([])
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(noise) - y) ** 2)
+        descend(optimizer, tape, loss, model.trainable_weights)
+        return loss
+
+    return [[train_step(Y[:6] + tf.random.normal([6, 1])) for _ in range(3)], model.get_weights()]
+
+
+@loop
+def resumed(c, function):
+    """As in the recipe. The reference is not interrupted."""
+    for stop in [6] if c.stock else [3, 6]:
+        model, optimizer, _, train_step = regression(c, function)
+        with c.scope():
+            optimizer.build(model.trainable_weights)
+        checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer)
+        manager = tf.train.CheckpointManager(checkpoint, c.folder, max_to_keep=1)
+        manager.restore_or_initialize()
+        steps = range(int(optimizer.iterations.numpy()), stop)
+        for step in steps:
+            train_step(X[step:][:4], Y[step:][:4])
+        if su.is_chief(c.strategy):
+            manager.save()
+    assert len(steps) == (6 if c.stock else 3)
+    return [model.get_weights(), optimizer.iterations]
+
+
+def own_statistics(c):
+    """Returns the outputs of a `per_replica` BatchNorm, whose replicas each hold one value."""
+    with c.scope():
+        model = su.per_replica(keras.Sequential([keras.Input((1,)), layers.BatchNormalization()]))
+    x = np.array([[1], [1], [5], [5]], "float32")
+    return su.function(lambda x: model(x, training=True))(x).numpy().ravel().tolist()
+
+
 def workers_that_differ(c):
     _, optimizer, _, train_step = regression(c, su.function)
     train_step(X, Y)
@@ -433,10 +505,6 @@ def mistakes(c):
     batches = in_batches(X, Y)
     iterator, made = iter(batches), []
 
-    def taped():
-        with tf.GradientTape():
-            train_step(X, Y)
-
     def from_data(x):
         made[:] = made or [tf.Variable(tf.reduce_mean(x))]
 
@@ -455,8 +523,6 @@ def mistakes(c):
         "distributed": lambda: train_step(
             *next(iter(c.strategy.experimental_distribute_dataset(batches)))
         ),
-        "in tf.function": tf.function(lambda: train_step(X, Y)),
-        "taped": taped,
         "signature": lambda: su.function(tf.abs, [tf.TensorSpec([None])])(X),
         "new variables": lambda: su.function(lambda x: layers.Dense(1)(x))(X),
         "from data": lambda: su.function(from_data)(X),
@@ -467,28 +533,60 @@ def mistakes(c):
     return {name: error_of(attempt) for name, attempt in attempts.items()}
 
 
-def under_parameter_server(c):
-    return error_of(lambda: su.function(tf.abs)(X))
+def on_a_tpu(c):
+    """The stand-in only traces. Returns whether each update of a weight follows a sum."""
+    found = []
+
+    def prepared(self, *args, real=graph_loop.Traced.prepared):
+        real(self, *args)
+        found.extend(accelerators.operations(self._traces[-1][1].graph))
+        return lambda *_: None
+
+    own_loops.run_under(c.strategy)
+    with c.scope():
+        model, optimizer = dense(), optimizers.Adam()
+
+    @su.function
+    def train_step(x, y, scale):
+        with tf.GradientTape() as tape:
+            loss = scale * tf.reduce_mean((model(x) - y) ** 2)
+        descend(optimizer, tape, loss, model.trainable_weights)
+
+    with mock.patch.object(graph_loop.Traced, "prepared", prepared):
+        train_step(X[:8], Y[:8], tf.constant(2.0))
+    on_cores = [op for op in found if "_tpu_replicate" in op.node_def.attr]
+    return [accelerators.follows_a_sum(op) for op in on_cores if op.type.startswith("AssignSub")]
 
 
 def undivided_updates(c):
-    """Returns the warnings after a step of ours, after `strategy.run`, and after a bare loop."""
+    """Returns what is logged of each way to take a step."""
     model, optimizer, _, train_step = regression(c, su.function)
+    forward = su.function(lambda x: model(x))
 
-    def bare_step(optimizer=optimizer):
+    def bare_step():
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(model(X))
         descend(optimizer, tape, loss, model.trainable_weights)
 
-    def in_ours():
-        train_step(X, Y)
-        model.set_weights(model.get_weights())
+    def taped():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(forward(X))
+        np.testing.assert_allclose(tape.gradient(loss, model.weights[-1]), [len(X)])
 
-    found = []
-    for action in (in_ours, tf.function(lambda: c.strategy.run(bare_step)), bare_step, bare_step):
+    actions = {
+        "ours": lambda: train_step(X, Y),
+        "set_weights": lambda: model.set_weights(model.get_weights()),
+        "strategy.run": tf.function(lambda: c.strategy.run(bare_step)),
+        "bare": bare_step,
+        "bare again": bare_step,
+        "taped": taped,
+        "traced again": tf.function(lambda: forward(X)),
+    }
+    found = {}
+    for name, action in actions.items():
         with Messages() as lines:
             action()
-        found.append([line for line in lines if "not divided" in line])
+        found[name] = [line for line in lines if "not divided" in line]
     return found
 
 
@@ -503,13 +601,15 @@ def traces(c):
             runs.append(factor)
             return x * factor
 
-    scaler, ones = Scaler(), tf.ones([4])
+    scaler, ones, double = Scaler(), tf.ones([4]), su.function(lambda x: 2 * x)
+    double(ones)
     scaler.scaled(ones, 2.0)
     runs.clear()
     found = {"again": float(scaler.scaled(ones + 1, 2.0)[0]), "runs": len(runs)}
     found["other number"] = float(scaler.scaled(ones, 3.0)[0])
     concrete = scaler.scaled.get_concrete_function(tf.TensorSpec([None]), 5.0)
     found |= {"concrete": float(concrete(ones)[0]), "doc": scaler.scaled.__doc__}
+    found["pickled"] = float(cloudpickle.loads(cloudpickle.dumps(double))(ones)[0])
     reference = weakref.ref(scaler)
     del scaler, concrete
     gc.collect()

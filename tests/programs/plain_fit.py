@@ -229,6 +229,10 @@ def whose_methods(c):
     return found
 
 
+def own_step(c):
+    return error_of(lambda: su.function(tf.abs)(X))
+
+
 class OwnLoop(keras.Sequential):
     def make_train_function(self, force=False):
         self.was_asked = True

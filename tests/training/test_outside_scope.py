@@ -23,6 +23,7 @@ SCRIPTS = [
     "inner_averages",
     "numbers",
     "single_batches",
+    "unusual_single_batches",
 ]
 ON_WORKERS = ["backbone_first", "single_batches"]
 cases = cases_fixture("outside_scope", SCRIPTS)

@@ -1,8 +1,10 @@
 """`function`: a loop of the user's own gives what it does with `tf.function` on one device."""
 
+import sys
+
 import pytest
 
-from tests.harness import cases_fixture, on
+from tests.harness import Process, addresses, cases_fixture, on, tf_config
 from tests.training.replicas.test_agreement import assert_same
 
 pytestmark = pytest.mark.slow
@@ -14,6 +16,9 @@ DIVIDED = {
     "compiled_with_xla": False,
     "loss_scaling": False,
     "changed_by_the_chief": False,
+    "evaluated_between_steps": False,
+    "seeded_draws": False,
+    "resumed": False,
     "gradient_penalty": True,
     "autoencoder": True,
     "actor_critic": True,
@@ -22,7 +27,14 @@ DIVIDED = {
     "sharded_table": True,
 }
 LOOPS = [*DIVIDED, "style_transfer", "run_eagerly"]
-ON_WORKERS = ["dcgan", "autoencoder", "without_keras", "sharded_table", "changed_by_the_chief"]
+ON_WORKERS = [
+    "dcgan",
+    "autoencoder",
+    "without_keras",
+    "sharded_table",
+    "changed_by_the_chief",
+    "resumed",
+]
 ON_KERAS_2 = ["dcgan", "actor_critic", "changed_by_the_chief"]
 cases = cases_fixture("own_loops", LOOPS)
 
@@ -78,8 +90,6 @@ def test_what_cannot_be_divided_is_refused_with_the_cause(cases, setting, case):
         "iterator": "Loop over it in Python",
         "captured iterator": "pass each batch as an argument",
         "distributed": "got a PerReplica",
-        "in tf.function": "is called within a tf.function",
-        "taped": "GradientTape",
         "signature": "where its input_signature has",
         "new variables": "makes a variable every time",
         "from data": "makes a variable from its arguments",
@@ -95,12 +105,51 @@ def test_what_cannot_be_divided_is_refused_with_the_cause(cases, setting, case):
 
 @on(["mirrored2"], "undivided_updates", core=["mirrored2"])
 def test_an_update_outside_our_steps_is_logged_once(cases, setting, case):
-    ((in_ours, in_run, (bare,), again),) = cases(setting, case)
-    assert "@strategy_utils.function" in bare
-    assert in_ours == in_run == again == []
+    (found,) = cases(setting, case)
+    ((bare,), (taped,)) = found.pop("bare"), found.pop("taped")
+    assert "put @strategy_utils.function on the step" in bare
+    assert taped.startswith("<lambda>() is called within a tf.function or a GradientTape")
+    assert not any(found.values()), found
+
+
+@on(["mirrored2"], "own_statistics", core=[])
+def test_per_replica_holds_for_a_model_that_the_step_calls(cases, setting, case):
+    assert cases(setting, case) == [pytest.approx([0] * 4, abs=1e-3)]
 
 
 @on(["mirrored2"], "traces", core=[])
 def test_traces_are_reused_and_end_with_their_object(cases, setting, case):
-    expected = {"again": 4.0, "runs": 0, "other number": 3.0, "concrete": 5.0}
+    expected = {"again": 4.0, "runs": 0, "other number": 3.0, "concrete": 5.0, "pickled": 2.0}
     assert cases(setting, case) == [{**expected, "doc": "Its own words.", "is freed": True}]
+
+
+@on([], "on_a_tpu", extra=["tpu"])
+def test_on_a_tpu_every_gradient_crosses_the_replicas(cases, setting, case):
+    assert cases(setting, case) == [[True] * 4]
+
+
+ENDLESS = """
+import itertools, tensorflow as tf, strategy_utils as su
+with su.strategy_scope(su.get_strategy("auto")):
+    total = tf.Variable(0.0)
+@su.function
+def add(x):
+    total.assign_add(tf.reduce_sum(x))
+for step in itertools.count():
+    add(tf.ones([4]))
+    if step == 3:
+        print("under way")
+"""
+
+
+def test_a_killed_peer_is_named():
+    cluster, command = addresses(worker=2), [sys.executable, "-c", ENDLESS]
+    with (
+        Process(command, tf_config(cluster, "worker", 0)) as chief,
+        Process(command, tf_config(cluster, "worker", 1)) as worker,
+    ):
+        worker.wait_for("under way")
+        chief.wait_for("under way")
+        worker.popen.kill()
+        assert chief.wait(60) == 1
+        assert f"Lost worker 1 ({cluster['worker'][1]}) during add()" in chief.output

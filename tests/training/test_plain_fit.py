@@ -61,6 +61,12 @@ def test_only_models_of_our_scope_are_ours_and_a_fallback_says_so(cases, setting
     assert "under one strategy object (OneDeviceStrategy)" in found["mixed outside"]
 
 
+@on(["ps"], "own_step", core=[], slow=["ps"])
+def test_function_is_refused_under_parameter_server(cases, setting, case):
+    (error,) = cases(setting, case)
+    assert error.startswith("UsageError: abs() cannot run under parameter server")
+
+
 @on(["auto"], "one_device_by_default")
 def test_auto_on_one_device_is_ours_and_leaves_tape_loops_and_xla_alone(cases, setting, case):
     assert cases(setting, case) == [(True, [2, 2, 1], True, True)]

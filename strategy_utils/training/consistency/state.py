@@ -41,10 +41,11 @@ _used: "weakref.WeakKeyDictionary[Model, dict[str, _Used]]" = weakref.WeakKeyDic
 class FollowedState:
     """The variables of a step that is built, which are compared before each of its calls."""
 
-    def __init__(self, job: Job, model: Model) -> None:
-        self._job, self._model = job, model
-        held = _variables(job, model) + keras_compat.metric_variables(model)
-        self._variables = list(filter(_is_replicated, keras_compat.distinct(held)))
+    def __init__(self, job: Job, step: Step) -> None:
+        self._job, self._model = job, step.model
+        used = keras_compat.distinct(step.variables + _variables(job, step.model))
+        shards = {id(shard) for variable in used for shard in _shards(variable)}
+        self._variables = [v for v in used if _is_replicated(v) and id(v) not in shards]
         self._has_announced = False
 
     @functools.cached_property

@@ -50,8 +50,14 @@ class StepCall:
                 self._runs = LoneStep(step, device_of(step.strategy), spec, lambda: sample)
         finally:  # This is the cause of whatever else has then gone wrong.
             adoption.require_current_variables(step.graph)
+        self._unadopted = [v for v in step.variables if not distribute.is_distributed(v)]
         self._prepare()
-        self.state = consistency.FollowedState(self._job, step.model)
+        self.state = consistency.FollowedState(self._job, step)
+
+    @property
+    def is_current(self) -> bool:
+        """Tells whether its variables are still in use. A later `fit` may have replaced some."""
+        return not any(map(adoption.is_replaced, self._unadopted))
 
     def __call__(self, batch: batches.Batch) -> Nest:
         runs = self._runs
