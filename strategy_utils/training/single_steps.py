@@ -5,11 +5,14 @@ import threading
 import zlib
 from collections.abc import Callable, Hashable
 
+import tensorflow as tf
+
 from strategy_utils._compat.types import Nest, Spec, Strategy
 from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.data import batches, hashes
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
+from strategy_utils.runtime import micro_batch_size
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
@@ -38,6 +41,7 @@ class SingleSteps:
             mismatch: The refusal of arguments that differ, with `{other}` and `{chief}` in it.
         """
         self._name, self._job, self._mismatch = name, job_of(strategy), mismatch
+        self._strategy = strategy
         self._on_tpu = is_tpu(strategy)  # It needs a trace for each shape.
         self._relaxes = relaxes and not self._on_tpu
         self._calls: dict[Hashable, list[StepCall]] = {}
@@ -57,9 +61,16 @@ class SingleSteps:
             build: Returns a call for batches that fit a spec.
             signature: The spec to trace for, if the user has given one.
         """
-        with self._turn, outside_scope(), self._job.health.guard(self._name), naming_bad_input():
+        with (
+            self._turn,
+            outside_scope(),
+            self._job.health.guard(self._name),
+            naming_bad_input(),
+            micro_batch_size.named_if_memory_runs_out(self._strategy),
+        ):
+            modes = tf.config.functions_run_eagerly(), micro_batch_size.of(self._strategy)
             spec = batches.spec_of(batch)
-            calls = self._calls.setdefault((layout, common_rows(batch) > 0), [])
+            calls = self._calls.setdefault((layout, common_rows(batch) > 0, modes), [])
             calls[:] = [each for each in calls if each.is_current]
             call = next((each for each in calls if batches.fits(spec, each.spec)), None)
             known = _Known.THIS_CALL if call else _Known(bool(calls))

@@ -484,6 +484,12 @@ def own_statistics(c):
     return su.function(lambda x: model(x, training=True))(x).numpy().ravel().tolist()
 
 
+def training_batch_norm(c):
+    with c.scope():
+        model = dense(layers.BatchNormalization())
+    return error_of(lambda: su.function(lambda x: model(x, training=True))(X))
+
+
 def workers_that_differ(c):
     _, optimizer, _, train_step = regression(c, su.function)
     train_step(X, Y)

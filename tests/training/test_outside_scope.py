@@ -34,6 +34,8 @@ cases = cases_fixture("outside_scope", SCRIPTS)
     [
         *(("mirrored2", case) for case in SCRIPTS),
         *(("workers2", case) for case in ON_WORKERS),
+        ("micro", "single_batches"),
+        pytest.param("micro_workers", "single_batches", marks=pytest.mark.exhaustive),
         *(
             pytest.param(setting, case, marks=pytest.mark.exhaustive)
             for setting in ("workers2", "one_device")

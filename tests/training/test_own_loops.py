@@ -63,9 +63,22 @@ def test_so_it_does_on_workers_which_take_the_chiefs_state(cases, setting, case)
     assert logged.count("All now have the chief's values") == (case == "changed_by_the_chief")
 
 
-@on(["one_device"], ["dcgan", "without_keras"], core=[], extra=["auto"])
+@on([], ["dcgan", "without_keras"], core=[], extra=["one_device", "auto"])
 def test_and_on_one_device(cases, setting, case):
     assert assert_equals_one_device(cases, setting, case) == ""
+
+
+@on(["micro"], ["gradient_penalty", "autoencoder", "without_keras"], extra=["micro_workers"])
+def test_and_in_micro_batches(cases, setting, case):
+    assert "is cut into micro-batches of at most 3" in assert_equals_one_device(
+        cases, setting, case
+    )
+
+
+@on(["micro"], "training_batch_norm", core=[])
+def test_micro_batches_refuse_batch_norm_that_trains(cases, setting, case):
+    (error,) = cases(setting, case)
+    assert error.startswith("UsageError") and "BatchNorm" in error
 
 
 @on(["workers2"], "workers_that_differ", core=[])

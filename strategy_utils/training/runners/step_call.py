@@ -41,6 +41,7 @@ class StepCall:
         """Builds the step and its variables, for batches like the sample. Every task calls it."""
         self.spec, self._step, self._job = spec, step, job_of(step.strategy)
         self._traces: dict[Hashable, Callable[[batches.Batch], Nest]] = {}
+        self._is_eager = step.is_eager
         self._runs: SharedStep | LoneStep
         try:
             if is_shared(step.strategy):
@@ -71,7 +72,7 @@ class StepCall:
         return runs.run_call(call).outputs[0]
 
     def _traced(self, batch: batches.Batch, settings: Hashable) -> Nest:
-        if self._step.is_eager:
+        if self._is_eager:
             return self._run(batch)
         if settings not in self._traces:
             traced = graph_loop.Traced(self._run, loosened=lambda _: (self.spec,))
