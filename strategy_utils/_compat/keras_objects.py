@@ -18,29 +18,33 @@ _OWN_VARIABLES = (
 
 
 class LiveObjects(NamedTuple):
-    """Every layer and optimizer of Keras's, and every distributed variable of one strategy."""
+    """Every layer and optimizer of Keras's, and one strategy's variables and generators."""
 
     layers: list[Layer]
     optimizers: list[Optimizer]
     variables: list[Variable]
+    generators: list[tf.random.Generator]
 
 
 def live_objects(strategy: Strategy) -> LiveObjects:
     """Returns those that exist now, in no fixed order. Some may be half made, or garbage."""
     everything = gc.get_objects()
     kinds = {cls: kind for cls in set(map(type, everything)) if (kind := _kind_of(cls))}
-    found = LiveObjects([], [], [])
+    found = LiveObjects([], [], [], [])
     for thing in everything:
         if kind := kinds.get(type(thing)):
             getattr(found, kind).append(thing)
     own = [v for v in found.variables if vars(v).get("_distribute_strategy", ...) is strategy]
-    return found._replace(variables=own)
+    drawing = [g for g in found.generators if vars(g).get("_distribution_strategy") is strategy]
+    return found._replace(variables=own, generators=drawing)
 
 
 def _kind_of(cls: type) -> str | None:
     bases = cls.__mro__
     if tf.distribute.DistributedValues in bases and tf.Variable in bases:
         return "variables"
+    if tf.random.Generator in bases:
+        return "generators"
     names = [x.__name__ for x in bases if x.__name__ in (*_KINDS, "Metric") and keras_package(x)]
     return None if "Metric" in names else next(filter(None, map(_KINDS.get, names)), None)
 

@@ -61,6 +61,15 @@ def _define_privately(define: Any, args: Any, kwargs: Any, options: Any) -> Any:
 
 
 @contextlib.contextmanager
+def drawing_as_one_device(generators: list[tf.random.Generator]) -> Iterator[None]:
+    """Opens a context in which a strategy's generators leave the replica's number out of a key."""
+    with contextlib.ExitStack() as stack:
+        for generator in generators:
+            stack.enter_context(patched(generator, _distribution_strategy=None))
+        yield
+
+
+@contextlib.contextmanager
 def seeded(seed: int, first_op_seed: int | None = None) -> Iterator[None]:
     """In the block, stateful random ops have this global seed, and count their own from there."""
     graph = current_graph()

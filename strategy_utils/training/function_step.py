@@ -29,6 +29,7 @@ from strategy_utils._patches import (
     optimizer_updates,
     replica_context,
     replica_count,
+    tracing,
     variable_access,
 )
 from strategy_utils.data import batches
@@ -50,6 +51,7 @@ class FunctionStep(Step):
         self._function, self._xla = function, xla
         self.method, self.strategy = name, strategy
         self._result: Nest = None
+        self._generators: list[tf.random.Generator] = []
         super().__init__(self._holder([], []), name)
 
     def build(self, spec: Spec) -> None:
@@ -58,6 +60,7 @@ class FunctionStep(Step):
         graph, updated = self._first_trace()
         self.optimizers = [optimizer for optimizer, _ in updated]
         live = keras_objects.live_objects(self.strategy)
+        self._generators = live.generators
         self.model = self._holder(_layers_in(graph, live.layers), self.optimizers)
         with adoption.lent_to(self.strategy, self.optimizers):
             for optimizer, weights in updated:
@@ -79,7 +82,11 @@ class FunctionStep(Step):
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        with adoption.lent_to(self.strategy, self.optimizers), super().updating():
+        with (
+            adoption.lent_to(self.strategy, self.optimizers),
+            tracing.drawing_as_one_device(self._generators),
+            super().updating(),
+        ):
             yield
 
     def __call__(self, batch: batches.Batch) -> list[tf.Tensor | None]:

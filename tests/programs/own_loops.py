@@ -441,14 +441,15 @@ def evaluated_between_steps(c, function):
 
 @loop
 def seeded_draws(c, function):
-    """The batch is drawn in the step, by `tf.random`, for a recurrent model."""
+    """The batch is drawn in the step, by `tf.random` and by a generator from the scope."""
     with c.scope():
-        model = same_start(keras.Sequential([keras.Input((2, 2)), layers.GRU(1)]))
+        model = keras.Sequential([keras.Input((2, 2)), layers.Flatten(), layers.Dense(1)])
+        generator = tf.random.Generator.from_seed(1)
     optimizer = optimizers.RMSprop(0.01, epsilon=0.01)
 
     @function
     def train_step(y):
-        noise = tf.random.normal([len(y), 2, 2]) * tf.random.uniform([])
+        noise = tf.random.normal([len(y), 2, 2]) * generator.uniform([len(y), 1, 1])
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((model(noise) - y) ** 2)
         descend(optimizer, tape, loss, model.trainable_weights)

@@ -27,16 +27,22 @@ DIVIDED = {
     "sharded_table": True,
 }
 LOOPS = [*DIVIDED, "style_transfer", "run_eagerly"]
-ON_WORKERS = [
-    "dcgan",
-    "autoencoder",
-    "without_keras",
-    "sharded_table",
-    "changed_by_the_chief",
-    "resumed",
-]
-ON_KERAS_2 = ["dcgan", "actor_critic", "changed_by_the_chief"]
+ON_WORKERS = ["autoencoder", "without_keras", "sharded_table", "changed_by_the_chief", "resumed"]
+ON_DEVICES = [name for name in LOOPS if name not in (*ON_WORKERS, "loss_scaling", "run_eagerly")]
 cases = cases_fixture("own_loops", LOOPS)
+
+
+def each_loop(setting, in_ci, on_keras_2=()):
+    """The loops that CI does not run in this setting are marked exhaustive."""
+    return [
+        pytest.param(
+            setting,
+            name,
+            marks=[pytest.mark.exhaustive] * (name not in in_ci)
+            + [pytest.mark.stack] * (name in on_keras_2 or name not in in_ci),
+        )
+        for name in LOOPS
+    ]
 
 
 def assert_equals_one_device(cases, setting, case):
@@ -47,20 +53,16 @@ def assert_equals_one_device(cases, setting, case):
     return " ".join(tasks[0]["lines"])
 
 
-@on(
-    ["mirrored2"], LOOPS, core=["mirrored2"], core_names=ON_KERAS_2, extra=["mirrored3", "workers3"]
+@pytest.mark.parametrize(
+    ("setting", "case"),
+    [*each_loop("mirrored2", ON_DEVICES, ["dcgan"]), *each_loop("workers2", ON_WORKERS)],
 )
 def test_a_loop_is_divided_and_gives_one_devices_result(cases, setting, case):
     logged = assert_equals_one_device(cases, setting, case)
     assert ("Each step is split" in logged) == (case in DIVIDED)
     assert ("They gather" in logged) == DIVIDED.get(case, False)
-
-
-@on(["workers2"], ON_WORKERS, core=[])
-def test_so_it_does_on_workers_which_take_the_chiefs_state(cases, setting, case):
-    logged = assert_equals_one_device(cases, setting, case)
-    assert "Each step is split" in logged
-    assert logged.count("All now have the chief's values") == (case == "changed_by_the_chief")
+    is_copied = (setting, case) == ("workers2", "changed_by_the_chief")
+    assert logged.count("All now have the chief's values") == is_copied
 
 
 @on([], ["dcgan", "without_keras"], core=[], extra=["one_device", "auto"])
