@@ -2,10 +2,12 @@
 
 Run from the repository root, after `make stacks`:
 
-    python -m benchmarks.shared_input [--peers ours]
+    python -m benchmarks.shared_input [--peers ours] [--parts scoring]
 """
 
 import argparse
+import collections
+import functools
 import json
 import os
 import statistics
@@ -19,7 +21,10 @@ import portpicker
 import psutil
 
 BATCH, STEPS, EPOCHS, FILES = 32, 12, 4, 8
+LARGE_BATCH, LAPS = 192, 4
+OUTPUT_WIDTH, SCORED_ROWS = 768, 100_000
 STORED_SIDE, SIDE, CLASSES = 512, 32, 4
+PARTS = ["training", "scoring"]
 STACKS = {"ours": "current", "tf-keras": "keras2"}
 
 
@@ -42,7 +47,7 @@ def write_images(folder):
 
 
 def pipelines(tf, folder):
-    """Returns each kind of input, by its name in the table."""
+    """Returns each kind of input and its steps in an epoch, by its name and batch size."""
     auto, random = tf.data.AUTOTUNE, np.random.default_rng(0)
     features = {
         "image": tf.io.FixedLenFeature([], tf.string),
@@ -66,19 +71,30 @@ def pipelines(tf, folder):
     records = tf.data.TFRecordDataset(sorted(map(str, Path(folder).glob("*.tfrecord"))))
     x = random.random((8 * BATCH * STEPS, SIDE, SIDE, 3), "float32")
     arrays = tf.data.Dataset.from_tensor_slices((x, random.integers(0, CLASSES, len(x))))
-    rows = {
-        "TFRecords, parsed and augmented": records.map(parse, auto).map(augment, auto).shuffle(64),
+    cheap = {
         "Arrays in a dataset": arrays.shuffle(512),
         "The same, with a cheap `map`": arrays.shuffle(512).map(lambda x, y: (x / 255, y)),
         "The same, flipped by Python with its own generator": arrays.map(flip_in_python),
     }
-    reader = tf.keras.utils.image_dataset_from_directory
-    return {
-        "`image_dataset_from_directory`": reader(
-            f"{folder}/images", image_size=(SIDE, SIDE), seed=1
-        ),
-        **{name: data.batch(BATCH).prefetch(auto) for name, data in rows.items()},
-    }
+    inputs = {}
+    for size, laps in ((LARGE_BATCH, LAPS), (BATCH, 1)):
+        images = tf.keras.utils.image_dataset_from_directory(
+            f"{folder}/images", batch_size=size, image_size=(SIDE, SIDE), seed=1
+        )
+        augmented = records.repeat(laps).map(parse, auto).map(augment, auto).shuffle(64)
+        steps = laps * BATCH * STEPS // size
+        inputs[f"`image_dataset_from_directory` | {size}"] = images.repeat(laps), steps
+        inputs[f"TFRecords, parsed and augmented | {size}"] = (
+            augmented.batch(size).prefetch(auto),
+            steps,
+        )
+    for name, data in cheap.items():
+        inputs[f"{name} | {BATCH}"] = data.batch(BATCH).prefetch(auto), len(x) // BATCH
+    return inputs
+
+
+def bytes_sent():
+    return psutil.net_io_counters(True)["lo"].bytes_sent
 
 
 def measure(peer, folder):
@@ -99,16 +115,47 @@ def measure(peer, folder):
         model = keras.Sequential([keras.Input((SIDE, SIDE, 3)), *stack])
         model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     costs = {}
-    for name, data in pipelines(tf, folder).items():
-        marks, steps = [], len(data) if data.cardinality() > 0 else STEPS
+    for name, (data, steps) in pipelines(tf, folder).items():
+        marks = []
 
         def mark(*_, marks=marks):
-            marks.append((time.perf_counter(), psutil.net_io_counters(True)["lo"].bytes_sent))
+            marks.append((time.perf_counter(), bytes_sent()))
 
         callback = keras.callbacks.LambdaCallback(on_epoch_end=mark)
         fit(model, data, epochs=EPOCHS, callbacks=[callback], verbose=0)
         seconds, sent = map(statistics.median, np.diff(marks, axis=0).T)
         costs[name] = 1e3 * seconds / steps, sent / steps / 1e3
+    return costs
+
+
+def measure_scoring():
+    """Returns megabytes of outputs, of added peak memory and over loopback, for each call."""
+    import tensorflow as tf
+
+    import strategy_utils as su
+
+    def peak():
+        (line,) = (x for x in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in x)
+        return 1024 * int(line.split()[1])
+
+    def rows(count):
+        return tf.data.Dataset.range(count).map(lambda _: tf.ones([4])).batch(1000)
+
+    def stream(model, data):
+        collections.deque(su.predict_batches(model, data), 0)
+
+    with su.strategy_scope(su.get_strategy("auto")):
+        model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(OUTPUT_WIDTH)])
+    stream(model, rows(2000))
+    calls = [("predict_batches", stream, times * SCORED_ROWS) for times in (1, 8)]
+    calls.append(("predict", functools.partial(su.predict, verbose=0), SCORED_ROWS))
+    costs = []
+    for name, call, count in calls:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        memory, sent = peak(), bytes_sent()
+        call(model, rows(count))
+        sizes = 4 * OUTPUT_WIDTH * count, peak() - memory, bytes_sent() - sent
+        costs.append([name, *(size / 1e6 for size in sizes)])
     return costs
 
 
@@ -119,13 +166,13 @@ def started(peer, core, arguments, variables):
     return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
 
 
-def measured(peer, folder, workers):
+def measured(peer, folder, workers, part="training"):
     """Returns what the chief of so many workers measures."""
     cluster = {"worker": [f"127.0.0.1:{portpicker.pick_unused_port()}" for _ in range(workers)]}
     processes = []
     for rank, core in zip(range(workers), sorted(os.sched_getaffinity(0)), strict=False):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
-        arguments = ["--measure", peer, folder, f"{folder}/{rank}.json"]
+        arguments = ["--measure", part, peer, folder, f"{folder}/{rank}.json"]
         processes.append(
             started(peer, core, arguments, {"TF_CONFIG": config} if workers > 1 else {})
         )
@@ -137,26 +184,40 @@ def measured(peer, folder, workers):
     return json.loads(Path(folder, "0.json").read_text())
 
 
+def print_training(peers, folder):
+    print("| Input | Batch | | One worker, ms | Two, ms | Speed-up | kB a step |")
+    print("|---|--:|---|--:|--:|--:|--:|")
+    write_images(folder)
+    for peer in peers:
+        alone, pair = measured(peer, folder, 1), measured(peer, folder, 2)
+        for name, (ms, kilobytes) in pair.items():
+            one = alone[name][0]
+            figures = f"{one:.1f} | {ms:.1f} | {one / ms:.2f} | {kilobytes:,.0f}"
+            print(f"| {name} | {peer} | {figures} |", flush=True)
+
+
+def print_scoring(folder):
+    print("\n| Call | Outputs, MB | Added memory, MB | Traffic, MB |\n|---|--:|--:|--:|")
+    for name, outputs, memory, sent in measured("ours", folder, 2, "scoring"):
+        print(f"| `{name}` | {outputs:,.0f} | {memory:,.0f} | {sent:,.1f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", default=list(STACKS), choices=STACKS)
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        peer, folder, output = options.measure
-        Path(output).write_text(json.dumps(measure(peer, folder)))
+        part, peer, folder, output = options.measure
+        costs = measure(peer, folder) if part == "training" else measure_scoring()
+        Path(output).write_text(json.dumps(costs))
         return
-    print(
-        "| Input | | One worker, ms | Two, ms | Speed-up | kB a step |\n|---|---|--:|--:|--:|--:|"
-    )
     with tempfile.TemporaryDirectory() as folder:
-        write_images(folder)
-        for peer in options.peers:
-            alone, pair = measured(peer, folder, 1), measured(peer, folder, 2)
-            for name, (ms, kilobytes) in pair.items():
-                one = alone[name][0]
-                figures = f"{one:.1f} | {ms:.1f} | {one / ms:.2f} | {kilobytes:,.0f}"
-                print(f"| {name} | {peer} | {figures} |", flush=True)
+        if "training" in options.parts:
+            print_training(options.peers, folder)
+        if "scoring" in options.parts:
+            print_scoring(folder)
 
 
 if __name__ == "__main__":
