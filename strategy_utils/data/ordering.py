@@ -188,7 +188,7 @@ class Ordering:
                 self._chosen[stage].update(
                     {x: choice[x] for x in ("seeds", "starts") if x in choice}
                 )
-        elif seeded:
+        elif seeded and self._chosen[seeded[-1]]["starts"]:
             iter(cache.dataset)  # One that is filled starts nothing.
             starts = _users_starts(seeded[-1], self._chosen[seeded[-1]]["seeds"])
             if starts == self._users_starts[seeded[-1]] + 1:

@@ -89,7 +89,8 @@ def own_rows(dataset, division):
     return stage.dataset
 
 
-SEEDS = [*range(16), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(16, 150))]
+QUICK = [*range(16), 47]  # The last caches a shuffle that `concatenate` starts late.
+SEEDS = [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in QUICK)) for x in range(150)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
