@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from strategy_utils._compat.types import Spec
 from strategy_utils.data import batches, hashes
@@ -60,7 +59,7 @@ class BatchAgreement:
     def agree(self, own: list[Batch], upcoming: _Upcoming) -> list[Batch]:
         """The batches that all tasks use in place of `own`. `upcoming` shows the next ones."""
         labels = [batches.unpack(batch)[1] for batch in own]
-        size = _size_in_bytes(own[:1])
+        size = batches.size_in_bytes(own[:1])
         mine = [hashes.of_values(own), hashes.of_values(labels), size]
         everyones = self._job.communicator.all_gather_object("comparing batches", mine)
         values, label_hashes, sizes = zip(*everyones, strict=True)
@@ -104,19 +103,9 @@ class BatchAgreement:
         read, size = [], 0
         for batch in itertools.islice(itertools.chain(own, upcoming), self._source.steps):
             read.append(batch)
-            if (size := size + _size_in_bytes(batch)) > _MAX_BYTES_AHEAD:
+            if (size := size + batches.size_in_bytes(batch)) > _MAX_BYTES_AHEAD:
                 return None
         return hashes.of_examples(read)
-
-
-def _size_in_bytes(batch: Batch) -> int:
-    size = 0
-    for part in batches.components(batch):
-        if part.dtype == tf.string:
-            size += int(tf.reduce_sum(tf.strings.length(part)))
-        else:
-            size += part.shape.num_elements() * part.dtype.size
-    return size
 
 
 def _shows_order(read: Iterator[Batch]) -> bool:

@@ -283,6 +283,17 @@ def fingerprint(nest: Nest) -> tf.Tensor:
     return total
 
 
+def size_in_bytes(batch: Batch) -> int:
+    """Returns that of an eager batch's values."""
+    size = 0
+    for part in components(batch):
+        if part.dtype == tf.string:
+            size += int(tf.reduce_sum(tf.strings.length(part)))
+        else:
+            size += part.shape.num_elements() * part.dtype.size
+    return size
+
+
 def to_tensor(value: Any, float_type: str | None) -> AnyTensor:
     """What Keras makes of an array, a pandas object or a SciPy matrix. Floats get `float_type`."""
     if hasattr(value, "tocoo"):

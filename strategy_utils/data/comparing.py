@@ -1,14 +1,13 @@
 """Comparing the workers' pipelines, each of which should hold all of the data."""
 
 import functools
-import zlib
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from strategy_utils._compat.dataset_functions import PYTHON_OPS
 from strategy_utils._compat.datasets import Stage
-from strategy_utils.data import batches, pipelines, samples
+from strategy_utils.data import batches, hashes, pipelines, samples
 from strategy_utils.data.descriptions import Description
 from strategy_utils.data.ordering import Ordering
 from strategy_utils.data.samples import Sample
@@ -79,7 +78,7 @@ class Comparison:
         description = self._description
         loaded = [Sample.of(x) for x in maps if "ReadFile" in x.functions["f"].op_types]
         facts = [description.stages(), description.tables(), self._ordering.choices(), loaded]
-        return len(set(self._gather(zlib.crc32(repr(facts).encode())))) == 1
+        return len(set(self._gather(hashes.short(facts)))) == 1
 
     def have_one_folder(self) -> bool:
         """Tells whether all have their files under the same paths."""

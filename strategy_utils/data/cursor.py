@@ -324,7 +324,7 @@ class Cursor:
             self._mark = None
 
     def end_pass(self) -> None:
-        if self._has_ended():
+        if self.source.decodes and self._has_ended():
             self._release_in_background()
         self._iterator, self._ready, self._ahead, self._mark = None, [], [], None
         self._is_unread, self._is_first_step = True, False

@@ -3,7 +3,6 @@
 import functools
 import secrets
 import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,7 +51,7 @@ class Description:
 
     def layout(self, last: Stage) -> str:
         """Returns a hash of the stages up to `last` that decide which examples come, and where."""
-        return _short([self._of_stage(x) for x in last.walk() if x.kind not in _KEEPS_PLACES])
+        return hashes.short([self._of_stage(x) for x in last.walk() if x.kind not in _KEEPS_PLACES])
 
     def splits(self) -> dict[str, str]:
         """Returns a hash of each lasting order of which `take` or `skip` keeps a part, by a hash of
@@ -62,11 +61,11 @@ class Description:
             if not pipelines.is_split_by(later):
                 continue
             if (rows := self.rows(stage)) is not None:
-                orders[self.layout(stage)] = _short(hashes.in_order(rows))
+                orders[self.layout(stage)] = hashes.short(hashes.in_order(rows))
             elif stage.kind == "Shuffle" and ("Cache" in later or not pipelines.reshuffles(stage)):
                 token = _tokens.setdefault(stage.dataset, secrets.randbits(62))
                 seeds = seeds_of(stage.dataset)
-                orders[self.layout(stage)] = _short(token if seeds == [0, 0] else seeds)
+                orders[self.layout(stage)] = hashes.short(token if seeds == [0, 0] else seeds)
         return orders
 
     def tables(self) -> list[int]:
@@ -103,7 +102,9 @@ class Description:
             elif stage.kind not in _KEEPS_EXAMPLES and not pipelines.is_count(stage):
                 stages += [kind_of(stage.dataset), *self._arguments(stage, bool(older_code))]
         stages += [] if older_code else self.splits().values()
-        fingerprint = Fingerprint.of("dataset", rows, scope, _short(samples), _short(stages))
+        fingerprint = Fingerprint.of(
+            "dataset", rows, scope, hashes.short(samples), hashes.short(stages)
+        )
         sample = {name: held for each in self.files() for name, held in each.sample.items()}
         return fingerprint.of_files(sample, self._read_file)
 
@@ -126,7 +127,7 @@ class Description:
         return hashes.of_rows([self.named(part)[0] for part in parts])
 
     def _hash_of_stage(self, stage: Stage) -> str:
-        return _short([stage.kind, *self._arguments(stage), *self._code(stage)])
+        return hashes.short([stage.kind, *self._arguments(stage), *self._code(stage)])
 
     def _arguments(self, stage: Stage, is_format_3: bool = False) -> Iterator[Any]:
         if any(isinstance(spec, tf.data.DatasetSpec) for spec in batches.leaves(stage.spec)):
@@ -174,7 +175,3 @@ def _tensors(stage: Stage) -> list[tf.Tensor]:
 
 def _are_distinct(values: np.ndarray) -> bool:
     return len(np.unique(values)) == len(values)
-
-
-def _short(values: Any) -> str:
-    return f"{zlib.crc32(repr(values).encode()):08x}"

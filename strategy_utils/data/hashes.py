@@ -5,7 +5,7 @@ import heapq
 import itertools
 import zlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -60,6 +60,11 @@ def in_any_order(rows: np.ndarray) -> int:
 def in_order(rows: np.ndarray) -> int:
     """Of the hashes of rows, in their order."""
     return int.from_bytes(hashlib.blake2b(rows.tobytes(), digest_size=7).digest())
+
+
+def short(value: Any) -> str:
+    """Returns a hash of a value's `repr`, as text."""
+    return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
 def of_examples(read: Iterable[batches.Batch]) -> int:

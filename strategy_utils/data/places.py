@@ -4,7 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from strategy_utils.data import batches, hashes
+
+_COINCIDENCE = 1e-3  # The chance that a batch in another order has the same labels, at most.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +50,8 @@ class Mark(NamedTuple):
     Attributes:
         generators: The state of the global generators before it.
         batch: A hash of its first batch.
-        labels: A hash of that batch's labels, if they vary. Augmentation leaves them as they are.
+        labels: A hash of that batch's labels, if other examples would hardly have the same.
+            Augmentation leaves them as they are.
     """
 
     generators: list[Any]
@@ -56,8 +61,12 @@ class Mark(NamedTuple):
     @classmethod
     def of(cls, generators: list[Any], read: list[batches.Batch]) -> "Mark":
         labels = batches.leaves([batches.unpack(batch)[1] for batch in read])
-        vary = any(part.shape.rank and len(set(hashes.of_rows([part]))) > 1 for part in labels)
-        return cls(generators, hashes.of_values(read), hashes.of_values(labels) if vary else None)
+        rows = hashes.of_rows(part for part in labels if part.shape.rank)
+        counts = np.unique(rows, return_counts=True)[1]
+        is_telling = np.prod((counts / len(rows)) ** counts) < _COINCIDENCE
+        return cls(
+            generators, hashes.of_values(read), hashes.in_order(rows) if is_telling else None
+        )
 
     def shows_order_of(self, other: "Mark") -> bool:
         return self.batch == other.batch or (

@@ -11,8 +11,7 @@ _BYTES_PER_CALL = 16 << 20  # A call's outputs are copied several times on their
 
 def steps_per_call(outputs: Nest) -> int:
     """Returns how many steps with such outputs a call may take."""
-    size = sum(part.shape.num_elements() * part.dtype.size for part in batches.components(outputs))
-    return max(1, _BYTES_PER_CALL // max(1, size))
+    return max(1, _BYTES_PER_CALL // max(1, batches.size_in_bytes(outputs)))
 
 
 class Predictions:

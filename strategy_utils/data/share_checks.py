@@ -2,11 +2,10 @@
 
 import collections
 import warnings
-import zlib
 from typing import Any
 
 from strategy_utils._compat.datasets import Stage
-from strategy_utils.data import comparing, pipelines, samples
+from strategy_utils.data import comparing, hashes, pipelines, samples
 from strategy_utils.data.datasets import DatasetSource
 from strategy_utils.data.samples import Sample
 from strategy_utils.errors import UsageError
@@ -23,7 +22,7 @@ def facts_of(share: DatasetSource) -> Facts:
         {
             "place": [int(stage["num_shards"]), int(stage["index"])],
             "data": description.layout(stage.inputs[0]),
-            "order": _hash(share.ordering.choices(stage.inputs[0])),
+            "order": hashes.short(share.ordering.choices(stage.inputs[0])),
         }
         for stage in pipeline.walk()
         if stage.kind == "Shard"
@@ -34,7 +33,7 @@ def facts_of(share: DatasetSource) -> Facts:
     is_sharded = any(shard["place"][0] > 1 for shard in shards)
     loaded = [] if is_sharded else [Sample.of(x).parts for x in _unshuffled_loaders(pipeline)]
     is_known = not any(None in parts for parts in loaded)
-    return {**facts, "whole": _hash([description.stages(), loaded]) if is_known else None}
+    return {**facts, "whole": hashes.short([description.stages(), loaded]) if is_known else None}
 
 
 def compare(shares: list[Facts], is_sampled: bool) -> bool:
@@ -118,7 +117,3 @@ def _unshuffled_loaders(pipeline: Stage) -> list[Stage]:
 
     loaders = samples.loaders_in(pipeline)
     return [pipelines.rewritten(stage, unshuffled) for stage in loaders]
-
-
-def _hash(value: Any) -> str:
-    return f"{zlib.crc32(repr(value).encode()):08x}"

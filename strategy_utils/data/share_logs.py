@@ -13,7 +13,7 @@ from strategy_utils.data import batches, hashes, share_checks
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 
-_MOST_ROWS = 1 << 20  # Their hashes take 8 MB.
+_MOST_BYTES = 8 << 20  # The hashes of a million rows.
 
 
 class OrderLog:
@@ -66,18 +66,21 @@ class RowLog:
 
     def __init__(self, job: Job, batches_per_epoch: int | None) -> None:
         self._job, self._limit = job, batches_per_epoch or tf.int64.max
-        self._batches: list[np.ndarray] = []
-        self._count, self._highest = 0, np.iinfo(np.uint64).max
+        self._rows, self._first = bytearray(), b""
+        self._highest = np.iinfo(np.uint64).max
         self._has_compared = False
 
     def tap(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """Returns the dataset, whose batches are logged in place of any earlier ones."""
-        self._batches = read = list[np.ndarray]()
-        self._count = 0
+        self._rows = rows = bytearray()
 
         def record(*parts: Any) -> bool:
-            if read is self._batches and len({part.shape[:1] for part in parts}) == 1:
-                self._add(hashes.of_rows(parts))
+            if len({part.shape[:1] for part in parts}) == 1:
+                rows.extend(_up_to(self._highest, hashes.of_rows(parts).tobytes()))
+                self._first = self._first or bytes(rows)
+            if len(rows) > _MOST_BYTES:
+                self._highest //= 2
+                rows[:] = _up_to(self._highest, bytes(rows))
             return True
 
         def logged(number: tf.Tensor, batch: batches.Batch) -> tf.Tensor:
@@ -90,29 +93,21 @@ class RowLog:
         self._tapped = numbered.map(do_not_convert(lambda _, batch: batch))
         return self._tapped
 
-    def _add(self, rows: np.ndarray) -> None:
-        if self._count > _MOST_ROWS:
-            self._highest //= 2
-            self._batches[:] = [_up_to(self._highest, self._batches)]
-            self._count = len(self._batches[0])
-        self._batches.append(kept := _up_to(self._highest, [rows]))
-        self._count += len(kept)
-
     def compare_first(self) -> None:
         """Refuses workers that begin with the same rows, as soon as any has read some."""
         if not self._has_compared:
-            self._has_compared = self._compare(self._batches[:1], or_warn=False)
+            self._has_compared = self._compare(self._first, or_warn=False)
 
     def compare_all(self) -> bool:
         """Refuses workers that have read the same rows. Tells whether any has read some."""
-        return self._compare(list(self._batches), or_warn=True)
+        return self._compare(bytes(self._rows), or_warn=True)
 
-    def _compare(self, read: list[np.ndarray], or_warn: bool) -> bool:
+    def _compare(self, read: bytes, or_warn: bool) -> bool:
         """Data may hold equal examples. Those are about as often in one share as in two."""
         communicator = self._job.communicator
         highest = min(communicator.all_gather_object("comparing shares", self._highest))
         with tf.device("/device:CPU:0"):
-            mine = tf.constant(_up_to(highest, read).view(np.int64))
+            mine = tf.constant(np.frombuffer(_up_to(highest, read), np.int64))
         gathered = communicator.all_gather_tensors("comparing shares", [mine])
         shares = [rows.numpy() for (rows,) in gathered]
         distinct, workers = [np.unique(rows) for rows in shares], len(shares)
@@ -132,6 +127,7 @@ class RowLog:
         return bool(count)
 
 
-def _up_to(highest: int, read: list[np.ndarray]) -> np.ndarray:
-    rows = np.concatenate([np.zeros(0, np.uint64), *read])
-    return rows[rows <= np.uint64(highest)]
+def _up_to(highest: int, read: bytes) -> bytes:
+    """Returns those of the 64-bit hashes that are no higher."""
+    rows = np.frombuffer(read, np.uint64)
+    return rows[rows <= np.uint64(highest)].tobytes()

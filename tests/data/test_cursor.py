@@ -1,6 +1,9 @@
 """The place in the data, with no model and no cluster."""
 
 import json
+import queue
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -78,6 +81,16 @@ def test_a_place_after_the_last_batch_of_a_pass_still_has_a_sample():
     cursor = started("unknown length", False, Place(position=4))
     assert cursor.samples[0].numpy().tolist() == last
     assert list(cursor.next_iterator()) == []
+
+
+def test_an_iterator_that_has_ended_is_not_deleted_by_the_thread_that_trains():
+    cursor, deleters = started("unknown length", False), queue.SimpleQueue()
+    read(cursor, 1)
+    assert cursor.bounded(9) == 9
+    weakref.finalize(cursor.next_iterator(), lambda: deleters.put(threading.current_thread()))
+    cursor.advance(len(list(cursor.next_iterator())))
+    cursor.end_pass()
+    assert deleters.get(timeout=120) is not threading.current_thread()
 
 
 def at(source, place=None):
@@ -158,6 +171,17 @@ def test_an_order_that_is_gone_is_noticed_and_a_whole_pass_follows(source):
     after = at(source(), stored(before))
     assert after.has_lost_order
     assert sorted(np.concatenate(read(after, 4))) == list(range(40))
+
+
+@pytest.mark.parametrize(("size", "is_lost"), [(2, True), (10, False)])
+def test_equal_labels_show_the_order_of_augmented_batches_unless_they_are_few(size, is_lost):
+    def source(noise):
+        items = iter([(np.full([size], noise), np.arange(size))] * 4)
+        return generators.GeneratorSource(items, lambda x: tuple(map(tf.constant, x)), False)
+
+    before = at(source(0.0))
+    before.advance(before.bounded(1))
+    assert at(source(1.0), stored(before)).has_lost_order == is_lost
 
 
 def test_a_late_place_in_endless_data_is_found_without_maps_or_earlier_laps(tmp_path):

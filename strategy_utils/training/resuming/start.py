@@ -48,7 +48,7 @@ class Start:
         """`runner` is built, and `cursor` has looked at the data."""
         self._job, self._options, self._step = runner.job, options, runner.step
         self._model, source = runner.step.model, cursor.source
-        self._cursor, self._store = cursor, store
+        self._store = store
         context, first = runner.input_contexts()[0], options.initial_epoch
         self.saved: Saved | None = None
         self.call: Call | None = None
