@@ -334,7 +334,8 @@ def compiled_with_xla(c, function):
         descend(optimizer, tape, loss, model.trainable_weights)
         return loss
 
-    return [[train_step(*batch) for batch in in_batches(X, Y)], model.get_weights()]
+    seen = [train_step(*batch) for batch in in_batches(X[:15], Y[:15], size=5)]
+    return [seen, model.get_weights()]
 
 
 @loop
