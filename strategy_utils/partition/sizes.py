@@ -91,7 +91,7 @@ def _plus(first: Size, second: Size) -> Size:
     if first == 0 or second == 0:
         return second if first == 0 else first
     if isinstance(first, Length) and first.factor and (other := as_length(second, first.division)):
-        return Length(first.division, other.factor and first.factor + other.factor)
+        return Length(first.division, None if other.factor is None else first.factor + other.factor)
     return _on_numbers(operator.add)(first, second)
 
 
@@ -181,12 +181,13 @@ def _slice(op: tf.Operation, x: np.ndarray, begin: np.ndarray, size: np.ndarray)
     return x[tuple(slice(first, None if count < 0 else first + count) for first, count in limits)]
 
 
-def _stitched(op: tf.Operation, *inputs: np.ndarray) -> list[Size]:
+def _stitched(op: tf.Operation, *inputs: np.ndarray) -> Value:
     half = len(inputs) // 2
     result: dict[int, Size] = {}
     for places, values in zip(inputs[:half], inputs[half:], strict=True):
         result.update(zip(_indices(places).flat, values.flat, strict=True))
-    return [result.get(place) for place in range(max(result) + 1)]
+    stitched = [result.get(place) for place in range(max(result) + 1)]
+    return stitched if inputs[0].shape == inputs[half].shape else None  # Else it is no vector.
 
 
 def _broadcast_shape(op: tf.Operation, *shapes: np.ndarray) -> list[Size]:

@@ -34,10 +34,9 @@ def axis_from_a_slice_with_spare_mask_bits(x):
 
 
 def axis_from_an_unset_element(x):
-    scalar = {"element_shape": tf.zeros([0], tf.int32), "element_dtype": tf.int32}
-    items = raw.TensorListReserve(num_elements=1, **scalar)
+    items = raw.TensorListReserve(num_elements=1, **scalars())
     items = raw.TensorListPushBack(input_handle=items, tensor=1)
-    return tf.cumsum(x, raw.TensorListGetItem(input_handle=items, index=0, **scalar))
+    return tf.cumsum(x, raw.TensorListGetItem(input_handle=items, index=0, **scalars()))
 
 
 def empty_index(x):
@@ -100,6 +99,82 @@ def such_a_list_in_a_branch(x):
     return tf.cond(x[0, 0] < 9, lambda: tf.reduce_sum(list_of_fixed_rows(x).stack()), lambda: 0.0)
 
 
+def rows_plus_an_empty_shards_length(x):
+    none = raw.Shape(input=tf.reshape(x[:, :0], [-1]))[0]
+    return tf.concat([x, 2 * x], 0)[raw.Shape(input=x)[0] + none :]
+
+
+def loop_that_starts_from_twice_the_rows(x):
+    items = twice(lambda items: items.write(0, x), tf.TensorArray(tf.float32, 1))
+    start = tf.compat.v1.placeholder_with_default(tf.sort(tf.concat([x, x], 0), 0), [None, 3])
+    shapes = tf.TensorShape([]), start.shape
+    return tf.while_loop(
+        lambda n, _: n < 1, lambda n, z: (n + rows_of(z), items.read(0)), (0, start), shapes
+    )[0]
+
+
+def axis_from_stitched_matrices(x):
+    column = tf.dynamic_stitch([[0, 1]], [[[0], [1]]])
+    return tf.cumsum(x, tf.reshape(tf.concat([column, column], -1), [4])[1])
+
+
+def scalars():
+    return {"element_shape": tf.zeros([0], tf.int32), "element_dtype": tf.int32}
+
+
+def list_of_a_one():
+    empty = raw.EmptyTensorList(max_num_elements=-1, **scalars())
+    return raw.TensorListPushBack(input_handle=empty, tensor=1)
+
+
+def along_first_item(items, x):
+    return tf.cumsum(x, raw.TensorListGetItem(input_handle=items, index=0, **scalars()))
+
+
+def axis_from_a_gap_in_a_list(x):
+    items = raw.TensorListSetItem(
+        input_handle=list_of_a_one(), index=2, item=1, resize_if_index_out_of_bounds=True
+    )
+    return tf.cumsum(x, raw.TensorListGetItem(input_handle=items, index=1, **scalars()))
+
+
+def axis_that_a_branch_leaves_unset(x):
+    unset = raw.TensorListReserve(num_elements=1, **scalars())
+    return along_first_item(*tf.cond(x[0, 0] > 9, lambda: (list_of_a_one(), x), lambda: (unset, x)))
+
+
+def axis_that_a_loop_leaves_unset(x):
+    start = raw.TensorListReserve(num_elements=1, **scalars()), x
+    is_never = x[0, 0] > 9
+    return along_first_item(
+        *tf.while_loop(lambda *_: is_never, lambda _, z: (list_of_a_one(), 2 * z), start)
+    )
+
+
+def unset_element_of_another_size(x):
+    items = tf.cond(
+        x[0, 0] > 9,
+        lambda: raw.TensorListFromTensor(tensor=x[None], element_shape=[-1, 3]),
+        lambda: raw.TensorListReserve(num_elements=1, element_shape=[7, 3], element_dtype=x.dtype),
+    )
+    item = raw.TensorListGetItem(
+        input_handle=items, index=0, element_shape=[-1, 3], element_dtype=x.dtype
+    )
+    return tf.reduce_sum(item + 1)
+
+
+def unset_element_of_twice_the_rows(x):
+    items = raw.TensorListReserve(num_elements=2, element_shape=[-1, 3], element_dtype=x.dtype)
+    items = raw.TensorListSetItem(input_handle=items, index=0, item=x)
+    stated = {"element_shape": [2 * rows_of(x), 3], "element_dtype": x.dtype}
+    return rows_of(raw.TensorListGetItem(input_handle=items, index=1, **stated))
+
+
+def scaled_terms_that_overflow_16_bits(x):
+    terms = tf.cast(0 * x[:, 0] + tf.constant([1e4, 1e4, -1e4, -1e4]), tf.float16)
+    return twice(lambda z: z + tf.reduce_sum(terms) * 8, tf.zeros([], tf.float16))
+
+
 @pytest.mark.parametrize(("static", "replicas"), [(False, 3), (True, 2)])
 @pytest.mark.parametrize(
     "function",
@@ -120,6 +195,15 @@ def such_a_list_in_a_branch(x):
         gradient_of_reading_a_whole_list,
         such_a_list_in_a_loop,
         such_a_list_in_a_branch,
+        rows_plus_an_empty_shards_length,
+        loop_that_starts_from_twice_the_rows,
+        axis_from_stitched_matrices,
+        axis_from_a_gap_in_a_list,
+        axis_that_a_branch_leaves_unset,
+        axis_that_a_loop_leaves_unset,
+        unset_element_of_another_size,
+        unset_element_of_twice_the_rows,
+        scaled_terms_that_overflow_16_bits,
     ],
 )
 def test_a_suspect_equals_one_device(function, static, replicas):

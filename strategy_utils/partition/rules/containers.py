@@ -3,6 +3,7 @@
 A container has the placement and the value of its elements. It cannot be resharded.
 """
 
+import dataclasses
 import functools
 
 import tensorflow as tf
@@ -19,6 +20,7 @@ from strategy_utils.partition.placements import (
     Partial,
     Placement,
     Shard,
+    TensorInfo,
     Wanted,
     are_equal_values,
     joined,
@@ -31,6 +33,29 @@ from strategy_utils.partition.rules.shapes import whole_shape
 _Attribute = tf.compat.v1.AttrValue
 # The value of a list of length 0. Any other that holds nothing may have unset elements: zeros.
 _NO_ELEMENTS = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unset:
+    """The value of a new list whose elements read as zeros, of the shape that it states."""
+
+    shape: tuple[sizes.Size, ...]
+
+
+def in_place_of(empty: TensorInfo, filled: TensorInfo) -> TensorInfo:
+    """Returns what is true of a container that a branch or a loop may have left as `empty`."""
+    if not isinstance(empty.value, _Unset) or filled.placement == EMPTY:
+        return filled
+    held, shape = filled.placement, empty.value.shape
+    if isinstance(held, Shard) and held.axis < len(shape) and _stays_fixed(shape[held.axis], held):
+        raise CannotDivide("a list that fixes the number of rows may take a divided one's place")
+    return TensorInfo(held)
+
+
+def _stays_fixed(size: sizes.Size, held: Shard) -> bool:
+    """Tells whether `new_list` would not leave this size of a list's elements open."""
+    multiple = held.division.multiple or held.division.rows
+    return isinstance(size, int) and size > 0 and (not multiple or size % multiple > 0)
 
 
 def _shard_in(node: Node) -> Shard:
@@ -51,15 +76,22 @@ def _require_open_size(node: Node, element: tf.Tensor, held: Placement) -> None:
     """
     if not isinstance(held, Shard) or node.scope.always_runs or not element.shape.rank:
         return
-    size, multiple = element.shape[held.axis], held.division.multiple or held.division.rows
-    if size and (not multiple or size % multiple):
+    if _stays_fixed(element.shape[held.axis], held):
         raise CannotDivide(f"{node.op.name} uses a list that fixes the number of rows")
+
+
+def _as_read(node: Node, held: Shard) -> Shard:
+    """An unset element has the shape that the reader states, which may not be the others'."""
+    stated = sizes.entries(node.infos[-1].value) or []
+    size = stated[held.axis] if held.axis < len(stated) else -1
+    return held if size == -1 or sizes.are_equal(size, held.length) else held.with_factor(None)
 
 
 @rule("EmptyTensorList TensorListReserve")
 def new_list(node: Node) -> OpPlan:
     """Its unset elements read as zeros of the given shape, so a shard of those is smaller zeros."""
-    for axis, size in enumerate(sizes.entries(node.infos[0].value) or ()):
+    stated = tuple(sizes.entries(node.infos[0].value) or ())
+    for axis, size in enumerate(stated):
         if isinstance(size, Length):
             return OpPlan([LocalSize(axis, size.division), REPLICATE], [Shard(axis, size)])
 
@@ -76,7 +108,7 @@ def new_list(node: Node) -> OpPlan:
                 shape = tf.where(shape % each == 0, -tf.ones_like(shape), shape)
         return local.copy([shape, count])
 
-    value = _NO_ELEMENTS if node.op.type == "EmptyTensorList" else None
+    value = _NO_ELEMENTS if node.op.type == "EmptyTensorList" else _Unset(stated)
     return OpPlan([REPLICATE, REPLICATE], [EMPTY], lower, values=[value])
 
 
@@ -97,8 +129,9 @@ def wrap(node: Node) -> OpPlan | None:
 def write(node: Node) -> OpPlan:
     """The first element decides the placement. A later one must be known to fit into it."""
     held, element, tensor = node.placement(0), node.placement(-1), node.op.inputs[-1]
-    is_first = node.infos[0].value is _NO_ELEMENTS and node.op.type == "TensorListPushBack"
-    agrees = is_first or are_equal_values(node.infos[0].value, node.infos[-1].value)
+    old, new = node.infos[0].value, node.infos[-1].value
+    is_pushed = node.op.type == "TensorListPushBack"  # Setting an item may leave others unset.
+    agrees = is_pushed and (old is _NO_ELEMENTS or are_equal_values(old, new))
     if held == EMPTY:
         held = _as_element(element)
     elif same_cut(held, element):
@@ -109,7 +142,7 @@ def write(node: Node) -> OpPlan:
             raise CannotDivide(f"{node.op.name} adds a tensor of another size to a divided list")
     _require_open_size(node, tensor, held)
     wanted: list[Wanted] = [None, *[REPLICATE] * (len(node.infos) - 2), held]
-    return OpPlan(wanted, [held], values=[node.infos[-1].value if agrees else None])
+    return OpPlan(wanted, [held], values=[new if agrees else None])
 
 
 @rule("TensorListGetItem TensorListPopBack")
@@ -120,6 +153,8 @@ def read(node: Node) -> OpPlan:
     is_sharded = isinstance(held, Shard) and op.outputs[-1].dtype != tf.variant
     shape = LocalSize(held.axis, held.division) if is_sharded else REPLICATE  # type: ignore[union-attr]
     element = REPLICATE if held == EMPTY and op.outputs[-1].dtype != tf.variant else held
+    if is_sharded and isinstance(held, Shard):
+        element = _as_read(node, held)
     outputs = [held, element][-len(op.outputs) :]
     wanted: list[Wanted] = [None, *[REPLICATE] * (len(node.infos) - 2), shape]
     value = None if held == EMPTY else node.infos[0].value
@@ -158,7 +193,7 @@ def stack(node: Node) -> OpPlan:
     shard = _shard_in(node)
     _require_open_size(node, node.op.outputs[0], shard.on(shard.axis + 1))
     wanted = [None, *[REPLICATE] * (len(node.infos) - 2), LocalSize(shard.axis, shard.division)]
-    return OpPlan(wanted, [shard.on(shard.axis + 1)])
+    return OpPlan(wanted, [_as_read(node, shard).on(shard.axis + 1)])
 
 
 @rule("TensorListFromTensor")

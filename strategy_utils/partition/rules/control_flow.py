@@ -30,6 +30,7 @@ from strategy_utils.partition.placements import (
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
 from strategy_utils.partition.program import BRANCHES, CALLS, LOOPS
 from strategy_utils.partition.rules import once
+from strategy_utils.partition.rules.containers import in_place_of
 from strategy_utils.partition.rules.draws import STATELESS_DRAWS
 from strategy_utils.partition.rules.registry import Node, Scope, rule, touches_container
 
@@ -154,6 +155,8 @@ def _of_any_branch(selector: TensorInfo, bodies: list[Plan], index: int) -> Tens
     tensors = [body.program.outputs[index] for body in bodies]
     infos = [body.info(x) for body, x in zip(bodies, tensors, strict=True)]
     filled = [info for info in infos if info.placement != EMPTY] or infos
+    for empty in (info for info in infos if info.placement == EMPTY):
+        filled = [in_place_of(empty, info) for info in filled]
     placements = [info.placement for info in filled]
     if all(info == filled[0] for info in filled) and not needs_combining(placements[0]):
         return filled[0]
@@ -228,7 +231,7 @@ def _plan_loop(node: Node, divides: bool) -> OpPlan | None:
                     if {id(body.inputs[place]), id(condition.inputs[place])} & exchanged:
                         carried[place] = TensorInfo(GATHERED)
                 elif old.placement == EMPTY:
-                    carried[place] = new if fills_lists else old
+                    carried[place] = in_place_of(old, new) if fills_lists else old
                 else:
                     carried[place] = _for_next_pass(node, place, old, new, made_whole)
     plans[0].require([REPLICATE])
@@ -251,10 +254,13 @@ def _for_next_pass(
         return TensorInfo(joined(old.placement, new.placement))
     if node.op.inputs[place].dtype == tf.variant or are_alike(old.placement, new.placement):
         return old if old == TensorInfo(old.placement, new.value) else TensorInfo(old.placement)
-    if _fits(node.planner.bodies_of(node.op)[1].outputs[place], new.placement, old.placement):
+    _, body = node.planner.bodies_of(node.op)
+    if _fits(body.outputs[place], new.placement, old.placement):
         return old
     # A gradient's loop has no choice, as it reads divided lists. Its cuts are checked as it runs.
-    reads_shards = any(
+    # Only there is the start known to have as many entries for each row as a pass gives.
+    is_gradient = any(op.type == "TensorListPopBack" for op in body.graph.get_operations())
+    reads_shards = is_gradient and any(
         x.dtype == tf.variant and is_divided(info.placement) and _is_kept_for_gradient(x)
         for x, info in zip(node.op.inputs, node.infos, strict=True)
     )
