@@ -42,7 +42,8 @@ def require_same_splits(splits: Sequence[dict[str, str]], name_of: Callable[[int
                 f"The workers do not agree on the data: {name_of(0)} and {name_of(rank)} have it "
                 "in different orders before `take` or `skip`, so the rows that one holds out are "
                 "another's training rows. Give the shuffle that makes this order one seed on every "
-                "worker. An input function should divide its data with `shard`."
+                "worker, and make it while the global seed is the same on all, since that counts "
+                "too. An input function should divide its data with `shard`."
             )
 
 

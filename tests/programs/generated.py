@@ -39,12 +39,17 @@ def seed(c, what):
         keras.utils.set_random_seed(c.rank)
 
 
-def held_out(data, parts):
+def held_out(c, data, parts):
     """Returns the rows to train on, and the ids of the others, which this task reads alone."""
     if parts["held out"] == "nothing" or parts["source"] != "slices":
         return data, []
-    seed = 5 if parts["is stopped"] or parts["seeded"] == "each task otherwise" else None
+    is_seeded_by_rank = parts["seeded"] == "each task otherwise"
+    if is_seeded_by_rank:  # The global seed is part of a shuffle's, and other splits are refused.
+        tf.random.set_seed(1)
+    seed = 5 if parts["is stopped"] else None
     once = data.shuffle(COUNT, seed, reshuffle_each_iteration=False)
+    if is_seeded_by_rank:
+        tf.random.set_seed(c.rank)
     kept, others = once.skip(6), once.take(6)
     if parts["held out"] == "by take":
         kept, others = once.take(COUNT - 6), once.skip(COUNT - 6)
@@ -58,7 +63,7 @@ def rows_of(c, parts):
         data = tf.data.Dataset.from_generator(inputs.rows_in_random_order, output_signature=SPEC)
     else:
         data = slices((X, Y))
-    data, others = held_out(data, parts)
+    data, others = held_out(c, data, parts)
     if parts["shuffle"] in ("first", "once"):
         data = data.shuffle(COUNT, reshuffle_each_iteration=parts["shuffle"] == "first")
     return data, others
