@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import re
+import shlex
 import signal
 import tempfile
 import time
@@ -26,11 +28,18 @@ _NOT_OURS = (
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """One row of the table. `workers` counts worker tasks, or mirrored CPU devices."""
+    """One row of the table.
+
+    Attributes:
+        workers: The number of worker tasks, or of mirrored devices.
+        xla, onednn: Whether each is on. None leaves it to the script and to TensorFlow.
+    """
 
     strategy: str
     workers: int = 1
     batch_size: int | None = None
+    xla: bool | None = None
+    onednn: bool | None = None
 
     @property
     def is_cluster(self) -> bool:
@@ -54,6 +63,29 @@ class Candidate:
             flags["num_gpus"] = 1
         return flags if self.strategy == "tpu" else {**flags, "tpu": ""}
 
+    def variables(self) -> dict[str, str]:
+        """Returns the environment's variables that it sets."""
+        return {} if self.onednn is None else {"TF_ENABLE_ONEDNN_OPTS": str(int(self.onednn))}
+
+    def tuned(self, on_cpu: bool) -> list["Candidate"]:
+        """Returns it with XLA on and off, and on a CPU with oneDNN on and off."""
+        may_choose_xla = self.strategy not in ("parameter_server", "tpu")
+        choices = itertools.product(
+            (False, True) if may_choose_xla else (None,), (False, True) if on_cpu else (None,)
+        )
+        tuned = (dataclasses.replace(self, xla=xla, onednn=onednn) for xla, onednn in choices)
+        return [each for each in tuned if each != self]
+
+    def how_to_run(self, command: Sequence[str], has_gpus: bool) -> str:
+        """Returns a command line that trains as it does, and what to give `compile`."""
+        words = [f"{name}={value}" for name, value in self.variables().items()]
+        if self.is_cluster:
+            servers = ["--ps=1"] * (self.strategy == "parameter_server")
+            words += ["strategy-utils", "launch", f"--workers={self.workers}", *servers, "--"]
+        flags = [f"--{name}={value}" for name, value in self.flags(has_gpus).items() if value]
+        line = shlex.join([*words, *command, *flags])
+        return line if self.xla is None else f"{line}  # with compile(..., jit_compile={self.xla})"
+
 
 def run_trial(
     command: Sequence[str], candidate: Candidate, steps: int, timeout: float, has_gpus: bool
@@ -70,11 +102,12 @@ def run_trial(
 
     with tempfile.TemporaryDirectory() as folder:
         output = os.path.join(folder, "record.json")
+        asked = trial.Trial(output, steps, candidate.flags(has_gpus), candidate.xla)
         launcher = Launcher(
             command,
             workers=candidate.workers if candidate.is_cluster else 1,
             ps=int(candidate.strategy == "parameter_server"),
-            environment=trial.Trial(output, steps, candidate.flags(has_gpus)).environment(),
+            environment=asked.environment() | candidate.variables(),
             echo=lambda *line: None,
             on_poll=watch,
         )

@@ -89,8 +89,10 @@ def add_speed_ups(rows: list[Row]) -> None:
 
 
 def label(row: Row) -> str:
-    """Such as "mirrored x2"."""
+    """Such as "mirrored x2 +XLA -oneDNN"."""
     several = f" x{row['workers']}" if row["workers"] > 1 else ""
+    settings = ((row.get(key), name) for key, name in (("xla", "XLA"), ("onednn", "oneDNN")))
+    several += "".join(f" {'+' if on else '-'}{name}" for on, name in settings if on is not None)
     return row["strategy"] + several + ("" if row["where"] == "here" else f" ({row['where']})")
 
 

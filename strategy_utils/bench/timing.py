@@ -32,6 +32,9 @@ _WARM_UP_STEPS = 20
 def time_fit(model: Model, options: FitOptions, trial: Trial) -> NoReturn:
     """Stands in for `fit`."""
     checks.check_model(model, "fit")
+    if trial.xla is not None:
+        model.jit_compile = False
+        object.__setattr__(model, keras_compat.WANTS_XLA, trial.xla)
     runner = runner_for(model, "train_step")
     with training_context(model, runner.job, options):
         source = open_data(runner, options.data()[0], options)

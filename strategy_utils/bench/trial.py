@@ -18,6 +18,7 @@ class Trial:
     output: str
     steps: int = 200
     flags: dict[str, Any] = dataclasses.field(default_factory=dict)  # Replace the script's own.
+    xla: bool | None = None  # Replaces what the script gave `compile`.
 
     flags_were_read: ClassVar[bool] = False
 

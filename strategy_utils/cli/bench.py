@@ -2,6 +2,7 @@
 
 import argparse
 import glob
+import itertools
 import os
 import sys
 from collections import defaultdict
@@ -39,6 +40,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--steps", type=at_least(1), default=200, help="timed steps in a run (200)")
     add("--batch_flag", help="the script's flag for its global batch size")
     add("--batch_sizes", type=_numbers, help="values to give it, separated by commas")
+    add("--notune", action="store_true", help="do not try XLA and oneDNN on the fastest strategy")
     add("--merge", action="append", default=[], metavar="FILE", help="add a real cluster's record")
     add("--output", metavar="FILE", help="write JSON here, and a chart beside it")
     add("--chart", metavar="FILE", help="write the chart here (needs the `plot` extra)")
@@ -81,40 +83,71 @@ def _merged(paths: list[str]) -> list[results.Row]:
     return rows + [results.summarise(*key[:2], group, "merged") for key, group in groups.items()]
 
 
+class _Runs:
+    """Runs the script under candidates, and keeps each one's row.
+
+    Attributes:
+        gpus: How many the machine has, or once a trial has said so, how many TensorFlow sees.
+    """
+
+    def __init__(self, args: argparse.Namespace, command: list[str]) -> None:
+        self._args, self._command = args, command
+        self.gpus = len(glob.glob("/dev/nvidia[0-9]*"))
+        self.rows: dict[Candidate, results.Row] = {}
+
+    def command(self, candidate: Candidate) -> list[str]:
+        if not candidate.batch_size:
+            return self._command
+        return [*self._command, f"--{self._args.batch_flag.lstrip('-')}={candidate.batch_size}"]
+
+    def measure(self, candidates: list[Candidate]) -> None:
+        """Runs them in turns, so that drift affects all alike."""
+        args = self._args
+        records: dict[Candidate, list[dict[str, Any]]] = defaultdict(list)
+        for repeat, each in itertools.product(range(args.repeats), candidates):
+            if any("error" in record for record in records[each]):
+                continue
+            log.info("Run %d of %d: %s x%d", repeat + 1, args.repeats, each.strategy, each.workers)
+            record = run_trial(self.command(each), each, args.steps, args.timeout, self.gpus > 0)
+            if each.strategy in results.ONE_DEVICE:
+                self.gpus = record.get("gpus", self.gpus)
+            records[each].append(record)
+        for each in candidates:
+            row = results.summarise(each.strategy, each.workers, records[each], "here")
+            self.rows[each] = {**row, "xla": each.xla, "onednn": each.onednn}
+
+    def fastest(self) -> Candidate | None:
+        ran = (each for each, row in self.rows.items() if not row["error"])
+        return max(ran, key=lambda each: self.rows[each]["examples_per_second"], default=None)
+
+
 def main(argv: list[str]) -> int:
     """Exits with 1 if no strategy ran."""
     args, command = _parse(argv)
-    gpus = len(glob.glob("/dev/nvidia[0-9]*"))  # Until a trial says what TensorFlow sees.
-    candidates, merged = _candidates(args, gpus), _merged(args.merge)
+    runs = _Runs(args, command)
+    candidates, merged = _candidates(args, runs.gpus), _merged(args.merge)
     if (tasks := max((each.tasks for each in candidates), default=0)) > report.cores():
         log.warning(
             "Up to %d tasks will share %d cores, so those rows measure overhead, not scaling.",
             tasks,
             report.cores(),
         )
-    records: dict[Candidate, list[dict[str, Any]]] = defaultdict(list)
-    for repeat in range(args.repeats):  # In turns, so that drift affects all alike.
-        for each in candidates:
-            if any("error" in record for record in records[each]):
-                continue
-            log.info("Run %d of %d: %s x%d", repeat + 1, args.repeats, each.strategy, each.workers)
-            sized = (
-                [f"--{args.batch_flag.lstrip('-')}={each.batch_size}"] if each.batch_size else []
-            )
-            record = run_trial([*command, *sized], each, args.steps, args.timeout, gpus > 0)
-            gpus = record.get("gpus", gpus) if each.strategy in results.ONE_DEVICE else gpus
-            records[each].append(record)
-    rows = [results.summarise(c.strategy, c.workers, records[c], "here") for c in candidates]
-    rows += merged
+    runs.measure(candidates)
+    if not args.notune and (fastest := runs.fastest()):
+        runs.measure(fastest.tuned(on_cpu=runs.rows[fastest]["devices"] == "CPU"))
+    rows = [*runs.rows.values(), *merged]
     results.add_speed_ups(rows)
     recommendation = results.recommend(rows)
+    if fastest := runs.fastest():
+        line = fastest.how_to_run(runs.command(fastest), runs.gpus > 0)
+        recommendation += f"\nThe fastest run here was:\n  {line}"
     report.print_table(rows)
     print(f"\n{recommendation}")
     ran = any(not row["error"] for row in rows)
     chart = args.chart or (args.output and os.path.splitext(args.output)[0] + ".png")
     try:
         if args.output:
-            report.write_json(args.output, rows, recommendation, gpus)
+            report.write_json(args.output, rows, recommendation, runs.gpus)
         if chart and ran:
             report.write_chart(chart, rows)
     except ImportError:

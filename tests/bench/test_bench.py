@@ -32,7 +32,7 @@ RECORD = {
 @pytest.mark.slow
 def test_a_script_is_compared_unchanged_and_its_model_dir_is_left_alone(tmp_path):
     (tmp_path / "cluster.json").write_text(json.dumps(RECORD))
-    flags = ["--strategies=off,multi_worker_mirrored,tpu", "--repeats=1", "--steps=30"]
+    flags = ["--strategies=off,multi_worker_mirrored,tpu", "--repeats=1", "--steps=30", "--notune"]
     flags += ["--batch_flag=batch_size", "--batch_sizes=60", f"--merge={tmp_path}/cluster.json"]
     script = [sys.executable, ROOT / "examples/flag_driven.py", f"--model_dir={tmp_path}/model"]
     command = [*CLI, "bench", *flags, f"--output={tmp_path}/bench.json", "--", *script]
@@ -59,12 +59,50 @@ def test_a_script_is_compared_unchanged_and_its_model_dir_is_left_alone(tmp_path
 @pytest.mark.system
 def test_the_built_in_ranker_under_a_sweep_of_devices_and_parameter_server(tmp_path):
     flags = ["--strategies=mirrored,parameter_server", "--workers=1,2", "--repeats=1", "--steps=5"]
-    run([*CLI, "bench", *flags, f"--output={tmp_path}/bench.json"], seconds=400)
+    run([*CLI, "bench", "--notune", *flags, f"--output={tmp_path}/bench.json"], seconds=400)
     rows = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert [(row["strategy"], row["workers"], row["error"]) for row in rows] == [
         (name, workers, None) for name in ("mirrored", "parameter_server") for workers in (1, 2)
     ]
     assert all(row["global_batch"] == 16 and row["examples_per_second"] > 0 for row in rows)
+
+
+NOTING = """
+import os, sys, keras, numpy as np, tensorflow as tf, strategy_utils as su
+from absl import flags
+def loss(y, y_pred):
+    with open(sys.argv[1], "a") as file:
+        is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
+        print(os.environ.get("TF_ENABLE_ONEDNN_OPTS"), is_compiled, file=file)
+    return (y - y_pred) ** 2
+su.define_flags()
+flags.FLAGS(sys.argv[:1])
+with su.strategy_scope(su.get_strategy_from_flags()):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", loss)
+su.fit(model, np.ones((64, 1)), np.ones((64, 1)))
+"""
+
+
+@pytest.mark.slow
+def test_the_fastest_strategy_is_tried_with_xla_and_onednn_on_and_off(tmp_path):
+    flags = ["--strategies=off", "--repeats=1", "--steps=5", f"--output={tmp_path}/bench.json"]
+    (tmp_path / "train.py").write_text(NOTING)
+    script = [sys.executable, tmp_path / "train.py", tmp_path / "seen"]
+    output = run([*CLI, "bench", *flags, "--", *script])
+    rows = json.loads((tmp_path / "bench.json").read_text())["results"]
+    labels = ["off", *(f"off {xla}XLA {onednn}oneDNN" for xla in "-+" for onednn in "-+")]
+    assert [(results.label(row), row["error"]) for row in rows] == [(x, None) for x in labels]
+    assert set((tmp_path / "seen").read_text().splitlines()) >= {"0 True", "1 True", "0 False"}
+    assert f"{tmp_path}/seen --strategy=off" in output.partition("The fastest run here was")[2]
+
+
+def test_the_command_of_a_run_has_its_variables_its_launcher_and_its_flags():
+    candidate = Candidate("multi_worker_mirrored", 4, xla=True, onednn=False)
+    assert candidate.how_to_run(["python", "my job.py"], has_gpus=False) == (
+        "TF_ENABLE_ONEDNN_OPTS=0 strategy-utils launch --workers=4 -- python 'my job.py' "
+        "--strategy=multi_worker_mirrored  # with compile(..., jit_compile=True)"
+    )
 
 
 @pytest.mark.parametrize(
