@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
+from strategy_utils._compat.graphs import leading_to
 from strategy_utils._compat.types import Model, Strategy
 from strategy_utils.data import batches
 from strategy_utils.strategies import strategy_scope
@@ -42,7 +43,7 @@ def findings(strategy: Strategy) -> Iterator[tuple[str, bool]]:
     sums = [op for op in sums if op.device == sums[0].device]
     if not sums:
         return
-    awaited = _leading_to([op for op in ops if op.type == "MatMul"])
+    awaited = leading_to([op for op in ops if op.type == "MatMul"])
     largest = max(_values(op) for op in sums if op in awaited)
     yield "BatchNorm waits for no weight's gradient", largest < _SMALLEST_WEIGHT
     if any(
@@ -68,13 +69,3 @@ def _graph_of_a_step(model: Model, strategy: Strategy) -> tf.Graph:
 def _values(collective: tf.Operation) -> int:
     """Returns how many values it sends, or 0 where that varies, as for a table's rows."""
     return collective.inputs[0].shape.num_elements() or 0
-
-
-def _leading_to(ops: list[tf.Operation]) -> set[tf.Operation]:
-    """Returns the ops whose outputs these need."""
-    waiting, reached = list(ops), set()
-    while waiting:
-        if (op := waiting.pop()) not in reached:
-            reached.add(op)
-            waiting += [tensor.op for tensor in op.inputs]
-    return reached

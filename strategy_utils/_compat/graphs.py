@@ -13,7 +13,7 @@ from strategy_utils._compat.types import Variable
 from strategy_utils._compat.versions import private, private_import
 
 _OF_GRAPH = ("_class", "_output_shapes")  # Attributes that hold only in the op's own graph.
-_WITH_FUNCTIONS = ("PartitionedCall", "If", "Case", "While")
+_WITH_NOTES = ("PartitionedCall", "StatefulPartitionedCall", "PreventGradient")
 
 
 def scratch_graph(name: str) -> tf.Graph:
@@ -124,11 +124,13 @@ def snapshot(handle: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 def set_note(op: tf.Operation, name: str, number: int) -> None:
     """Gives an op an attribute that its kernel ignores, and that its copies keep."""
+    if op.type not in _WITH_NOTES:  # Reading the attributes of every op would be slow.
+        raise TypeError(f"A note on a {op.type} would not be read.")
     private(op, "_set_attr")(f"_{name}", tf.compat.v1.AttrValue(i=number))
 
 
 def note_of(op: tf.Operation, name: str) -> int | None:
-    if op.type not in ("PartitionedCall", "StatefulPartitionedCall", "PreventGradient"):
+    if op.type not in _WITH_NOTES:
         return None
     attributes = op.node_def.attr
     return attributes[f"_{name}"].i if f"_{name}" in attributes else None
@@ -162,12 +164,6 @@ def functions_of(op: tf.Operation) -> list[tf.Graph]:
             for each in _functions_of(op)
         ]
     return op.functions
-
-
-def names_a_device(op: tf.Operation) -> bool:
-    """Tells whether any op in the functions that this one runs is pinned to a device."""
-    inner = (each for graph in functions_of(op) for each in graph.get_operations())
-    return any(x.device or (x.type.endswith(_WITH_FUNCTIONS) and names_a_device(x)) for x in inner)
 
 
 def _functions_of(op: tf.Operation) -> list[Any]:
@@ -224,3 +220,13 @@ def without_identities(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
+
+
+def leading_to(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """Returns the ops, and all those whose outputs they need."""
+    waiting, reached = list(ops), set()
+    while waiting:
+        if (op := waiting.pop()) not in reached:
+            reached.add(op)
+            waiting += [tensor.op for tensor in op.inputs]
+    return reached

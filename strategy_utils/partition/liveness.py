@@ -1,9 +1,8 @@
 """Which ops of a program must run, and which of those only serve prints and summaries."""
 
-from collections.abc import Iterable
-
 import tensorflow as tf
 
+from strategy_utils._compat.graphs import leading_to
 from strategy_utils.partition import effects
 from strategy_utils.partition.marks import mark_of
 from strategy_utils.partition.program import Program, in_order, sources_of
@@ -22,14 +21,14 @@ class Liveness:
         everything = program.graph.get_operations()
         marks = {op: mark for op in everything if (mark := mark_of(op))}
         roots = [op for op in everything if op not in marks and effects.must_run(op)]
-        needed = _leading_to(
+        needed = leading_to(
             [
                 *(x.op for x in program.outputs),
                 *(op for op, mark in marks.items() if mark.is_needed),
                 *(op for op in roots if not effects.only_observes(op)),
             ]
         )
-        self._live = (_leading_to(roots) | needed) - {x.op for x in program.inputs}
+        self._live = (leading_to(roots) | needed) - {x.op for x in program.inputs}
         self.ops = [op for op in in_order(everything) if op in self._live]
         self.observers = self._live - needed
         self.used = {id(x) for op in self.ops for x in op.inputs} | set(map(id, program.outputs))
@@ -46,12 +45,3 @@ class Liveness:
             else:
                 waits.append(source)
         return waits
-
-
-def _leading_to(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
-    waiting, reached = list(ops), set()
-    while waiting:
-        if (op := waiting.pop()) not in reached:
-            reached.add(op)
-            waiting += [tensor.op for tensor in op.inputs]
-    return reached

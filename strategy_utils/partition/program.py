@@ -35,6 +35,12 @@ def bodies_of(op: tf.Operation) -> list[Program]:
     return [Program(f, f.inputs, f.outputs[: count or None]) for f in graphs.functions_of(op)]
 
 
+def names_a_device(op: tf.Operation) -> bool:
+    """Tells whether any op in the functions that this one runs is pinned to a device."""
+    inner = (each for graph in graphs.functions_of(op) for each in graph.get_operations())
+    return any(x.device or (x.type in CONTROL_FLOW and names_a_device(x)) for x in inner)
+
+
 def arguments_of(op: tf.Operation) -> list[tf.Tensor]:
     """Returns the op's inputs that become those of its bodies."""
     return list(op.inputs)[1:] if op.type in BRANCHES else list(op.inputs)

@@ -12,7 +12,7 @@ from strategy_utils.partition.buckets import Buckets
 from strategy_utils.partition.comparison import Comparison
 from strategy_utils.partition.mesh import LocalTensor, Mesh
 from strategy_utils.partition.plan import LocalOp, Plan
-from strategy_utils.partition.program import LOOPS
+from strategy_utils.partition.program import CONTROL_FLOW, LOOPS
 from strategy_utils.partition.row_range import RowRange, size_of
 from strategy_utils.partition.schedule import Schedule
 
@@ -20,7 +20,7 @@ from strategy_utils.partition.schedule import Schedule
 # pad the outputs whose size depends on the data, which the ops outside it take for real. And it
 # does not ask for the inputs of `BroadcastArgs` as the constants that it needs.
 _OUTSIDE_XLA = re.compile(
-    "Collective|Random|TruncatedNormal|Multinomial|Call$|If$|Case$|While$|Assert"
+    "Collective|Random|TruncatedNormal|Multinomial|Assert"
     "|^Where$|^Unique|^ListDiff|^DynamicPartition|^NonMaxSuppression|^BroadcastArgs"
 )
 
@@ -108,4 +108,4 @@ class Replay:
 
 def compiles_with_xla(op_type: str) -> bool:
     """Tells whether XLA may take ops of this type, in a step that has collectives."""
-    return not _OUTSIDE_XLA.search(op_type)
+    return op_type not in CONTROL_FLOW and not _OUTSIDE_XLA.search(op_type)

@@ -28,7 +28,7 @@ from strategy_utils.partition.placements import (
     same_cut,
 )
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
-from strategy_utils.partition.program import BRANCHES, CALLS, LOOPS
+from strategy_utils.partition.program import BRANCHES, CALLS, LOOPS, names_a_device
 from strategy_utils.partition.rules import once
 from strategy_utils.partition.rules.containers import in_place_of
 from strategy_utils.partition.rules.draws import STATELESS_DRAWS
@@ -134,7 +134,7 @@ def branch(node: Node) -> OpPlan | None:
 
 def _differs_by_replica(node: Node) -> bool:
     """Tells whether the op's functions cannot simply be run by every replica."""
-    return once.has_shared_effect(node) or graphs.names_a_device(node.op)
+    return once.has_shared_effect(node) or names_a_device(node.op)
 
 
 def _in_branch(info: TensorInfo, selector: TensorInfo, number: int) -> TensorInfo:

@@ -45,7 +45,7 @@ class DividedStep(ParallelStep):
             rows: The number of examples in a typical global batch.
         """
         super().__init__(step, seeds)
-        self._rows_differ, self._doubles = rows_differ, Doubles(step)
+        self._rows_differ, self.doubles = rows_differ, Doubles(step)
         self._groups = local_groups(self.strategy)
         self.tolerance: float | None = None
         self.micro_batch_size = micro_batches.chosen_size(
@@ -96,7 +96,7 @@ class DividedStep(ParallelStep):
         return graph, batch, leads_process, result
 
     def begin(self) -> None:
-        self._doubles.refresh()
+        self.doubles.refresh()
 
     @contextlib.contextmanager
     def _around_replicas(self) -> Iterator[None]:
@@ -126,7 +126,7 @@ class DividedStep(ParallelStep):
 
     def _captures_of(self, place: int) -> list[tf.Tensor]:
         """Returns what stands, on one replica, for each tensor that the trace has captured."""
-        replaced = self._doubles.handles(place)
+        replaced = self.doubles.handles(place)
         replaced[id(self._groups[0].token)] = self._groups[place].token
         known = filter(distribute.is_distributed, self._variables())
         owners = {id(handle): v for v in known for handle in distribute.handles_of(v)}

@@ -15,9 +15,11 @@ class UndividedStep(ParallelStep):
 
     predicts_own_rows = False
 
-    def __init__(self, step: Step, seeds: Seeds, summed_metrics: Sequence[Metric]) -> None:
+    def __init__(
+        self, step: Step, seeds: Seeds, summed_metrics: Sequence[Metric], doubles: Doubles
+    ) -> None:
         super().__init__(step, seeds, summed_metrics)
-        self._doubles = Doubles(step)
+        self._doubles = doubles
 
     def begin(self) -> None:
         super().begin()

@@ -68,7 +68,7 @@ class SharedStep:
         self.global_seeds = model_calls.GlobalSeeds(
             step.seed_generator, lambda own: communicator.all_gather_object("seeding", own)[0]
         )
-        self._undivided = UndividedStep(step, seeds, plan.summed_metrics)
+        self._undivided = UndividedStep(step, seeds, plan.summed_metrics, divided.doubles)
         self._shared: ParallelStep = divided if plan.way is Way.DIVIDED else self._undivided
         if plan.way is Way.DECLARED:
             self._shared = DeclaredStep(step, seeds, plan)
