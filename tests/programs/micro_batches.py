@@ -212,6 +212,11 @@ def refusals(c):
     return found
 
 
+def sizes_that_differ(c):
+    with with_size(c, 1 + c.rank):
+        return error_of(lambda: trained(c, compiled(c), X, Y))
+
+
 def lines_and_graphs(c):
     def said(make=dense, x=X, y=Y, batch_size=BATCH, **options):
         with Messages() as lines:

@@ -16,6 +16,7 @@ from strategy_utils.data import batches
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.partition import RowRange
+from strategy_utils.runtime import micro_batch_size
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import batch_statistics, checks, consistency
@@ -60,6 +61,8 @@ class SharedStep:
         checks.check_shared_step(step)
 
         communicator = job.communicator
+        at_once = micro_batch_size.of(step.strategy)
+        communicator.require_same("tracing", {"--micro_batch_size": str(at_once)})
         seeds = Seeds(*communicator.all_gather_object("seeding", _seeds())[0])
         divided = DividedStep(step, seeds, rows, rows_differ)
         plan = make_plan(step, divided, rows, per_replica, rows_differ)

@@ -94,6 +94,12 @@ def test_what_cannot_be_cut_is_refused_before_the_first_step(cases, setting, cas
         assert "--micro_batch_size" in error and is_untouched
 
 
+@on(["micro_workers"], "sizes_that_differ", core=[], slow=SLOW)
+def test_so_are_workers_with_different_sizes(cases, setting, case):
+    for error in cases(setting, case):
+        assert "--micro_batch_size: worker 0 has 1, worker 1 has 2" in error
+
+
 @on(["micro_workers"], "lines_and_graphs", core=[], slow=SLOW)
 def test_the_graph_does_not_grow_and_the_log_says_what_is_not_cut(cases, setting, case):
     found = cases(setting, case)[0]
