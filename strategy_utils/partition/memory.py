@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 
 import tensorflow as tf
 
@@ -46,34 +47,48 @@ def peak_bytes(plan: Plan, own: float, at_once: float, passes: Passes | None) ->
             size = whole[id(tensor)] * (share if is_cut else 1)
             changes[place] += size
             changes[last_use.get(id(tensor), place) + 1] -= size
-    exchanged = {id(x.tensor): x.tensor for x in plan.exchanges() if id(x.tensor) in whole}
-    for key, tensor in exchanged.items():
-        is_shard = isinstance(plan.info(tensor).placement, Shard)
-        if is_shard or passes:  # Its whole, or its sum over the micro-batches.
-            changes[0] += whole[key] * (is_shard * (own < 1) + bool(passes))
+    for exchange in plan.exchanges() if own < 1 else ():
+        is_gathered = isinstance(exchange.placement, Shard)
+        changes[0] += whole.get(id(exchange.tensor), 0) * is_gathered
+    for tensor in (x for each in passes.passes for x in each.results) if passes else ():
+        is_joined = isinstance(plan.info(tensor).placement, Shard)  # Its parts, and then itself.
+        changes[0] += whole[id(tensor)] * (2 * own if is_joined else 1)
     return max(itertools.accumulate(changes[place] for place in range(len(ops) + 1)))
 
 
 def _whole_bytes(ops: list[tf.Operation]) -> dict[int, float]:
-    """Returns each output's size. One that depends on the data is taken for its largest input's."""
+    """Returns each output's bytes, or a bound on them where its shape depends on the data."""
+    values: dict[int, float] = {}
+    open_sizes: dict[int, float] = {}  # A bound on each size that a tensor's shape leaves open.
     found: dict[int, float] = {}
     for op in ops:
-        largest = max((found.get(id(x), _static_bytes(x) or 0) for x in op.inputs), default=0)
+        given = [values.get(id(x), x.shape.num_elements() or 0) for x in op.inputs]
+        bound = max((open_sizes[id(x)] for x in op.inputs if id(x) in open_sizes), default=None)
+        if bound is None:  # A mask picks among its inputs' values. Text may hold any number.
+            is_text = any(x.dtype == tf.string for x in op.inputs)
+            bound = math.inf if is_text else max(given, default=0)
         for tensor in op.outputs:
-            found[id(tensor)] = largest if (size := _static_bytes(tensor)) is None else size
-        if op.type in CONTROL_FLOW and (
-            containers := [x for x in op.outputs if x.dtype == tf.variant]
-        ):
+            count = tensor.shape.num_elements()
+            if count is None:
+                known = math.prod(filter(None, tensor.shape)) if tensor.shape.rank else 1
+                is_same = op.type in _VIEWS or not tensor.shape.rank
+                count = max(given[:1] if op.type in _VIEWS else given, default=0)
+                open_sizes[id(tensor)] = count / known if op.type == "Reshape" else bound
+                count = count if is_same else known * bound ** tensor.shape.as_list().count(None)
+            values[id(tensor)] = count
+            found[id(tensor)] = _bytes_of(tensor, count)
+        containers = [x for x in op.outputs if x.dtype == tf.variant]
+        if op.type in CONTROL_FLOW and containers:
             kept = _kept_for_gradient(op) / len(containers)
             found.update({id(x): kept for x in containers})
     return found
 
 
-def _static_bytes(tensor: tf.Tensor) -> int | None:
-    if tensor.dtype in (tf.variant, tf.resource, tf.string):
-        return 0
-    count = tensor.shape.num_elements()
-    return None if count is None else count * tensor.dtype.size
+def _bytes_of(tensor: tf.Tensor, count: float) -> float:
+    if tensor.dtype.is_floating and count == math.inf:
+        raise UnknownMemory(f"the size of {tensor.op.name!r} depends on text")
+    is_counted = count < math.inf and tensor.dtype not in (tf.variant, tf.resource, tf.string)
+    return count * tensor.dtype.size if is_counted else 0
 
 
 def _kept_for_gradient(op: tf.Operation) -> float:

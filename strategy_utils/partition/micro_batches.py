@@ -86,8 +86,7 @@ class MicroBatches:
     def _run_once(self, ops: list[tf.Operation], later: set[tf.Operation]) -> None:
         """Runs the ops for the whole batch. `later` are the ops that are still to run after them.
 
-        No write happens after a check has failed. Nothing else waits for a check, or each would
-        cost a pass.
+        A write waits for every check so far, among which are all those that lead to it.
         """
         for op in ops:
             writes, waits = any(effect.writes for effect in effects_of(op)), []

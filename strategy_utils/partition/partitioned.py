@@ -1,12 +1,13 @@
 """A graph that was traced for one device, planned once, for every replica to build its part of."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils.partition import effects, memory, observers
+from strategy_utils.partition import effects, memory, observers, sizes
 from strategy_utils.partition.collectives import Collectives
 from strategy_utils.partition.comparison import Comparison
 from strategy_utils.partition.marks import mark_of
@@ -131,6 +132,25 @@ class Partitioned:
         """
         rows, passes = self._batch.rows or own_rows, self.passes if micro_batch_size else None
         return memory.peak_bytes(self.plan, own_rows / rows, (micro_batch_size or 0) / rows, passes)
+
+    def held_at_once(self, rows: int, unknown_size: int) -> list[tuple[int, tf.Operation]]:
+        """Returns the bytes of each tensor that micro-batches do not cut, and the op that is why.
+
+        Args:
+            rows, unknown_size: What to take the batch's rows for, and any other open size.
+        """
+
+        def number(size: sizes.Size) -> int:
+            if isinstance(size, Length):
+                return rows * (size.factor or 1)
+            return size if isinstance(size, int) else unknown_size
+
+        held = []
+        for tensor, op in self.passes.held_at_once():
+            shape = sizes.shape_of(tensor, self.plan.info(tensor))
+            item = tensor.dtype.size if tensor.dtype.is_floating or tensor.dtype.is_integer else 1
+            held.append((item * math.prod(map(number, shape or [Length(self._batch)])), op))
+        return held
 
     def shared_moments(self) -> list[tf.Operation]:
         """Returns the ops of `moments` that take those of the whole batch."""

@@ -54,7 +54,7 @@ class _Kind(enum.Enum):
 class _Task(NamedTuple):
     kind: _Kind
     op: tf.Operation
-    output: int = 0
+    output: int | None = None  # A result without one is that a check has held.
 
 
 class Passes:
@@ -79,6 +79,7 @@ class Passes:
         self._follows: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
         self.overwritten: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
         self._order_effects()
+        self._follow_checks()
 
         goals = self._goals()
         self._pass_of, count = self._latest(goals)
@@ -86,8 +87,8 @@ class Passes:
             raise UsageError(
                 f"The step cannot be cut into micro-batches, because it would take {count} passes "
                 f"over them, and the limit is {_MOST_PASSES}. An op that needs all rows adds one, "
-                f"as after {self._results(1)[0].op.name!r}. Make such layers act on each example "
-                "alone, or leave --micro_batch_size out."
+                f"as after {self._tensors_of(1)[0].op.name!r}. Make such layers act on each "
+                "example alone, or leave --micro_batch_size out."
             )
         self._bring_forward([self._members(number) for number in range(count)])
         self._keep_narrow_shards(count)
@@ -99,7 +100,7 @@ class Passes:
             needed = (need for task in members for need in self._needs(task, number))
             before = self._reached(needed, _Kind.OUTSIDE) - done
             done |= before
-            results = [task.op.outputs[task.output] for task in self._results(number)]
+            results = self._tensors_of(number)
             self.passes.append(Pass(self._in_order(before), self._in_order(members), results))
         self.after = self._in_order(self._reached(goals, _Kind.OUTSIDE) - done)
 
@@ -121,16 +122,16 @@ class Passes:
         return is_wanted and self._is_shard(shard)
 
     def held_at_once(self) -> list[tuple[tf.Tensor, tf.Operation]]:
-        """Returns each shard that is not held a micro-batch at a time, and the op that is why."""
-        exchanges = [(x, op) for x, wanted, op in self.plan.uses() if self._is_exchanged(x, wanted)]
-        once = [op for op in self.plan.ops if op in self._once]
-        drawn = [
-            op for op, each in self.plan.ops.items() if each.cuts_outputs and "Random" in op.type
-        ]
-        held = [(x, op) for op in once for x in (*op.inputs, *op.outputs)]
-        held += [(op.outputs[0], op) for op in drawn]
-        held += [(x, op) for op in self.plan.ops for x in op.inputs if self.takes_kept(op, x, None)]
-        return [(x, op) for x, op in exchanges + held if self._is_shard(x)]
+        """Returns each tensor that has all rows at once, and the op that is why."""
+        once = (op for op in self.plan.ops if op in self._once)
+        shards = [(x, op) for op in once for x in (*op.inputs, *op.outputs)]
+        wholes = []
+        for tensor, wanted, op in self.plan.uses():
+            if self._is_exchanged(tensor, wanted) or self.takes_kept(op, tensor, None):
+                shards.append((tensor, op))
+            elif isinstance(wanted, Shard) and not is_divided(self.plan.info(tensor).placement):
+                wholes += [(tensor, tensor.op)] * (tensor.op.type != "Placeholder")
+        return [(x, op) for x, op in shards if self._is_shard(x)] + wholes
 
     # What depends on what.
 
@@ -145,7 +146,9 @@ class Passes:
         for op, op_plan in self.plan.ops.items():
             bodies_exchange = any(body.communicates() for body in op_plan.bodies)
             only_checks = must_run(op) and not any(map(is_divided, op_plan.outputs))
-            if not may_repeat(op) or op_plan.communicates or bodies_exchange or only_checks:
+            draws_whole = op_plan.cuts_outputs and op.type != "Reshape"
+            is_fixed = op_plan.communicates or bodies_exchange or only_checks or draws_whole
+            if is_fixed or not may_repeat(op):
                 waiting.append(op)
             for tensor, wanted in self._inputs(op):
                 held = self.plan.info(tensor).placement
@@ -175,7 +178,7 @@ class Passes:
         placements = [*op_plan.inputs, *op_plan.outputs, *(plan.info(x).placement for x in sources)]
         if any(is_divided(x) or isinstance(x, LocalSize) for x in placements):
             self._repeated.add(op)
-            return [inside, *(_Task(_Kind.RESULT, op, x.value_index) for x in op.outputs)]
+            return [inside, *(_Task(_Kind.RESULT, op, i) for i in (None, *range(len(op.outputs))))]
         follows = any(self._is_of_a_pass(x.op) and not self.is_known(x) for x in sources)
         if not follows or any(id(x) in plan.divisions for x in op.outputs):
             return [outside]
@@ -209,11 +212,27 @@ class Passes:
                         (self.overwritten if is_repeated else self._follows)[op].append(read)
                     last_write[state] = [op]
 
+    def _follow_checks(self) -> None:
+        """A write follows the checks that lead to it. If other ops did, each would cost a pass."""
+        checks: dict[tf.Operation, frozenset[tf.Operation]] = collections.defaultdict(frozenset)
+        for op in self.plan.ops:
+            sources = [*(x.op for x in op.inputs), *self.plan.liveness.waits_of(op)]
+            checks[op] = frozenset().union(*(checks[source] for source in sources))
+            if any(effect.writes for effect in effects_of(op)):
+                self._follows[op] += checks[op]
+                checks[op] = frozenset()
+            elif must_run(op):
+                checks[op] |= {op}
+
+    def _done(self, op: tf.Operation) -> _Task:
+        """Returns the task after which the op has had its effect, for the whole batch."""
+        return _Task(_Kind.RESULT if op in self._repeated else _Kind.OUTSIDE, op)
+
     def _needs(self, task: _Task, number: int | None = None) -> list[_Task]:
         """Returns the tasks that must come first, in the pass of that number if it is known."""
         if task.kind is _Kind.RESULT:
             return [_Task(_Kind.INSIDE, task.op)]
-        needs = [_Task(_Kind.OUTSIDE, op) for op in self._follows[task.op]]
+        needs = list(map(self._done, self._follows[task.op]))
         for tensor, wanted in self._inputs(task.op):
             is_result = self._is_exchanged(tensor, wanted) or self.takes_kept(
                 task.op, tensor, number
@@ -245,7 +264,7 @@ class Passes:
         goals = [x for y in self.plan.program.outputs for x in self._sources(y, _Kind.OUTSIDE)]
         for op in self.plan.ops:
             if must_run(op) or ((mark := mark_of(op)) and mark.is_needed):
-                goals.append(_Task(_Kind.INSIDE if op in self._repeated else _Kind.OUTSIDE, op))
+                goals.append(self._done(op))
         return goals
 
     def _reached(
@@ -273,23 +292,24 @@ class Passes:
         return max((numbers[x] + (x.kind is _Kind.RESULT) for x in self._needs(task)), default=0)
 
     def _latest(self, goals: list[_Task]) -> tuple[dict[_Task, int], int]:
-        """Returns the last pass that can hold each result and each check, and how many there are.
+        """Returns the last pass that can hold each result, and how many there are.
 
         So a loss is summed beside its gradients, and not in a forward pass of its own.
         """
         first: dict[_Task, int] = {}
         for task in self._tasks:
             first[task] = self._first_pass(task, first)
-        count = max((first[x] + (x.kind is not _Kind.OUTSIDE) for x in goals), default=0)
-        last = {task: count - (task.kind is not _Kind.OUTSIDE) for task in goals}
+        count = max((first[x] + (x.kind is _Kind.RESULT) for x in goals), default=0)
+        last = {task: count - (task.kind is _Kind.RESULT) for task in goals}
         for task in reversed(self._tasks):
             for need in self._needs(task) if task in last else ():
                 last[need] = min(last.get(need, count), last[task] - (need.kind is _Kind.RESULT))
-        checks = {task for task in goals if task.kind is _Kind.INSIDE}
-        return {x: last[x] for x in last if x.kind is _Kind.RESULT or x in checks}, count
+        return {x: last[x] for x in last if x.kind is _Kind.RESULT}, count
 
-    def _results(self, number: int) -> list[_Task]:
-        return [x for x in self._tasks if x.kind is _Kind.RESULT and self._pass_of.get(x) == number]
+    def _tensors_of(self, number: int) -> list[tf.Tensor]:
+        """Returns the results of a pass."""
+        results = (task for task in self._tasks if self._pass_of.get(task) == number)
+        return [task.op.outputs[task.output] for task in results if task.output is not None]
 
     def _members(self, number: int) -> set[_Task]:
         """Returns the tasks that a pass does for each micro-batch."""
@@ -338,8 +358,7 @@ class Passes:
                     self._pass_of[task] = min(self._pass_of.get(task, count), pass_of_op[task.op])
             for task in self._members(number):
                 pass_of_op.setdefault(task.op, number)
-            results = (task.op.outputs[task.output] for task in self._results(number))
-            widths = map(self._values_in_a_row, filter(self._is_shard, results))
+            widths = map(self._values_in_a_row, filter(self._is_shard, self._tensors_of(number)))
             gathered += sum(filter(math.isfinite, widths))
 
     def _values_in_a_row(self, shard: tf.Tensor) -> float:

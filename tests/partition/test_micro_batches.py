@@ -111,7 +111,8 @@ def test_a_failed_check_comes_before_the_update(check):
 
     def step(x):
         with tf.control_dependencies([check(x)]):
-            return total.assign_add(tf.reduce_sum(x))
+            first = total.assign_add(tf.reduce_sum(x))
+        return tf.reduce_sum(tf.sin(x * first))  # So the update is between two passes.
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
         Simulation(step, [X], 1, False, micro_batch_size=2).run([X], 1)
@@ -127,6 +128,37 @@ def test_work_on_noise_of_a_fixed_size_is_cut_too(static):
     simulation = Simulation(step, [X, WEIGHTS[0]], 1, static, micro_batch_size=2)
     assert "generator" in [op.name for op in simulation.partitioned.passes.passes[-1].ops]
     simulation.assert_agrees([X, WEIGHTS[0]], 2)
+
+
+def masked_words(x):
+    rows = tf.boolean_mask(x, x[:, 0] > 0)
+    return tf.reduce_sum(tf.matmul(rows, tf.ones([4, 1000])))
+
+
+def largest_word(x):
+    words = tf.matmul(x, tf.ones([4, 1000]))
+    return tf.reduce_sum(tf.cast(words == tf.reduce_max(words), tf.float32))
+
+
+@pytest.mark.parametrize(("step", "size"), [(masked_words, None), (largest_word, 1)])
+def test_the_estimate_counts_what_the_data_selects_and_what_is_kept(step, size):
+    partitioned = Simulation(step, [X], 1, True, micro_batch_size=1).partitioned
+    assert 7 * 4000 <= partitioned.peak_bytes(7, size) <= 5 * 7 * 4000
+
+
+@pytest.mark.parametrize(
+    ("step", "op_type", "size"),
+    [
+        (lambda x: x * tf.random.stateless_truncated_normal(tf.shape(x), [1, 2]), "Trunc", 16_000),
+        (lambda x: tf.matmul(x, x, transpose_b=True) * tf.eye(tf.shape(x)[0]), "Diag", 4_000_000),
+        (lambda x: tf.sort(tf.reshape(tf.tile(x, [1, 8]), [-1, 4]), 0), "TopK", 128_000),
+    ],
+)
+def test_what_has_all_rows_at_once_is_named_with_its_bytes(step, op_type, size):
+    simulation = Simulation(lambda x: tf.reduce_sum(step(x)), [X], 1, False, micro_batch_size=2)
+    largest, op = max(simulation.partitioned.held_at_once(1000, 1000), key=lambda held: held[0])
+    assert (largest, op_type in op.type) == (size, True), op.type
+    simulation.assert_agrees([X], 2)
 
 
 def test_a_batch_without_rows_has_one_micro_batch():

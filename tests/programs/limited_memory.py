@@ -43,7 +43,13 @@ def large_batch(c):
 
 
 def batch_that_fits(c):
-    return retrieval(c, 32)["lines"]
+    """A later call with a larger batch, and no fixed number of rows, must choose anew."""
+    queries = np.zeros((513, 64, 2), "float32")
+    model = compiled(c, Retrieval, loss=None)
+    with Messages() as lines:
+        for rows, batch_size in ((33, 32), (513, 512)):
+            c.fit(model, (queries[:rows], queries[:rows]), batch_size=batch_size)
+    return lines
 
 
 def running_out(c):

@@ -122,7 +122,7 @@ def stateful_masks(c):
     class Masked(keras.Sequential):
         def train_step(self, data):
             with tf.GradientTape() as tape:
-                kept = tf.nn.dropout(data[0], 0.5)
+                kept = tf.nn.dropout(tf.tile(data[0], [1, 100]), 0.5)
                 total = tf.reduce_sum(kept * self.weights[0][0, 0])
                 loss = total**2
             gradient = tape.gradient(loss, self.weights[0])[0, 0]

@@ -19,6 +19,7 @@ STATELESS_DRAWS = (
     *("StatelessRandomUniformFullIntV2", "StatelessRandomGammaV3", "StatelessRandomBinomial"),
 )
 _MOST_BLOCKS = 8
+_MANY = 1 << 12  # Values. A smaller mask is drawn once, and kept for every pass.
 
 
 def _shard_of_draw(node: Node) -> Shard:
@@ -95,11 +96,12 @@ def _is_mask(draw: tf.Operation) -> bool:
 
 
 def copy_with_repeatable_mask(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Copies an op. A mask's stateful draw becomes that of a key, from which the mask follows.
+    """Copies an op. A large mask's stateful draw becomes that of a key, from which it follows.
 
     So each pass can draw a micro-batch's part of it again, and the whole need not be kept.
     """
-    if op.type != "RandomUniform" or not _is_mask(op):
+    is_large = op.type == "RandomUniform" and (op.outputs[0].shape.num_elements() or _MANY) >= _MANY
+    if not is_large or not _is_mask(op):
         return graphs.copy_op(op, inputs)
     seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
     low, high = (tf.constant(x, tf.int64) for x in (0, tf.int64.max))

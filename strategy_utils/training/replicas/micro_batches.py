@@ -52,10 +52,10 @@ def _largest_that_fits(
     for part in without_scalars(step.spec):
         if not isinstance(part, tf.TensorSpec) or not part.shape[1:].is_fully_defined():
             raise UnknownMemory(f"the size of an example varies, in a part of shape {part.shape}")
-    job, own_rows = job_of(step.strategy), -(-rows // distribute.replica_count(step.strategy))
-    free = min(
-        job.communicator.all_gather_object("measuring memory", memory.free_bytes(step.strategy))
-    )
+    own = [memory.free_bytes(step.strategy), rows]  # An input function's batches may differ.
+    everyones = job_of(step.strategy).communicator.all_gather_object("measuring memory", own)
+    free, rows = min(each[0] for each in everyones), max(each[1] for each in everyones)
+    own_rows = -(-rows // distribute.replica_count(step.strategy))
 
     def with_rows(part: tf.TensorSpec) -> tf.TensorSpec:
         is_open = part.shape.rank and part.shape[0] is None
@@ -65,10 +65,11 @@ def _largest_that_fits(
     size = own_rows
     if _MARGIN * partitioned.peak_bytes(own_rows) > free:
         require_possible(step, partitioned)
-        while size > 1:
+        # Where the gradients alone seem too large, fewer rows would only cost time.
+        allowed = max(free / _MARGIN, 1.1 * partitioned.peak_bytes(own_rows, 1))
+        size = -(-size // 2)
+        while size > 1 and partitioned.peak_bytes(own_rows, size) > allowed:
             size = -(-size // 2)
-            if _MARGIN * partitioned.peak_bytes(own_rows, size) <= free:
-                break
     found = "the whole batch" if size == own_rows else f"micro-batches of {size:,} rows"
     line = f"--micro_batch_size=auto: {step.method} takes {found}"
     if not_yet_said(step.model, [line]):

@@ -16,6 +16,7 @@ from strategy_utils.partition import STATEFUL_DRAWS, STATELESS_DRAWS, Partitione
 from strategy_utils.runtime.tpu import is_tpu
 from strategy_utils.training import batch_statistics, declarations
 from strategy_utils.training.replicas.divided_step import DividedStep
+from strategy_utils.training.replicas.nests import without_scalars
 from strategy_utils.training.step import Step
 
 _READS_DATA = ("IteratorGetNext", "ReduceDataset")
@@ -126,12 +127,14 @@ def _how_it_is_cut(step: Step, partitioned: Partitioned, size: int, rows: int) -
         f"{step.method} is cut into micro-batches of at most {size:,} rows, and takes "
         f"{count} {'pass' if count == 1 else 'passes'} over them."
     )
-    held = [(_bytes_of(tensor, rows), op) for tensor, op in partitioned.passes.held_at_once()]
+    # Where every example has one size, any size that the trace leaves open comes from the rows.
+    are_alike = all(x.shape[1:].is_fully_defined() for x in without_scalars(step.spec))
+    held = partitioned.held_at_once(rows, unknown_size=rows if are_alike else 1)
     largest, op = max(held, key=lambda each: each[0], default=(0, None))
     if op is None or largest < _MUCH:
         return said
     return (
-        f"{said} The op {op.name!r} ({op.type}) needs all rows at once, which are at least "
+        f"{said} The op {op.name!r} ({op.type}) needs all rows at once, which are about "
         f"{largest:,} bytes for the batch."
     )
 

@@ -74,7 +74,8 @@ def _key(runner: Runner, cursor: Cursor) -> str:
         tf.config.functions_run_eagerly(),
         keras_compat.wants_xla(model),
     )
-    modes += (micro_batch_size.of(runner.step.strategy),)
+    at_once = micro_batch_size.of(runner.step.strategy)
+    modes += (at_once, at_once == micro_batch_size.AUTO and cursor.shapes)
     kind = (source.per_replica, source.length is None, source.endless, cursor.rows_differ)
     held = keras_compat.trainable_variables(model) + keras_compat.model_variables(model)
     held += optimizer_compat.held_by(model) + declarations.per_replica_layers(model)

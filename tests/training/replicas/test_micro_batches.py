@@ -121,8 +121,9 @@ def test_auto_trains_stocks_model_where_stock_runs_out_of_memory(limited, unlimi
 
 @on(["micro_auto"], "batch_that_fits", core=[], slow=["micro_auto"])
 def test_auto_does_not_cut_a_batch_that_fits(limited, setting, case):
-    ((line,),) = limited(setting, case)
-    assert "train_step takes the whole batch" in line
+    ((small, large, _),) = limited(setting, case)
+    assert "train_step takes the whole batch" in small
+    assert "train_step takes micro-batches of" in large
 
 
 @on(["micro_auto"], "large_batch", core=[], slow=["micro_auto"])
