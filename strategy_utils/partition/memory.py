@@ -106,7 +106,14 @@ def _kept_for_gradient(op: tf.Operation) -> float:
         kept = max(kept, sum(whole.get(id(x), 0) for x in values if x.op.type != "ReadVariableOp"))
     if op.type not in LOOPS or not kept:
         return kept
-    iterations = tf.get_static_value(op.inputs[1])  # `maximum_iterations`
-    if iterations is None or iterations < 0:
-        raise UnknownMemory(f"the loop {op.name!r} has no fixed length")
-    return kept * int(iterations)
+    return kept * _iterations(op)
+
+
+def _iterations(loop: tf.Operation) -> int:
+    """Returns its `maximum_iterations`, or else the length of the sequence that it goes through."""
+    most = tf.get_static_value(loop.inputs[1])
+    sequences = [x.op.inputs[0] for x in loop.inputs if x.op.type == "TensorListFromTensor"]
+    lengths = [x.shape[0] for x in sequences] if most is None or most < 0 else [int(most)]
+    if not lengths or None in lengths:
+        raise UnknownMemory(f"the loop {loop.name!r} has no fixed length")
+    return max(lengths)

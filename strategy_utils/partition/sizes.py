@@ -148,7 +148,7 @@ _ELEMENTWISE: dict[str, Callable[..., Size]] = {
     "Sub": _minus,
     "Neg": _on_numbers(operator.neg),
     "Maximum": _on_numbers(max),
-    "Minimum": _on_numbers(min),
+    "Minimum": lambda x, y: x if are_equal(x, y) else _on_numbers(min)(x, y),
     "Less": _on_numbers(operator.lt),
     "GreaterEqual": _on_numbers(operator.ge),
     "Equal": _on_numbers(operator.eq),

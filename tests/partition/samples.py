@@ -19,6 +19,7 @@ from strategy_utils.partition.rules import (
     blocks,
     containers,
     control_flow,
+    diagonals,
     draws,
     elementwise,
     indexing,
@@ -583,14 +584,26 @@ def linear_in_all_inputs(x, y):
     return a + b, raw.Add(x=a, y=b), tf.add_n([a, b]), tf.stack([a, b]), tf.concat([a, b], 0)
 
 
+@sample(diagonals.diagonal_matrix, "Shard(0)", gradients=False)
+def diagonal_matrix(x):
+    return tf.linalg.diag(x[:, 0], padding_value=2.0)
+
+
+@sample(diagonals.with_diagonal, "Shard(0)", gradients=False)
+def with_diagonal(x):
+    rows = tf.shape(x)[0]
+    square = tf.eye(rows, rows + 0) * x[:, :1]
+    return tf.linalg.set_diag(x, tf.range(tf.cast(tf.minimum(rows, 3), tf.float32))), square
+
+
 @sample(partials.linear_in_a_loop, "Partial", gradients=False)
 def linear_in_a_loop(x):
     def add(i, total):
-        term = tf.cast(tf.reduce_sum(tf.cast(x, tf.float64), 0), tf.float32)
+        term = tf.cast(tf.reduce_sum(x, 0), tf.float64)
         term = raw.StridedSliceGrad(shape=[4], begin=[1], end=[4], strides=[1], dy=term)
         return i + 1, total + tf.broadcast_to(tf.pad(term, [[0, 1]]), [2, 5])
 
-    return tf.while_loop(lambda i, _: i < 2, add, (0, tf.ones([2, 5])))[1]
+    return tf.while_loop(lambda i, _: i < 2, add, (0, tf.ones([2, 5], tf.float64)))[1]
 
 
 @sample(partials.scaled_in_a_loop, "Partial", gradients=False)

@@ -47,6 +47,11 @@ def in_batch_negatives(x, a, b):
     return tf.reduce_mean(tf.reduce_logsumexp(logits, 1) - tf.reduce_sum(a * b, 1))
 
 
+def with_dense_labels(x, a, b):
+    logits = tf.matmul(a, b, transpose_b=True)
+    return tf.reduce_sum(tf.nn.softmax_cross_entropy_with_logits(tf.eye(tf.shape(a)[0]), logits))
+
+
 def two_views(x, a, b):
     return in_batch_negatives(x, *tf.split(a + b, 2, 1))
 
@@ -59,6 +64,7 @@ def two_views(x, a, b):
         (masked_mean, [0, 2]),
         (checked_mean, [2]),
         (in_batch_negatives, [1, 1, 2]),
+        (with_dense_labels, [1, 1, 2]),
         (two_views, [2, 0, 2]),
     ],
 )
@@ -66,6 +72,7 @@ def test_a_pass_computes_only_what_it_needs(loss, towers_in_each_pass, static):
     simulation = in_micro_batches(loss, static)
     passes = simulation.partitioned.passes.passes
     assert [sum(op.name.startswith("tower") for op in x.ops) for x in passes] == towers_in_each_pass
+    assert all(size <= 7 * 4 * 4 for size, _ in simulation.partitioned.held_at_once(7, 7))
     for replicas in (1, 2):
         simulation.assert_agrees([X, *WEIGHTS], replicas)
 
@@ -140,8 +147,21 @@ def largest_word(x):
     return tf.reduce_sum(tf.cast(words == tf.reduce_max(words), tf.float32))
 
 
-@pytest.mark.parametrize(("step", "size"), [(masked_words, None), (largest_word, 1)])
-def test_the_estimate_counts_what_the_data_selects_and_what_is_kept(step, size):
+def words_in_a_loop(x):
+    """It has no maximum_iterations."""
+    columns = tf.TensorArray(tf.float32, 4).unstack(tf.transpose(x))
+
+    def add(i, words):
+        return i + 1, words.write(i, columns.read(i)[:, None] * tf.ones([1, 250]))
+
+    words = tf.while_loop(lambda i, _: i < 4, add, (0, tf.TensorArray(tf.float32, 4)))[1]
+    return tf.reduce_sum(words.read(0))
+
+
+@pytest.mark.parametrize(
+    ("step", "size"), [(masked_words, None), (largest_word, 1), (words_in_a_loop, None)]
+)
+def test_the_estimate_counts_what_the_data_selects_and_what_passes_and_loops_keep(step, size):
     partitioned = Simulation(step, [X], 1, True, micro_batch_size=1).partitioned
     assert 7 * 4000 <= partitioned.peak_bytes(7, size) <= 5 * 7 * 4000
 
@@ -150,7 +170,7 @@ def test_the_estimate_counts_what_the_data_selects_and_what_is_kept(step, size):
     ("step", "op_type", "size"),
     [
         (lambda x: x * tf.random.stateless_truncated_normal(tf.shape(x), [1, 2]), "Trunc", 16_000),
-        (lambda x: tf.matmul(x, x, transpose_b=True) * tf.eye(tf.shape(x)[0]), "Diag", 4_000_000),
+        (lambda x: tf.nn.softmax(tf.matmul(x, x, transpose_b=True), 0), "Softmax", 4_000_000),
         (lambda x: tf.sort(tf.reshape(tf.tile(x, [1, 8]), [-1, 4]), 0), "TopK", 128_000),
     ],
 )

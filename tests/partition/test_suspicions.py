@@ -170,6 +170,11 @@ def unset_element_of_twice_the_rows(x):
     return rows_of(raw.TensorListGetItem(input_handle=items, index=1, **stated))
 
 
+def terms_that_cancel_in_64_bits(x):
+    terms = tf.cast(0 * x[:, 0], tf.float64) + tf.constant([1e9, 1, -1e9, 1], tf.float64)
+    return twice(lambda z: z + tf.cast(tf.reduce_sum(terms), tf.float32), 0.0)
+
+
 def scaled_terms_that_overflow_16_bits(x):
     terms = tf.cast(0 * x[:, 0] + tf.constant([1e4, 1e4, -1e4, -1e4]), tf.float16)
     return twice(lambda z: z + tf.reduce_sum(terms) * 8, tf.zeros([], tf.float16))
@@ -203,6 +208,7 @@ def scaled_terms_that_overflow_16_bits(x):
         axis_that_a_loop_leaves_unset,
         unset_element_of_another_size,
         unset_element_of_twice_the_rows,
+        terms_that_cancel_in_64_bits,
         scaled_terms_that_overflow_16_bits,
     ],
 )

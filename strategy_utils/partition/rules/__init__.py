@@ -11,6 +11,7 @@ from strategy_utils.partition.rules import (  # noqa: F401
     blocks,
     containers,
     control_flow,
+    diagonals,
     elementwise,
     indexing,
     layout,

@@ -38,10 +38,10 @@ def linear_in_all_inputs(node: Node) -> OpPlan | None:
 def linear_in_a_loop(node: Node) -> OpPlan | None:
     """These are linear too. They make more values, which pays only to keep a loop divided.
 
-    A cast to 16 bits is not: terms that cancel may overflow, or be rounded by more than their sum.
+    A cast that rounds is not: terms that cancel may overflow, or be rounded by more than their sum.
     """
-    op, result = node.op, node.op.outputs[0].dtype
-    keeps_terms = op.inputs[0].dtype.is_floating and result.is_floating and result.size > 2
+    op, given, result = node.op, node.op.inputs[0].dtype, node.op.outputs[0].dtype
+    keeps_terms = given.is_floating and result.is_floating and result.size > given.size
     if not node.scope.in_loop or (op.type == "Cast" and not keeps_terms):
         return None
     return _linear_in(node, [4 if op.type == "StridedSliceGrad" else 0])

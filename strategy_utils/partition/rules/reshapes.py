@@ -2,6 +2,8 @@
 
 import math
 
+import tensorflow as tf
+
 from strategy_utils.partition import sizes
 from strategy_utils.partition.placements import REPLICATE, Length, LocalSize, Shard, is_divided
 from strategy_utils.partition.plan import OpPlan
@@ -29,10 +31,15 @@ def reshape_shard(node: Node) -> OpPlan | None:
 
 @rule("Reshape")
 def reshape_to_rows(node: Node) -> OpPlan | None:
-    """A whole tensor that is given the batch's rows is cut, which is exact for any dense one."""
-    target = _target(node)
+    """A whole tensor that is given the batch's rows is cut, which is exact for any dense one.
+
+    If its shape stays as it is, the shard that its users want is that of its input.
+    """
+    target, shape = _target(node), node.op.inputs[0].shape
     if is_divided(node.placement(0)) or touches_container(node.op):
         return None
+    if node.wanted and shape.is_fully_defined() and node.op.outputs[0].shape == shape:
+        return OpPlan([node.wanted, REPLICATE], [node.wanted], lambda x: [tf.identity(x.inputs[0])])
     if not target or not isinstance(target[0], Length):
         return None
     return OpPlan([REPLICATE, REPLICATE], [Shard(0, target[0])], cuts_outputs=True)
@@ -87,6 +94,20 @@ def _length_of_new_axis(
         known = math.prod(factor for factor in factors if factor is not None)
         if known % after == 0:
             return Length(division, None if None in factors else blocks * known // after)
+    if (shard.axis, axis, blocks) == (0, 0, 1) and _keeps_only_last_axis(node):
+        return Length(division, shard.length.factor if tensor.shape.rank == 2 else None)
     if isinstance(size, int) and division.multiple and size % (division.multiple * blocks) == 0:
         return Length(division, None)
     return None
+
+
+def _keeps_only_last_axis(node: Node) -> bool:
+    """Tells whether the target is `[-1, tf.shape(x)[-1]]`, as it is for a softmax's logits."""
+    tensor, joined = node.op.inputs[0], node.op.inputs[1].op
+    if joined.type != "ConcatV2" or len(joined.inputs) != 3 or (tensor.shape.rank or 0) < 2:
+        return False
+    first, last = joined.inputs[0], joined.inputs[1].op
+    if last.type != "Slice" or (shape := last.inputs[0].op).type != "Shape":
+        return False
+    numbers = [sizes.integers(node.plan.info(x).value) for x in (first, *last.inputs[1:])]
+    return shape.inputs[0] is tensor and numbers == [[-1], [tensor.shape.rank - 1], [1]]

@@ -148,8 +148,8 @@ def _what_is_gathered(gathers: list[tuple[tf.Tensor, tf.Operation]], rows: int) 
     if total < _MUCH:
         return said
     return (
-        f"{said} To gather less, reduce each example to a few numbers before that op. If the step "
-        "is a plain mean over examples, say so with strategy_utils.per_example(model)."
+        f"{said} To gather less, reduce each example to a few numbers before that op. If a model's "
+        "step is a plain mean over examples, say so with strategy_utils.per_example(model)."
     )
 
 

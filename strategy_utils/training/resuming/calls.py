@@ -15,7 +15,7 @@ from strategy_utils._compat.types import Layer, Model
 from strategy_utils.checkpoint.ownership import Call
 from strategy_utils.checkpoint.traced_step import Summary, TracedStep, summary_of
 from strategy_utils.data.cursor import Cursor
-from strategy_utils.runtime import variable_io
+from strategy_utils.runtime import micro_batch_size, variable_io
 from strategy_utils.training.consistency import settings, state, traces
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.resuming import format3
@@ -141,7 +141,7 @@ def _summarised(step: Step) -> TracedStep:
     return TracedStep(
         versions=settings.versions_of(model),
         conditions=f"{step.spec} {type(step.strategy).__name__} {has_gpus} "
-        f"{distribute.replica_count(step.strategy)}",
+        f"{distribute.replica_count(step.strategy)} {bool(micro_batch_size.of(step.strategy))}",
         batch_sizes=[],
         ops=traces.count_ops(contents.sites),
         constants=summaries,
