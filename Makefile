@@ -24,7 +24,7 @@ EXTRAS_hub := test
 WITH_hub := keras==3.15.1 keras-hub==0.32.0 tensorflow-text grain "tokenizers<1"
 VENV_hub := --python 3.11
 
-.PHONY: demo test lint stacks bench
+.PHONY: demo test lint docs stacks bench
 .PRECIOUS: .venv/%/installed
 
 demo: .venv/$(STACK)/installed
@@ -42,6 +42,10 @@ lint: .venv/current/installed
 	.venv/current/bin/lint-imports
 	.venv/current/bin/python tools/check_private_names.py
 
+# The site goes to .build/site.
+docs: .venv/docs/installed
+	.venv/docs/bin/mkdocs build
+
 stacks: .venv/current/installed .venv/ranking/installed .venv/keras2/installed
 
 bench: stacks
@@ -50,6 +54,11 @@ bench: stacks
 $(UV):
 	$(PYTHON) -m venv .venv/uv
 	.venv/uv/bin/pip install --quiet uv
+
+.venv/docs/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv/docs
+	$(UV) pip install --quiet --python .venv/docs --group docs
+	touch $@
 
 # For the scaling benchmark's peer.
 .venv/torch/installed:

@@ -53,13 +53,15 @@ def fit(
     Args:
       model: A compiled model of Keras 2 or Keras 3.
       x: Arrays (nested too), a `tf.data.Dataset` of global batches, a `PyDataset`, a generator,
-        or a function from `tf.distribute.InputContext` to this worker's dataset of per-replica
-        batches.
+        or an input function: from `tf.distribute.InputContext` to this worker's per-replica
+        batches, as any of those.
       model_dir: Checkpoints go to its `checkpoints/`, and training resumes from the newest.
       checkpoint_steps: Steps between checkpoints, besides the one after each epoch. Left out,
         one is written every minute, or less often if saving is slow.
-      keep_checkpoints: How many of the newest to keep. None keeps each epoch's.
-      validation_device: Where validation runs, such as "CPU".
+      keep_checkpoints: How many of the newest to keep. None keeps each epoch's. During an epoch
+        the one with which it began is kept too.
+      validation_device: Where validation runs, such as "CPU". Whole batches run there, and the
+        weights stay where they are.
 
     Raises:
       UsageError: A model, data or argument that cannot be honoured.

@@ -61,7 +61,10 @@ def function(
 
     Args:
       func: The step. Left out, a decorator is returned.
-      input_signature, autograph, jit_compile, reduce_retracing: As for `tf.function`.
+      input_signature: The specs of its arguments, as for `tf.function`.
+      autograph: Whether Python's control flow on tensors is converted.
+      jit_compile: Whether XLA compiles it.
+      reduce_retracing: Whether one trace may serve several shapes.
 
     Raises:
       UsageError: For any other argument of `tf.function`.

@@ -84,7 +84,8 @@ def evaluate(
       baseline_feature: Also ranks by this feature, highest first.
       per_query: A CSV file to write, with each query's metrics.
       importance: Also measures what shuffling each column costs.
-      query_column, label_column: For a table that names them otherwise than the training data.
+      query_column: For a table that names it otherwise than the training data does.
+      label_column: Likewise.
       weight_column: Weighs each document's gain, as an inverse propensity does.
       query_scope: Whether a query's id holds across "all" files, or within its "file".
 
