@@ -39,7 +39,7 @@ def peak_bytes(plan: Plan, own: float, at_once: float, passes: Passes | None) ->
             last_use[id(tensor)] = max(last_use.get(id(tensor), 0), until)
     changes: dict[int, float] = collections.defaultdict(float)
     for place, op in enumerate(ops):
-        share = at_once if passes and passes.repeats(op) else own
+        share = at_once if passes and passes.tasks.repeats(op) else own
         for tensor in op.outputs if op.type not in _VIEWS else ():
             is_cut = (
                 isinstance(plan.info(tensor).placement, Shard) and not plan.ops[op].cuts_outputs

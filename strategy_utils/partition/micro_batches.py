@@ -93,7 +93,9 @@ class MicroBatches:
             if writes:
                 sources = self._plan.liveness.waits_of(op)
                 waits = [*self._checks, *(x for y in sources for x in self._made.get(y, ()))]
-                self._take_snapshots(op, [x for x in self._passes.overwritten[op] if x in later])
+                self._take_snapshots(
+                    op, [x for x in self._passes.tasks.overwritten[op] if x in later]
+                )
             given = [self._snapshot(op, x) or self._outside(x) for x in op.inputs]
             outputs, self._made[op] = self._replay.run_op(self._plan, op, given, waits)
             self._keep(outputs)
@@ -185,7 +187,7 @@ class MicroBatches:
         checks: list[tf.Operation] = []
 
         def from_outside(traced: tf.Tensor) -> LocalTensor:
-            if self._passes.is_known(traced):
+            if self._passes.tasks.is_known(traced):
                 return self._known(traced)
             info, local = self._plan.info(traced), self._tensors[id(traced)].local
             if isinstance(shard := info.placement, Shard):
@@ -198,7 +200,7 @@ class MicroBatches:
             key = id(traced)
             if needs_exchange(self._plan.info(traced).placement, wanted):
                 return dataclasses.replace(self._tensors[key], cuts={})
-            if key in made and not self._passes.takes_kept(op, traced, number):
+            if key in made and not self._passes.tasks.takes_kept(op, traced, number):
                 return made[key]
             if key not in taken:
                 taken[key] = from_outside(traced)

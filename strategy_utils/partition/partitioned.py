@@ -146,7 +146,7 @@ class Partitioned:
             return size if isinstance(size, int) else unknown_size
 
         held = []
-        for tensor, op in self.passes.held_at_once():
+        for tensor, op in self.passes.tasks.held_at_once():
             shape = sizes.shape_of(tensor, self.plan.info(tensor))
             item = tensor.dtype.size if tensor.dtype.is_floating or tensor.dtype.is_integer else 1
             held.append((item * math.prod(map(number, shape or [Length(self._batch)])), op))

@@ -80,7 +80,7 @@ class SingleSteps:
             if call is None or known is not _Known.THIS_CALL:
                 if signature is not None and not self._on_tpu:
                     spec = signature
-                elif calls and self._relaxes:
+                elif calls and self._relaxes and micro_batch_size.AUTO not in modes:
                     spec = batches.common_spec(spec, calls[-1].spec)
                 calls.append(call := build(spec))
                 self._count_trace()

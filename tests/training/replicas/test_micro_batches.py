@@ -138,6 +138,11 @@ def test_without_the_flag_running_out_of_memory_names_it_on_every_task(limited, 
         assert "The device ran out of memory. Pass --micro_batch_size=auto" in error
 
 
+@pytest.mark.exhaustive
+def test_stock_keras_runs_out_of_memory_on_512_rows(limited):
+    assert limited("stock", "running_out")[0].startswith("ResourceExhaustedError")
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [("off", "leaves Keras as it is"), ("tpu", "a TPU"), ("parameter_server", "parameter server")],
