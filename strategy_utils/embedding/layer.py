@@ -141,7 +141,7 @@ def _untrainable(found: tf.Tensor, table: Variable) -> tf.Tensor:
     def refuse(upstream: tf.Tensor) -> None:
         raise UsageError(
             "Keras's own loops would update every row of a ShardedEmbedding. Train the model with "
-            "strategy_utils.fit(model, ...)."
+            "strategy_utils.fit(model, ...), or put strategy_utils.function on your own step."
         )
 
     leads = [table.carrier()] if isinstance(table, virtual_variable.VirtualVariable) else []

@@ -17,6 +17,7 @@ def per_example(function_or_object: _Declared) -> _Declared:
     """Declares a plain mean over examples, so that nothing is gathered for it.
 
     Where a step would gather rows, each replica then runs it on its own rows instead.
+    In micro-batches the declaration has no effect.
 
     Args:
         function_or_object: A model or its class, or its `train_step` or `test_step`. Or a metric
