@@ -61,7 +61,7 @@ def _graph_of_a_step(model: Model, strategy: Strategy) -> tf.Graph:
         shared = SharedStep(step, spec, rows, per_replica=False, rows_differ=False)
         run = tf.function(lambda batch: shared(shared.cut(batch)), autograph=False)
     else:
-        lone = LoneStep(step, device_of(strategy), spec, lambda: batch)
+        lone = LoneStep(step, device_of(step.strategy), spec, lambda: batch)
         run = tf.function(lambda batch: lone(batch), autograph=False)
     return run.get_concrete_function(batch).graph
 

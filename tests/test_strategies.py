@@ -208,6 +208,7 @@ def test_a_tpu_is_resolved_connected_and_initialised_once(tpu, monkeypatch):
     stand_in = mock.Mock()
     monkeypatch.setattr("strategy_utils.runtime.tpu.tf", stand_in)
     monkeypatch.setattr("strategy_utils.runtime.tpu._tpus", {})
+    monkeypatch.setattr("strategy_utils.api.own_loops.run_under", lambda strategy: None)
     assert su.get_strategy(su.TPU_STRATEGY, tpu=tpu) is su.get_strategy("tpu", tpu=tpu)
     resolver = stand_in.distribute.cluster_resolver.TPUClusterResolver.return_value
     assert stand_in.mock_calls == [

@@ -56,6 +56,7 @@ class Start:
         self._layouts: dict[int, dict[str, Any]] = {}
         passed = self._look_in(store, cursor) if store else None
         self._stored = stored = self.saved.progress() if self.saved else Progress()
+        self._earlier_sizes = stored.sizes or {}
         self.passed_phase = None if passed is None else stored.ended_phases[passed]
         width = context.num_replicas_in_sync if source.per_replica else 0
         self._order = json.loads(json.dumps([source.order(), width]))
@@ -236,10 +237,11 @@ class Start:
         elif self.is_new_phase:
             epoch = progress.epoch + 1
             log.info("A new phase begins with epoch %d, as the model is now compiled.", epoch)
-        elif self.saved:
-            where = (self.saved.path, progress.epoch + 1, self._stored.total)
-            log.info("Resuming from %s: epoch %d, step %d.", *where)
-            for name, then in (self._stored.sizes or {}).items():
+        else:
+            if self.saved:  # There is none if the first epoch has been taken back.
+                where = (self.saved.path, progress.epoch + 1, self._stored.total)
+                log.info("Resuming from %s: epoch %d, step %d.", *where)
+            for name, then in self._earlier_sizes.items():
                 now = (progress.sizes or {})[name]
                 if then != now and (name != "batch size" or (then and now)):
                     log.warning("Resuming with another %s: it was %s, and is %s.", name, then, now)
