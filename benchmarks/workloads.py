@@ -78,7 +78,7 @@ def build(name, strategy, steps_per_execution=1, jit_compile=False):
     options = {"steps_per_execution": steps_per_execution, "jit_compile": jit_compile}
     if name == "ranker":
         lists = ranking_lists(128)
-        lists = lists.mapped(Scaling.of(lists, log1p=True))
+        lists = lists.map_features(Scaling.of(lists, log1p=True))
         settings = Settings(hidden_layer_dims=(64, 32, 16), train_batch_size=32)
         model = build_model(settings, lists, strategy, static=jit_compile)
         with su.strategy_scope(strategy):

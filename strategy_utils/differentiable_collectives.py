@@ -3,12 +3,12 @@
 A tensor is *whole* if every replica holds the same value, and otherwise *partial*. Two operations
 cross between the two, and each is the other's gradient, so gradients of any order are right:
 
-    summed(x)      partial to whole   forward: the sum over replicas   backward: broadcast(g)
-    broadcast(x)   whole to partial   forward: x                       backward: summed(g)
+    all_sum(x)      partial to whole   forward: the sum over replicas   backward: broadcast(g)
+    broadcast(x)   whole to partial   forward: x                       backward: all_sum(g)
 
 The rest is padding, which TensorFlow differentiates itself:
 
-    gather(x) = summed(x, with zeros in the other replicas' rows)
+    gather(x) = all_sum(x, with zeros in the other replicas' rows)
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from strategy_utils.partition import RowRange, all_reduce, in_own_slot
 from strategy_utils.runtime.collectives import Group
 
 
-def summed(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
+def all_sum(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
     """Each value's sum over the replicas, in one all-reduce for each type. None stays None."""
     return _paired(group, values, all_reduce, broadcast)
 
@@ -30,7 +30,7 @@ def summed(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
 def broadcast(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
     """The values, for each replica to use in its own way."""
     return _paired(
-        group, values, lambda _, tensors: list(map(tf.identity, tensors)), summed_gradients
+        group, values, lambda _, tensors: list(map(tf.identity, tensors)), all_sum_gradients
     )
 
 
@@ -64,7 +64,7 @@ def _is_absent(gradient: Gradient) -> bool:
     return op.type == "ZerosLike"
 
 
-def summed_gradients(
+def all_sum_gradients(
     group: Group,
     gradients: Sequence[Gradient],
     rows: RowRange | None = None,
@@ -72,8 +72,8 @@ def summed_gradients(
 ) -> list[Gradient]:
     """Sparse gradients stay sparse: optimizers treat a repeated row differently from its sum."""
     sparse = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
-    pairs = concatenated(group, [x for g in sparse.values() for x in (g.values, g.indices)], rows)
-    sums = summed(for_dense or group, gradients)
+    pairs = all_concat(group, [x for g in sparse.values() for x in (g.values, g.indices)], rows)
+    sums = all_sum(for_dense or group, gradients)
     for (i, gradient), values, indices in zip(sparse.items(), pairs[::2], pairs[1::2], strict=True):
         sums[i] = tf.IndexedSlices(values, indices, gradient.dense_shape)
     return sums
@@ -81,21 +81,19 @@ def summed_gradients(
 
 def gather(group: Group, rows: RowRange, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Every replica's rows of dense tensors that have `rows`'s rows."""
-    return summed(group, [_placed(rows, part) for part in parts])
+    return all_sum(group, [_placed(rows, part) for part in parts])
 
 
-def concatenated(
-    group: Group, parts: Sequence[tf.Tensor], batch: RowRange | None
-) -> list[tf.Tensor]:
+def all_concat(group: Group, parts: Sequence[tf.Tensor], batch: RowRange | None) -> list[tf.Tensor]:
     """`gather` for dense tensors of any sizes. Later axes are padded with zeros to one size.
 
     A replica with no rows of `batch` contributes nothing.
     """
-    ranges, padded = layout(group, parts, batch)
-    return summed(group, [_placed(rows, part) for rows, part in zip(ranges, padded, strict=True)])
+    ranges, padded = row_ranges(group, parts, batch)
+    return all_sum(group, [_placed(rows, part) for rows, part in zip(ranges, padded, strict=True)])
 
 
-def layout(
+def row_ranges(
     group: Group, parts: Sequence[tf.Tensor], batch: RowRange | None
 ) -> tuple[list[RowRange], list[tf.Tensor]]:
     """Where each part stands among the other replicas', and the part at their common width."""

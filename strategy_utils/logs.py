@@ -29,7 +29,7 @@ if log.level == logging.NOTSET:
 _said: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
 
-def not_yet_said(model: object, messages: Iterable[str]) -> list[str]:
+def unlogged_messages(model: object, messages: Iterable[str]) -> list[str]:
     """Those of the messages that are new for this model. From now on they are not."""
     said = _said.setdefault(model, set())
     new = [message for message in messages if message not in said]

@@ -60,7 +60,7 @@ def require_file_system(path: str) -> None:
         )
 
 
-def retried(read: Callable[[], _Result]) -> _Result:
+def with_retries(read: Callable[[], _Result]) -> _Result:
     """Calls `read` again after an error of the kind that passes."""
     for seconds in _RETRY_SECONDS:
         with contextlib.suppress(*_PASSING):
@@ -72,7 +72,7 @@ def retried(read: Callable[[], _Result]) -> _Result:
 def size_of(path: str) -> int | None:
     """None only if nothing is there. `gfile.exists` and `isdir` say so of any error."""
     try:
-        return retried(lambda: tf.io.gfile.stat(path)).length
+        return with_retries(lambda: tf.io.gfile.stat(path)).length
     except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):  # Or below a file.
         return None
 
@@ -88,7 +88,7 @@ def names_in(folder: str) -> list[str]:
                 return []
             raise tf.errors.UnavailableError(None, None, f"{folder} cannot be listed") from None
 
-    names = sorted({name.rstrip("/") for name in retried(listed)} - {""})
+    names = sorted({name.rstrip("/") for name in with_retries(listed)} - {""})
     if folder.startswith("ram://"):  # It also lists "2" for a "folder2" beside the folder.
         return [name for name in names if tf.io.gfile.exists(f"{folder}/{name}")]
     return names
@@ -99,7 +99,7 @@ def read(path: str) -> bytes:
         with tf.io.gfile.GFile(path, "rb") as file:
             return file.read()
 
-    return retried(whole)
+    return with_retries(whole)
 
 
 def write(path: str, chunks: Iterable[bytes]) -> None:

@@ -14,7 +14,7 @@ from strategy_utils._compat.types import Model, Strategy
 from strategy_utils._compat.versions import private, private_import
 from strategy_utils._patches.attributes import patched
 from strategy_utils._patches.eager_context import outside_scope
-from strategy_utils.logs import log, not_yet_said
+from strategy_utils.logs import log, unlogged_messages
 
 _WITHOUT_XLA = (
     "On one GPU Keras would compile this model with XLA, and on several it does not. To keep XLA, "
@@ -35,7 +35,7 @@ def compile_model(stock: Callable[..., None], model: Model, given: dict[str, Any
             on_one_device = private(model, "_resolve_auto_jit_compile")()
         wanted = on_one_device and replicas == 1
         if on_one_device and not wanted and "GPU" in strategy.extended.worker_devices[0]:
-            for line in not_yet_said(model, [_WITHOUT_XLA]):
+            for line in unlogged_messages(model, [_WITHOUT_XLA]):
                 log.info("%s", line)
     stock(model, **given)
     object.__setattr__(model, WANTS_XLA, wanted)

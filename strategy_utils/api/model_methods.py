@@ -87,7 +87,7 @@ def _run_ours(name: str, stock: Method, model: Model, given: dict[str, Any]) -> 
 
 
 def _run_stock(name: str, stock: Method, model: Model, given: dict[str, Any], cause: str) -> Any:
-    for _ in logs.not_yet_said(model, [cause]):
+    for _ in logs.unlogged_messages(model, [cause]):
         message = f"{cause} So model.{name} is stock Keras's here"
         if _replica_count(model) == 1:
             log.info("%s, and SIGTERM saves nothing.", message)

@@ -14,7 +14,7 @@ from strategy_utils._compat.types import Nest, Spec, Strategy
 from strategy_utils._patches import undivided_updates
 from strategy_utils.api.step_arguments import Arguments, ObjectNumbers, fitted_to
 from strategy_utils.errors import UsageError
-from strategy_utils.logs import log, not_yet_said
+from strategy_utils.logs import log, unlogged_messages
 from strategy_utils.runtime import replica
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.startup.one_machine import default_strategy
@@ -124,7 +124,7 @@ class Function:
         if strategy is None or replica.current():  # An enclosing step is divided as a whole.
             return self._plain(*args, **kwargs)
         if not tf.executing_eagerly() or tf_compat.is_taped():
-            if is_shared(strategy) and not_yet_said(self, [_ENCLOSED]):
+            if is_shared(strategy) and unlogged_messages(self, [_ENCLOSED]):
                 log.warning(_ENCLOSED, self._name)
             return self._plain(*args, **kwargs)
         checks.check_function_call(self._name, strategy)

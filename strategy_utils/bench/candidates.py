@@ -67,7 +67,7 @@ class Candidate:
         """Returns the environment's variables that it sets."""
         return {} if self.onednn is None else {"TF_ENABLE_ONEDNN_OPTS": str(int(self.onednn))}
 
-    def tuned(self, on_cpu: bool) -> list["Candidate"]:
+    def tuning_variants(self, on_cpu: bool) -> list["Candidate"]:
         """Returns it with XLA on and off, and on a CPU with oneDNN on and off."""
         may_choose_xla = self.strategy not in ("parameter_server", "tpu")
         choices = itertools.product(

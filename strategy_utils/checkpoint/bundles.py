@@ -161,7 +161,7 @@ class FolderCheckpoint:
             )
 
         with tf.device(variable_io.own_host()):
-            return dict(zip(types, storage.retried(restore), strict=True))
+            return dict(zip(types, storage.with_retries(restore), strict=True))
 
 
 def _checksum(state: dict[str, Any]) -> int:

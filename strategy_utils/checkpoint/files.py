@@ -203,7 +203,7 @@ def is_checkpoint_name(name: str) -> bool:
 
 def open_checkpoint(path: str) -> Stored:
     is_zip = path.endswith(".zip")
-    stored = storage.retried(lambda: ZipCheckpoint(path)) if is_zip else FolderCheckpoint(path)
+    stored = storage.with_retries(lambda: ZipCheckpoint(path)) if is_zip else FolderCheckpoint(path)
     version = stored.state["format_version"]
     oldest, newest = (1, 1) if is_zip else (2, FORMAT_VERSION)
     if version < oldest:  # No release wrote that, so it is damage.
@@ -219,7 +219,7 @@ def open_checkpoint(path: str) -> Stored:
 def damage_in(check: Callable[[], str | None]) -> str | None:
     """What `check` finds wrong with a checkpoint, or fails to read in it."""
     try:
-        return storage.retried(check)
+        return storage.with_retries(check)
     except CheckpointError:
         raise
     except DAMAGE as error:

@@ -134,7 +134,7 @@ def main(argv: list[str]) -> int:
         )
     runs.measure(candidates)
     if not args.notune and (fastest := runs.fastest()):
-        runs.measure(fastest.tuned(on_cpu=runs.rows[fastest]["devices"] == "CPU"))
+        runs.measure(fastest.tuning_variants(on_cpu=runs.rows[fastest]["devices"] == "CPU"))
     rows = [*runs.rows.values(), *merged]
     results.add_speed_ups(rows)
     recommendation = results.recommend(rows)

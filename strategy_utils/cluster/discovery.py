@@ -144,7 +144,7 @@ def _from_scheduler(environ: Mapping[str, str]) -> Cluster | None:
     # Not MASTER_PORT itself, which torchrun's agent may hold.
     port, job = job_ports(rank.job, 1)[0], ranks.job_id(rank, environ)
     point = MeetingPoint(rank.first_hosts, port, job, ranks.meets_on_loopback(rank, environ))
-    return Cluster.to_meet(rank.size, rank.index, rank.source, rank.own_gpus, point)
+    return Cluster.for_rendezvous(rank.size, rank.index, rank.source, rank.own_gpus, point)
 
 
 def _workers(addresses: list[str], index: int, source: str, own_gpus: bool = False) -> Cluster:

@@ -50,11 +50,11 @@ class Heartbeat:
         self._stopped = False
         threading.Thread(target=self._run, name="strategy_utils heartbeat", daemon=True).start()
 
-    def all_serve(self) -> None:
+    def mark_all_serving(self) -> None:
         """Ends the allowance for starting. Refusals from before this moment no longer count."""
         self._all_served_at = time.monotonic()
 
-    def let_return(self, tasks: Sequence[Task]) -> None:
+    def allow_restart(self, tasks: Sequence[Task]) -> None:
         """These hold no state, so one that has restarted is no longer lost."""
         self._replaceable = tasks
 

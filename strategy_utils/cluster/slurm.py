@@ -36,7 +36,9 @@ def rank(environ: Mapping[str, str]) -> int:
 def binds_gpus(environ: Mapping[str, str]) -> bool:
     """Whether each task has GPUs of its own already."""
     counts = environ.get("SLURM_STEP_TASKS_PER_NODE")
-    return slurm_gpus.are_own(environ, max(expand_counts(counts)) if counts else step_size(environ))
+    return slurm_gpus.are_exclusive(
+        environ, max(expand_counts(counts)) if counts else step_size(environ)
+    )
 
 
 def read(environ: Mapping[str, str]) -> Cluster:

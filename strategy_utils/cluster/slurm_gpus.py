@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from strategy_utils.errors import UsageError
 
 
-def are_own(environ: Mapping[str, str], tasks_per_node: int) -> bool:
+def are_exclusive(environ: Mapping[str, str], tasks_per_node: int) -> bool:
     """False if every task sees all of the node's GPUs, which are then divided among them.
 
     Raises:

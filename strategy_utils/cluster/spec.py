@@ -99,7 +99,7 @@ class Cluster:
         return cls(tasks, me, source, gpus_assigned)
 
     @classmethod
-    def to_meet(
+    def for_rendezvous(
         cls, size: int, index: int, source: str, gpus_assigned: bool, point: MeetingPoint
     ) -> Cluster:
         """Workers that know only where the first of them is."""

@@ -73,7 +73,7 @@ class ShardedTable(VirtualVariable):
         elif me.rows is None or me.group.size == 1:
             found = self._with_gradient(self._lookup_in_step(ids), ids)
         else:
-            (own,), _ = differentiable_collectives.layout(me.group, [ids], me.rows)
+            (own,), _ = differentiable_collectives.row_ranges(me.group, [ids], me.rows)
             (everyones,) = differentiable_collectives.gather(me.group, own, [ids])
             whole = self.lookup(everyones)
             found = whole[own.start : own.start + own.count] if not own.is_even else own.cut(whole)

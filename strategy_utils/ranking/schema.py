@@ -26,7 +26,7 @@ _KEYS = ("query_column", "id_column")
 _ALSO_FOR_KEYS = ("categorical_columns", "text_columns", "tag_columns", "ignore_columns")
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """What two spellings of a table's column have in common."""
     return name.strip().casefold()
 
@@ -110,7 +110,7 @@ class Schema:
 
     def key(self, name: str) -> str:
         """What all spellings of one column have in common. Letter case tells `twins` apart."""
-        return name.strip() if folded(name) in self.twins else folded(name)
+        return name.strip() if fold_name(name) in self.twins else fold_name(name)
 
     def check_roles(self, key: Callable[[str], str] = str.strip) -> None:
         """Refuses a column with two roles that exclude each other. `key` identifies a column."""
@@ -145,6 +145,6 @@ def _nested(value: Any, kind: type) -> Any:
     return kind(_nested(item, kind) for item in value) if is_sequence else value
 
 
-def listed(names: Sequence[str], most: int) -> str:
+def join_first(names: Sequence[str], most: int) -> str:
     """The first few of `names`, for a message."""
     return ", ".join(names if len(names) <= most else [*names[:most], "..."])

@@ -61,6 +61,6 @@ def job_of(strategy: tf.distribute.Strategy | None) -> Job:
     if strategy not in _jobs:
         job = _jobs[strategy] = Job(context)
         if context.size > 1:
-            job.health.start().all_serve()
+            job.health.start().mark_all_serving()
             job.health.notices.open()
     return _jobs[strategy]

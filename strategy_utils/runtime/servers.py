@@ -122,7 +122,7 @@ def coordinate(job: Job) -> None:
         return {task: cause for task, cause in lost.items() if task.role == "ps" or deserted}
 
     eager_context.never_free_functions()
-    job.health.start(vital).let_return(workers)
+    job.health.start(vital).allow_restart(workers)
     atexit.register(_dismiss, job, os.getpid())
 
 

@@ -73,7 +73,7 @@ def join(
         job_seed = job.communicator.all_gather_object("seeding", secrets.randbits(64))[0]
     dataset_seeds.draw_from(job_seed)
     variable_creation.create_without_broadcast(strategy, functools.partial(_take_chiefs_value, job))
-    heartbeat.all_serve()
+    heartbeat.mark_all_serving()
     peers.outlast_partitions(cluster.me)
     early_sigterm.restore_handler(cluster.is_chief)
     return remember(cluster, strategy, job)

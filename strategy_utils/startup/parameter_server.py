@@ -54,7 +54,7 @@ def join(
     peers.outlast_partitions(cluster.me)
     servers.watch_for_notice(job)
     assert described and job.health.heartbeat
-    job.health.heartbeat.all_serve()
+    job.health.heartbeat.mark_all_serving()
     return remember(described, strategy, job)
 
 

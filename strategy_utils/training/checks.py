@@ -15,7 +15,7 @@ from strategy_utils._compat.types import Model, Strategy, Variable
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.embedding import row_updates
 from strategy_utils.errors import UsageError, unsupported
-from strategy_utils.logs import log, not_yet_said
+from strategy_utils.logs import log, unlogged_messages
 from strategy_utils.runtime import jobs
 from strategy_utils.runtime.devices import require_even_hierarchy
 from strategy_utils.runtime.tpu import is_tpu
@@ -133,7 +133,7 @@ def check_step(step: Step) -> None:
     for optimizer in [] if isinstance(step, FunctionStep) else step.optimizers:
         for variable in optimizer_compat.variables_of(optimizer):
             _check_variable(model, "The optimizer", variable, strategy)
-    for line in not_yet_said(model, row_updates.advice(model, step.optimizers)):
+    for line in unlogged_messages(model, row_updates.advice(model, step.optimizers)):
         log.info("%s", line)
     is_async = isinstance(strategy, tf.distribute.ParameterServerStrategy)
     if (is_async or is_tpu(strategy)) and any(map(optimizer_compat.accumulates, step.optimizers)):

@@ -137,7 +137,7 @@ class Loop:
                 "context: files.shard(context.num_input_pipelines, context.input_pipeline_id)"
                 ".map(decode).batch(context.get_per_replica_batch_size(batch_size))."
             )
-            if share > 0.75 and logs.not_yet_said(self.runner.step.model, [message]):
+            if share > 0.75 and logs.unlogged_messages(self.runner.step.model, [message]):
                 warnings.warn(message, stacklevel=2)
 
     def agree(self, steps: int = 1, stop: bool = False, save: bool = False) -> Agreement:

@@ -73,7 +73,7 @@ def test_refusals_while_a_peer_started_are_not_held_against_it(task, monkeypatch
 
     def scripted(tasks):
         if len(rounds) == 30:  # It begins to serve just after refusing this probe.
-            watch.all_serve()
+            watch.mark_all_serving()
         return {task: peers.REFUSED if len(rounds) <= 30 else None}
 
     monkeypatch.setattr(peers, "probe_all", scripted)
@@ -106,7 +106,7 @@ def test_a_peer_that_has_restarted_stays_lost_and_one_that_paused_does_not(
     monkeypatch.setattr("strategy_utils.cluster.heartbeat._INTERVAL", 0.01)
     monkeypatch.setattr("strategy_utils.cluster.heartbeat._REFUSED_SECONDS", 0.1)
     watch = Heartbeat([task], rounds.append)
-    watch.let_return([task] if may_return else [])
+    watch.allow_restart([task] if may_return else [])
     until(lambda: len(rounds) > 40, 30)
     watch.stop()
     assert cause in watch.lost[task] if cause else not watch.lost

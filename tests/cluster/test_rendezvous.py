@@ -24,7 +24,9 @@ def point():
 
 
 def meet(point, index, size=3, timeout=30):
-    return rendezvous.with_addresses(Cluster.to_meet(size, index, "test", False, point), timeout)
+    return rendezvous.with_addresses(
+        Cluster.for_rendezvous(size, index, "test", False, point), timeout
+    )
 
 
 def connected(point):
@@ -59,7 +61,7 @@ def test_tasks_that_start_in_any_order_get_one_cluster_and_keep_it(point):
 
 
 def test_a_port_that_is_taken_is_passed_over(point):
-    cluster = Cluster.to_meet(2, 1, "test", False, point)
+    cluster = Cluster.for_rendezvous(2, 1, "test", False, point)
     with rendezvous._own_port(cluster, point) as taken, ThreadPoolExecutor(2) as pool:
         views = list(pool.map(lambda index: meet(point, index, size=2), (0, 1)))
         assert taken.getsockname()[1] not in [task.port for task in views[0].tasks]

@@ -69,7 +69,7 @@ def trained_weights(c, static=False, xla=False, lists=None, **changes):
     state = {tf.as_dtype(v.dtype).name for metric in model.metrics for v in metric.variables}
     assert not static or state == {"float32"}, state  # A TPU cannot all-reduce wider types.
     return np.concatenate(
-        [array.ravel() for pair in model.folded() for array in pair]
+        [array.ravel() for pair in model.inference_weights() for array in pair]
     ), history.history["loss"]
 
 

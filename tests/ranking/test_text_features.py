@@ -79,7 +79,7 @@ def test_rare_values_have_no_row_and_earlier_ones_keep_theirs(monkeypatch):
 
     def vocabulary(cells, earlier=None):
         frame = pl.DataFrame({"t": cells}).with_columns(qid=1, label=0)
-        return (earlier or Vocabulary("words")).extended(
+        return (earlier or Vocabulary("words")).extend_to(
             read_lists(frame, text_columns=("t",)), "t"
         )
 

@@ -19,7 +19,12 @@ from strategy_utils.ranking.data import Lists, read_lists
 from strategy_utils.ranking.formats.input_files import Input, Path, is_pattern
 from strategy_utils.ranking.formats.side_files import read_numbers
 from strategy_utils.ranking.limits import MAX_FEATURES
-from strategy_utils.ranking.model.metrics import counts, list_weights, measure_lists, metrics_for
+from strategy_utils.ranking.model.metrics import (
+    data_counts,
+    list_weights,
+    measure_lists,
+    metrics_for,
+)
 from strategy_utils.ranking.schema import Json, Schema
 from strategy_utils.ranking.serving.stored_export import StoredExport
 from strategy_utils.ranking.settings import FORMAT_VERSION, METRICS
@@ -113,7 +118,7 @@ def _report(systems: dict[str, PerQuery], lists: Lists, labels: np.ndarray) -> J
     return {
         "format_version": FORMAT_VERSION,
         **{metric: summaries[0][metric]["mean"] for metric in metrics},
-        **counts(lists),
+        **data_counts(lists),
         "confidence": CONFIDENCE,
         "systems": summaries,
         "differences": [
@@ -185,7 +190,7 @@ def _write_per_query(path: str, systems: dict[str, PerQuery], lists: Lists) -> N
         for name, own in systems.items()
         if metric in own
     }
-    with prediction.opened("--per_query", path) as file:
+    with prediction.open_output("--per_query", path) as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         table.writerow(["query", "documents", *columns])
         for query, size, *values in zip(

@@ -76,7 +76,7 @@ class TrainingInputs:
             return False
         log.info("%d of %d training queries are held out for validation.", held.sum(), len(held))
         self._held_out = held
-        parts = {"train": train.selected(~held), "valid": train.selected(held)}
+        parts = {"train": train.select(~held), "valid": train.select(held)}
         self.lists = parts | {name: own for name, own in self.lists.items() if name == "test"}
         return True
 
@@ -102,7 +102,7 @@ class TrainingInputs:
         )
         if part == "valid" and self._held_out is not None:
             lists = self._read_lists(self._sources["train"], schema=schema, side_files=())
-            return lists.selected(self._held_out)
+            return lists.select(self._held_out)
         return self._read_lists(self._sources[part], schema=schema, side_files=())
 
     def _read(self, schema: Schema | None, recipe: Recipe) -> dict[str, Lists]:

@@ -76,14 +76,14 @@ class _Format2(_Format3):
         schema = lists.schema
         of_query = list(filter(describes_query, schema.text_columns))
         vocabularies = tuple(map(Vocabulary, tokenizers_of(schema, words="lower_case_words")))
-        matches = query_text.paired(schema, of_query, of_query)
-        return FeatureSet(schema, lists.stored, vocabularies, matches).extended(lists)
+        matches = query_text.pair_columns(schema, of_query, of_query)
+        return FeatureSet(schema, lists.stored, vocabularies, matches).extend_to(lists)
 
     def scaling(self, encoded: Lists, settings: Settings) -> Scaling:
         width = encoded.schema.width
         logged = tuple(range(width)) if settings.use_log1p else ()
         mean, factor = np.zeros((2, width), np.float32)
-        return Scaling(logged, (), (), mean, factor, blank=0.0).fitted(encoded)
+        return Scaling(logged, (), (), mean, factor, blank=0.0).fit_to(encoded)
 
     def metrics(self, labels: np.ndarray) -> tuple[str, ...]:
         return METRICS

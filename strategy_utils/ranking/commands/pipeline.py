@@ -68,7 +68,7 @@ def train(
     raw = inputs.lists
     in_blocks = _needs_blocks(settings, raw.get("valid"), static)
     features = (
-        start.features.extended(raw["train"]) if start else recipe.features(raw["train"], settings)
+        start.features.extend_to(raw["train"]) if start else recipe.features(raw["train"], settings)
     )
     encoder = Encoder(features)
     profile = _profile(raw, features, encoder, is_printed=job.context.is_chief)
@@ -136,7 +136,7 @@ def _model_inputs(
     scaling = recipe.scaling(encoded["train"], settings)
     if start:
         scaling = start.scaling(encoded["train"], scaling.gaps)
-    return {name: lists.mapped(scaling) for name, lists in encoded.items()}, scaling
+    return {name: lists.map_features(scaling) for name, lists in encoded.items()}, scaling
 
 
 def _needs_blocks(settings: Settings, lists: Lists | None, static: bool) -> bool:

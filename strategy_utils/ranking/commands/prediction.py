@@ -52,7 +52,7 @@ def score_files(
     if output is not None:
         is_run = output_format == "trec"
         lines = trec_lines(lists, scores) if is_run else (f"{s:.9g}\n" for s in in_order)
-        with opened("--output", output) as file:
+        with open_output("--output", output) as file:
             while block := "".join(itertools.islice(lines, 10_000)):
                 file.write(block)
         log.info("Scored %d documents into %s.", len(scores), output)
@@ -74,7 +74,7 @@ def check_output(flag: str, output: str, *inputs: Input) -> None:
 
 
 @contextlib.contextmanager
-def opened(flag: str, output: str) -> Iterator[TextIO]:
+def open_output(flag: str, output: str) -> Iterator[TextIO]:
     """A file is replaced whole. A link, a pipe or a device such as /dev/stdout is written to."""
     try:
         if os.path.islink(output) or (os.path.exists(output) and not os.path.isfile(output)):

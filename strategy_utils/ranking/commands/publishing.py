@@ -51,10 +51,10 @@ def decide(settings: Settings, inputs: TrainingInputs, model: Exporter, state: S
     high = verdict["difference"]["high"]
     if high is None or high >= -_ROUNDING:
         return verdict
-    return verdict | {"version": None, "refusal": f"it is worse. {described(verdict)}"}
+    return verdict | {"version": None, "refusal": f"it is worse. {describe_comparison(verdict)}"}
 
 
-def described(verdict: Json) -> str:
+def describe_comparison(verdict: Json) -> str:
     """The figures of a comparison, as a sentence."""
     change = verdict["difference"]
     interval = ""

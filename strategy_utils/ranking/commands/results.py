@@ -13,7 +13,7 @@ from strategy_utils.ranking.commands.warm_start import state_of
 from strategy_utils.ranking.features.encoder import FeatureSet
 from strategy_utils.ranking.features.profile import Profile
 from strategy_utils.ranking.features.scaling import Scaling
-from strategy_utils.ranking.model.metrics import counts, measure_lists
+from strategy_utils.ranking.model.metrics import data_counts, measure_lists
 from strategy_utils.ranking.model.network import Ranker
 from strategy_utils.ranking.schema import Json
 from strategy_utils.ranking.serving.exporter import Exporter, ExportWeights
@@ -36,7 +36,7 @@ class Results:
         """Takes the model's present weights for an export. The last one added is the result."""
         table = model.embedding.get_weights()[0] if model.embedding else None
         state = state_of(model, self._features, self._scaling)
-        self._exports[folder] = ExportWeights(model.folded(), table, state)
+        self._exports[folder] = ExportWeights(model.inference_weights(), table, state)
 
     def write(self, inputs: TrainingInputs, model_dir: str, strategy: Strategy) -> Json:
         """Writes the exports and metrics.json, and returns the latter."""
@@ -76,7 +76,9 @@ class Results:
             if lists := inputs.lists.get(name):
                 labels = settings.labels(lists.labels)
                 values = measure_lists(labels, score_lists(exporter, lists), lists.sizes)
-                report[name] = {k: float(own.mean()) for k, own in values.items()} | counts(lists)
+                report[name] = {k: float(own.mean()) for k, own in values.items()} | data_counts(
+                    lists
+                )
         if settings.serving_dir:
             report["serving"] = publishing.decide(settings, inputs, exporter, weights.state)
         return report
@@ -89,5 +91,5 @@ def _print(report: Json, model_dir: str) -> None:
     print(f"Model: {os.path.join(model_dir, report['model'])}")
     if version := report.get("serving", {}).get("version"):
         if "against" in report["serving"]:
-            print(publishing.described(report["serving"]))
+            print(publishing.describe_comparison(report["serving"]))
         print(f"For serving: {version}")

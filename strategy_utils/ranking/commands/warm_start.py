@@ -122,7 +122,7 @@ class WarmStart:
 
         Features that were constant are scaled by `encoded`.
         """
-        then, now = self._scaling, self._scaling.fitted(encoded)
+        then, now = self._scaling, self._scaling.fit_to(encoded)
         return dataclasses.replace(
             then,
             gaps=tuple(dict.fromkeys(then.gaps + gaps)),

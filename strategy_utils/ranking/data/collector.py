@@ -18,7 +18,7 @@ from strategy_utils.ranking.formats.blocks import (
     checked_weights,
 )
 from strategy_utils.ranking.formats.column_layout import ColumnLayout, absent_rows
-from strategy_utils.ranking.formats.letor_pairs import quoted
+from strategy_utils.ranking.formats.letor_pairs import quote_token
 from strategy_utils.ranking.limits import MAX_LIST_SIZE
 
 
@@ -132,7 +132,7 @@ class Collector:
             return np.asarray(values) if order is None else np.asarray(values)[order]
 
         def grouped(strings: RaggedSpool) -> RaggedSpool:
-            return strings if order is None else strings.reordered(order)
+            return strings if order is None else strings.reorder(order)
 
         stem = b"list-" if any(isinstance(key, bytes) for key in self._queries) else b""
         ids = RaggedSpool()
@@ -194,7 +194,7 @@ class Collector:
                     "%s: the qid %s is in an earlier file too. Rows with one qid form one list; "
                     "if each file numbers its queries afresh, add --query_scope=file.",
                     block.where(row),
-                    quoted(key) if isinstance(key, bytes) else key,
+                    quote_token(key) if isinstance(key, bytes) else key,
                 )
             if count > (room := MAX_LIST_SIZE - self._sizes[query]):
                 raise block.error(

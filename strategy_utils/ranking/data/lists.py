@@ -127,7 +127,7 @@ class Lists:
           pad_to: L. By default, the length of the longest list after sampling.
         """
         documents = self.documents(queries, list_size, rng, pad_to)
-        return _plain(self.features(documents)), padded(self.labels, documents, -1)
+        return _plain(self.features(documents)), gather_padded(self.labels, documents, -1)
 
     def documents(
         self,
@@ -204,7 +204,7 @@ class Lists:
         """Those of the `stored` columns."""
         return ColumnStatistics(self.chunks(self.stored), len(self.stored))
 
-    def mapped(self, function: Callable[[np.ndarray], ArrayLike]) -> "Lists":
+    def map_features(self, function: Callable[[np.ndarray], ArrayLike]) -> "Lists":
         """These lists with `function` applied, once, to each chunk of features, in float32."""
         spool = Spool()
         for chunk in self.chunks():
@@ -214,7 +214,7 @@ class Lists:
             self, schema=schema, spool=spool, stored=stored, dtype=np.float32
         )
 
-    def selected(self, queries: np.ndarray) -> "Lists":
+    def select(self, queries: np.ndarray) -> "Lists":
         """A copy of the lists for which `queries` is true. They must not be encoded yet."""
         kept, spool = np.repeat(queries, self.sizes), Spool()
         for start, count in self.ranges(len(self.stored)):
@@ -226,10 +226,10 @@ class Lists:
             labels=self.labels[kept],
             weights=None if self.weights is None else self.weights[kept],
             shown=None if self.shown is None else self.shown[kept],
-            strings={name: cells.selected(kept) for name, cells in self.strings.items()},
+            strings={name: cells.select(kept) for name, cells in self.strings.items()},
             order=self.positions[kept],
-            query_names=self.query_names and self.query_names.selected(queries),
-            names=self.names and self.names.selected(kept),
+            query_names=self.query_names and self.query_names.select(queries),
+            names=self.names and self.names.select(kept),
         )
 
     def document_ids(self) -> Iterator[str]:
@@ -257,6 +257,6 @@ def _plain(features: np.ndarray) -> np.ndarray:
     return np.nan_to_num(features.astype(np.float32), copy=False) + np.float32(0)
 
 
-def padded(values: np.ndarray, documents: np.ndarray, padding: int) -> np.ndarray:
+def gather_padded(values: np.ndarray, documents: np.ndarray, padding: int) -> np.ndarray:
     """Each document's value in the shape of a batch."""
     return np.where(documents >= 0, values[documents], values.dtype.type(padding))

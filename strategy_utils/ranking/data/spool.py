@@ -96,7 +96,7 @@ class RaggedSpool:
         """The byte at which each row starts, and at which the last ends."""
         return self._offsets.read_into(np.empty(len(self) + 1, np.int64), 0)
 
-    def selected(self, kept: np.ndarray) -> "RaggedSpool":
+    def select(self, kept: np.ndarray) -> "RaggedSpool":
         """The rows for which `kept` is true."""
         result = RaggedSpool()
         for start in range(0, len(kept), _ROWS_AT_ONCE):
@@ -106,7 +106,7 @@ class RaggedSpool:
             result.write(data[np.repeat(own, lengths)], lengths[own])
         return result
 
-    def reordered(self, order: np.ndarray) -> "RaggedSpool":
+    def reorder(self, order: np.ndarray) -> "RaggedSpool":
         """The same rows in another order."""
         if not self._data.size:
             return self

@@ -47,13 +47,13 @@ class FeatureSet:
         with tf.device(HOST):
             matches = find_matches(lists, query_text_column)
         vocabularies = tuple(map(Vocabulary, tokenizers_of(lists.schema)))
-        return cls(lists.schema, lists.stored, vocabularies, matches).extended(lists)
+        return cls(lists.schema, lists.stored, vocabularies, matches).extend_to(lists)
 
-    def extended(self, lists: Lists) -> "FeatureSet":
+    def extend_to(self, lists: Lists) -> "FeatureSet":
         """With the schema of `lists`, and their new tokens added."""
         vocabularies = []
         for name, known in zip(lists.schema.strings, self.vocabularies, strict=True):
-            vocabularies.append(known.extended(lists, name))
+            vocabularies.append(known.extend_to(lists, name))
             log.info("%s: %d values have an embedding.", name, len(vocabularies[-1].tokens))
         return dataclasses.replace(self, schema=lists.schema, vocabularies=tuple(vocabularies))
 

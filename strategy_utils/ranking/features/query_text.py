@@ -24,13 +24,13 @@ def find_matches(lists: Lists, named: str | None = None) -> Matches:
     names = schema.text_columns + schema.tag_columns
     of_query = [name for name in names if describes_query(_folded_cells(lists, name))]
     if not named:
-        return paired(schema, of_query, of_query)
+        return pair_columns(schema, of_query, of_query)
     if not (chosen := [name for name in names if schema.key(name) == schema.key(named)]):
         raise UsageError(f"--query_text_column={named} must be named in --text_columns too.")
-    return paired(schema, chosen, [*chosen, *of_query])
+    return pair_columns(schema, chosen, [*chosen, *of_query])
 
 
-def paired(schema: Schema, asking: Collection[str], of_query: Collection[str]) -> Matches:
+def pair_columns(schema: Schema, asking: Collection[str], of_query: Collection[str]) -> Matches:
     """Each of `asking` with each column of words or tags that is not `of_query`."""
     others = [name for name in schema.text_columns + schema.tag_columns if name not in of_query]
     matches = tuple(itertools.product(asking, others))

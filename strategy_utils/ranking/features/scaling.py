@@ -44,7 +44,7 @@ class Scaling:
             tuple(lists.stored[chosen].tolist())
             for chosen in (~is_flat & log1p, own.needs_float64, has_gaps)
         )
-        return cls(logged, wide, gaps, *np.zeros((2, lists.schema.width))).fitted(lists)
+        return cls(logged, wide, gaps, *np.zeros((2, lists.schema.width))).fit_to(lists)
 
     @classmethod
     def from_json(cls, fields: Json, mean: np.ndarray, factor: np.ndarray) -> "Scaling":
@@ -56,7 +56,7 @@ class Scaling:
         """All but `mean` and `factor`."""
         return {name: getattr(self, name) for name in ("logged", "wide", "gaps", "blank")}
 
-    def fitted(self, lists: Lists) -> "Scaling":
+    def fit_to(self, lists: Lists) -> "Scaling":
         """With the mean and factor of `lists`, from one pass."""
         dtype, is_logged = self.mean.dtype, self._among(self.logged)
         origin = np.full(len(self.mean), np.nan)  # A value of each column keeps its variance exact.

@@ -33,7 +33,7 @@ class Vocabulary:
     documents: int = 0
     length: int = 0
 
-    def extended(self, lists: Lists, name: str) -> "Vocabulary":
+    def extend_to(self, lists: Lists, name: str) -> "Vocabulary":
         """With a column's tokens counted too, in one pass. Those it has keep their places."""
 
         def count_chunk(start: int, count: int) -> tuple[pl.DataFrame, int]:

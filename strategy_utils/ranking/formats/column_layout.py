@@ -11,7 +11,7 @@ from strategy_utils.errors import InputError
 from strategy_utils.logs import log
 from strategy_utils.ranking.formats.blocks import DocumentBlock
 from strategy_utils.ranking.limits import LABEL_BOUND, MAX_FEATURES
-from strategy_utils.ranking.schema import Schema, folded, listed
+from strategy_utils.ranking.schema import Schema, fold_name, join_first
 
 _CELLS_AT_ONCE = 4 << 20
 _TABLES_ONLY = ("query_column", "label_column")
@@ -20,9 +20,9 @@ _MOST_EMPTY_COLUMNS = 1000  # With more numbered features that are always 0, non
 
 def natural_order(name: str) -> list[str | int]:
     """A sort key that ignores letter case, and puts f2 before f10."""
-    parts = re.split("([0-9]{1,18})", folded(name))
+    parts = re.split("([0-9]{1,18})", fold_name(name))
     key: list[str | int] = [int(part) if place % 2 else part for place, part in enumerate(parts)]
-    return [*key, -1, folded(name), name]
+    return [*key, -1, fold_name(name), name]
 
 
 def absent_rows(count: int, slots: np.ndarray) -> np.ndarray:
@@ -122,7 +122,7 @@ class ColumnLayout:
 
     def note_header(self, header: list[str]) -> None:
         """Records the names that a table has in several letter cases, which must match exactly."""
-        uses = collections.Counter(folded(name) for name in set(map(str.strip, header)))
+        uses = collections.Counter(fold_name(name) for name in set(map(str.strip, header)))
         twins = {*self._schema.twins, *(name for name, count in uses.items() if count > 1)}
         self._schema = dataclasses.replace(self._schema, twins=tuple(sorted(twins)))
 
@@ -147,7 +147,7 @@ class ColumnLayout:
                 )
             present = set(map(key, used))
             if absent := [n for n, _ in self._schema.features if key(n) not in present]:
-                some = listed(absent, 5)
+                some = join_first(absent, 5)
                 self.warn_once(some, f"{table} lacks the model's {some}: taken as 0.")
             if others := ", ".join(repr(name) for name in names if key(name) not in known):
                 self.warn_once(others, f"{table}: the model never saw {others}. Left out.")
@@ -164,7 +164,9 @@ class ColumnLayout:
     def slots_of_column(self, name: str, width: int) -> np.ndarray | None:
         """As `slots_of_name`, for a column of a table, in any letter case."""
         key = self._schema.key
-        if number := re.fullmatch(re.escape(folded(self._schema.prefix)) + "([0-9]+)", key(name)):
+        if number := re.fullmatch(
+            re.escape(fold_name(self._schema.prefix)) + "([0-9]+)", key(name)
+        ):
             name = self._schema.prefix + number[1]
         elif name not in self._named:
             name = next((known for known in self._named if key(known) == key(name)), name)

@@ -13,7 +13,7 @@ from strategy_utils.logs import log
 from strategy_utils.ranking.formats.lines import LineBlocks
 from strategy_utils.ranking.formats.tabular import Chunk, InputTable
 from strategy_utils.ranking.limits import MAX_LINE_BYTES
-from strategy_utils.ranking.schema import Schema, folded
+from strategy_utils.ranking.schema import Schema, fold_name
 
 _SEPARATORS = ",\t;|"
 _QUOTED = r'"(?:[^"]|"")*"'
@@ -75,7 +75,7 @@ def refuse_spaces(path: str, lines: list[bytes], schema: Schema) -> None:
 def _known(cells: list[str], schema: Schema) -> int:
     """How many of the schema's columns are among `cells`."""
     names = (*dict(schema.named), *(name for _, name in schema.roles))
-    return len(set(map(folded, names)) & set(map(folded, cells)))
+    return len(set(map(fold_name, names)) & set(map(fold_name, cells)))
 
 
 def _cells(line: str, mark: str) -> list[str]:

@@ -176,7 +176,7 @@ class _Decoder:
             self._columns.typed_as_numbers.add(name)
         items = [value if isinstance(value, bytes) else b"%d" % value for value in values]
         if len(items) > 1 and name in self._schema.tag_columns:
-            self._strings.append(list_cells.joined(items, self._schema.is_verbatim))
+            self._strings.append(list_cells.join_tags(items, self._schema.is_verbatim))
         else:
             self._strings.append(b" ".join(items))
         return len(self._strings) - 1

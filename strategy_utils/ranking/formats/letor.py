@@ -11,7 +11,7 @@ import numpy as np
 from strategy_utils.errors import InputError
 from strategy_utils.ranking.formats.blocks import DocumentBlock, QueryKey
 from strategy_utils.ranking.formats.column_layout import ColumnLayout
-from strategy_utils.ranking.formats.letor_pairs import MISSING, NUMBER, parse_pairs, quoted
+from strategy_utils.ranking.formats.letor_pairs import MISSING, NUMBER, parse_pairs, quote_token
 from strategy_utils.ranking.formats.lines import LineBlocks
 from strategy_utils.ranking.formats.side_files import SideFile
 
@@ -101,7 +101,7 @@ class _LetorFile:
             raise ValueError(f"the line {has} before it {'do not' if qid else 'do'}.")
         if not qid and not self._side_file:
             raise ValueError(
-                f"{quoted(line)} has no qid: after the label, and there is no "
+                f"{quote_token(line)} has no qid: after the label, and there is no "
                 f"{self._path}.query or .group. Give each line a qid:, or list the sizes of the "
                 "lists in such a file."
             )
@@ -145,7 +145,9 @@ def _split(line: bytes) -> tuple[float, bytes, bytes, bytes] | None:
     if not hash_sign:
         return label, qid, body.rstrip(), b""
     if body.endswith(b".") and comment.startswith(_WINDOWS_NOT_FINITE):
-        raise ValueError(f"{quoted(body.split()[-1] + b'#' + comment)} is not a finite number.")
+        raise ValueError(
+            f"{quote_token(body.split()[-1] + b'#' + comment)} is not a finite number."
+        )
     name = _DOCUMENT_ID.search(comment)
     return label, qid, body.rstrip(), name[1] if name else b""
 
@@ -162,6 +164,6 @@ def _label(token: bytes) -> float:
         )
     hint = "Write decimals with a point. " if re.fullmatch(rb"\d+,\d+", token) else ""
     raise ValueError(
-        f"the label {quoted(token)} is not a number. {hint}A line is "
+        f"the label {quote_token(token)} is not a number. {hint}A line is "
         "'label qid:ID index:value ...', and a header or a comment starts with #."
     )

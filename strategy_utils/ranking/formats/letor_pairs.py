@@ -35,7 +35,7 @@ def parse_pairs(
     return counts, *pairs
 
 
-def quoted(token: bytes) -> str:
+def quote_token(token: bytes) -> str:
     """The start of `token`, for a message."""
     start = token[:40].decode(errors="replace")
     return repr(start + "..." if len(token) > 40 else start)
@@ -61,7 +61,7 @@ def _as_table(text: bytes, count: int) -> tuple[np.ndarray, np.ndarray] | None:
 
 def _cause(token: bytes) -> str:
     index, colon, value = token.partition(b":")
-    shown = quoted(token)
+    shown = quote_token(token)
     if index.lower() == b"qid":
         return f"{shown} is out of place. A line has one lower-case qid:, right after the label."
     if not colon:

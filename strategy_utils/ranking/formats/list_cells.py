@@ -83,7 +83,7 @@ UNREADABLE = (
 OPENING = r"^\s*(?:[\[({]|array\(|set\(|shape: )"
 
 
-def joined(tags: Sequence[bytes], is_verbatim: bool) -> bytes:
+def join_tags(tags: Sequence[bytes], is_verbatim: bool) -> bytes:
     """The cell in which bars divide `tags`, and which is in no notation."""
     cell = b"|".join(re.sub(TAG_SEPARATORS.encode(), b" ", tag) for tag in tags)
     return b"|" + cell if not is_verbatim and re.match(OPENING.encode(), cell) else cell

@@ -10,7 +10,7 @@ import numpy as np
 from strategy_utils.errors import InputError
 from strategy_utils.ranking.formats import input_files
 from strategy_utils.ranking.formats.blocks import QueryKey, checked_positions, checked_weights
-from strategy_utils.ranking.formats.letor_pairs import quoted
+from strategy_utils.ranking.formats.letor_pairs import quote_token
 from strategy_utils.ranking.formats.lines import read_lines
 from strategy_utils.ranking.limits import MAX_LIST_SIZE
 
@@ -102,7 +102,7 @@ def _read_sizes(path: str) -> Iterator[int]:
         # "1.000" may mean a thousand, so only the "12.0" of a float column is whole.
         if decimals not in (b"", b"0") or not 0 < size <= MAX_LIST_SIZE:
             raise InputError(
-                f"{path}, line {number}: {quoted(token)} is not a list size. Each line "
+                f"{path}, line {number}: {quote_token(token)} is not a list size. Each line "
                 f"holds one whole number, from 1 to the limit of {MAX_LIST_SIZE:,}."
             )
         yield size

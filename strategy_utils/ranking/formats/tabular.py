@@ -14,7 +14,7 @@ from strategy_utils.logs import log
 from strategy_utils.ranking.formats.blocks import DocumentBlock, QueryKey
 from strategy_utils.ranking.formats.column_layout import ColumnLayout, natural_order
 from strategy_utils.ranking.formats.list_cells import OPENING
-from strategy_utils.ranking.schema import TAG_SEPARATORS, listed
+from strategy_utils.ranking.schema import TAG_SEPARATORS, join_first
 
 _WORDS = {"true": "1", "false": "0"} | dict.fromkeys(
     ("", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n"), "nan"
@@ -138,7 +138,7 @@ class _TableParser:
     def _absent(self, name: str, source: str) -> InputError:
         header = [name.strip() for name in self._table.header]
         nearest = difflib.get_close_matches(name, header, n=1)
-        some = listed([repr(name[:40]) for name in header], 12)
+        some = join_first([repr(name[:40]) for name in header], 12)
         return InputError(
             f"{self._table.name} has no column {name!r}, which {source}. "
             + (f"Did you mean {nearest[0]!r}? " if nearest else "")

@@ -8,7 +8,7 @@ import tensorflow as tf
 from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils.data.sources import Source, untuned
 from strategy_utils.ranking.data import Lists
-from strategy_utils.ranking.data.lists import padded
+from strategy_utils.ranking.data.lists import gather_padded
 from strategy_utils.ranking.settings import Settings
 
 # The numbers of rows that the model computes on, eight for each doubling: oneDNN compiles its
@@ -121,7 +121,7 @@ class ListBatches(Source):
         )
         random = np.random.default_rng([self._settings.seed, 2, int(number)])
         documents = lists.documents(queries, self._list_size, random, self._pad_to)
-        labels, valid = padded(lists.labels, documents, -1), documents >= 0
+        labels, valid = gather_padded(lists.labels, documents, -1), documents >= 0
         rows = lists.features(documents, None if self._pad_to else _rounded_up)
         parts = {
             "rows": rows.astype(np.float32, copy=False),
@@ -130,9 +130,9 @@ class ListBatches(Source):
         }
         parts["noise"][valid] = random.integers(2**32, size=valid.sum(), dtype=np.uint32)
         if lists.shown is not None:
-            parts["shown"] = padded(lists.shown, documents, 0).astype(np.int64)
+            parts["shown"] = gather_padded(lists.shown, documents, 0).astype(np.int64)
         if self._weights is not None:
-            parts["weights"] = padded(self._weights, documents, 0)
+            parts["weights"] = gather_padded(self._weights, documents, 0)
         if lists.tokens is not None:
             ids, lengths = lists.tokens.take(documents[valid], np.int32)
             offsets = lists.token_offsets

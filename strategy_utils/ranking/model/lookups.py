@@ -12,7 +12,7 @@ SHARDED_FROM = 50_000  # Rows. Below that, updating all of them costs less than 
 POSITION_SCALE = 10.0  # The bias must learn faster than the network, which would absorb it.
 
 
-def pooled(vectors: tf.Tensor, bags: tf.Tensor, rows: Count, columns: int) -> tf.Tensor:
+def mean_pool(vectors: tf.Tensor, bags: tf.Tensor, rows: Count, columns: int) -> tf.Tensor:
     """The mean vector of each cell, [rows, columns * WIDTH].
 
     Args:

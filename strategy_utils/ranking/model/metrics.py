@@ -122,7 +122,7 @@ def list_weights(
     return np.where((total == 0) & (np.maximum.reduceat(weights, starts) > 0), typical, own)
 
 
-def counts(lists: Lists) -> dict[str, int]:
+def data_counts(lists: Lists) -> dict[str, int]:
     """What a report says of the data that its metrics are of."""
     without = int((np.maximum.reduceat(lists.labels, lists.starts) == 0).sum())
     return {

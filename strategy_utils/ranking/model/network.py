@@ -93,7 +93,9 @@ class Ranker(tf.keras.Model):
             lists = tf.searchsorted(ids.row_splits[1:], tokens, "right")
             ids, bags = ids.values, bags.values + tf.gather(firsts, lists)
         vectors = tf.cast(self.embedding(ids), tf.float32)
-        return tf.concat([rows, lookups.pooled(vectors, bags, tf.shape(rows)[0], self.columns)], 1)
+        return tf.concat(
+            [rows, lookups.mean_pool(vectors, bags, tf.shape(rows)[0], self.columns)], 1
+        )
 
     def _score(
         self, rows: tf.Tensor, valid: tf.Tensor, noise: tf.Tensor, training: bool
@@ -121,9 +123,9 @@ class Ranker(tf.keras.Model):
         names = ("kernel", "bias", "gain", "mean", "variance")
         return [getattr(block, n) for block in self.blocks for n in names if hasattr(block, n)]
 
-    def folded(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def inference_weights(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each layer's kernel and bias for inference, with BatchNorm multiplied in."""
-        return [block.folded() for block in self.blocks]
+        return [block.inference_weights() for block in self.blocks]
 
 
 def _resized(rows: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
@@ -208,7 +210,7 @@ class _Block(tf.keras.layers.Layer):
         factor = tf.math.rsqrt(variance + _EPSILON) * self.gain
         return factor, self.bias - mean * factor
 
-    def folded(self) -> tuple[np.ndarray, np.ndarray]:
+    def inference_weights(self) -> tuple[np.ndarray, np.ndarray]:
         if not self.normalises:
             return value_of(self.kernel), value_of(self.bias)
         factor, shift = self._affine(self.mean, self.variance)

@@ -17,7 +17,7 @@ from strategy_utils._compat.types import Nest, Spec
 from strategy_utils.ranking.features.encoder import Encoder, FeatureSet
 from strategy_utils.ranking.features.scaling import Scaling
 from strategy_utils.ranking.model import network
-from strategy_utils.ranking.model.lookups import pooled
+from strategy_utils.ranking.model.lookups import mean_pool
 from strategy_utils.ranking.schema import Json
 from strategy_utils.ranking.serving import requests
 from strategy_utils.ranking.serving.stored_export import DESCRIPTION, STATE
@@ -110,7 +110,7 @@ class Exporter:
             columns = tf.searchsorted(self._features.offsets[1:].astype(np.int32), ids, "right")
             bags = owners * len(cells) + tf.cast(columns, tf.int64)
             embedded = [
-                pooled(tf.gather(module.table, ids), bags, tf.shape(numbers)[0], len(cells))
+                mean_pool(tf.gather(module.table, ids), bags, tf.shape(numbers)[0], len(cells))
             ]
         # Rounding depends on a row's place in the batch, so equal documents are scored as one.
         seen = self._scaling.as_seen(numbers)
@@ -136,7 +136,7 @@ class Exporter:
         rows = tf.reshape(inputs, [-1, self._schema.width])
         if len(self.columns) < self._schema.width:
             rows = tf.gather(rows, self.columns, axis=1)
-        scores = self._module.score(requests.finite(rows), [])
+        scores = self._module.score(requests.check_finite(rows), [])
         return tf.reshape(scores, tf.shape(inputs)[:-1])
 
     def _columns(self, *inputs: tf.Tensor) -> tf.Tensor:
@@ -147,7 +147,7 @@ class Exporter:
         message = "The columns must have one value for each document"
         with tf.control_dependencies([tf.debugging.assert_equal(sizes, sizes[0], message)]):
             rows = tf.concat([tf.zeros([tf.identity(sizes[0]), 0], tf.float64), *numbers], 1)
-        return self._module.score(requests.finite(rows), cells)
+        return self._module.score(requests.check_finite(rows), cells)
 
     def _column_specs(self) -> dict[str, tf.TensorSpec]:
         wide, spans = set(self.columns[list(self._scaling.wide)].tolist()), self._schema.spans

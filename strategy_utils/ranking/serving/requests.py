@@ -51,10 +51,10 @@ def parse_documents(serialized: tf.Tensor, schema: Schema, columns: np.ndarray) 
         blocks.append(_numbers(features, fallbacks, names[own].tolist(), width))
     order = np.argsort(np.argsort(np.repeat(sizes, sizes), kind="stable"))
     cells = _cells(found[:, len(widths) :], schema) if schema.strings else []
-    return Documents(finite(tf.gather(tf.concat(blocks, 1), order, axis=1)), cells)
+    return Documents(check_finite(tf.gather(tf.concat(blocks, 1), order, axis=1)), cells)
 
 
-def finite(numbers: tf.Tensor) -> tf.Tensor:
+def check_finite(numbers: tf.Tensor) -> tf.Tensor:
     """As float64. An infinity is an error."""
     numbers = tf.cast(numbers, tf.float64)
     return _unless(numbers[tf.math.is_inf(numbers)], "A feature is infinite:", numbers)

@@ -33,7 +33,7 @@ class DeclaredReplica(Replica):
             return value
         parts = [self.rows.if_any(tf.convert_to_tensor(x)) for x in tf.nest.flatten(value)]
         sums = self._exchanged(
-            parts, lambda own: differentiable_collectives.summed(self.group, own)
+            parts, lambda own: differentiable_collectives.all_sum(self.group, own)
         )
         if str(getattr(operation, "name", operation)).upper() == "MEAN":
             holders = partition.all_reduce(self.group, [self.rows.if_any(tf.constant(1.0))])[0]
@@ -50,7 +50,7 @@ class DeclaredReplica(Replica):
         value = batches.map_parts(batches.as_tensor, value)
         first = batches.leaves(value)[0]
         count = batches.static_rows(first) or batches.rows(first)
-        self._gathered = differentiable_collectives.layout(
+        self._gathered = differentiable_collectives.row_ranges(
             self.group, [tf.zeros([count])], self.rows
         )[0][0]
         return self._exchanged(value, lambda own: gather_nest(self.group, own, self.rows))
@@ -60,7 +60,9 @@ class DeclaredReplica(Replica):
             return value
         if self._gathered is None:
             like = tf.zeros([self.rows.count])
-            self._gathered = differentiable_collectives.layout(self.group, [like], self.rows)[0][0]
+            self._gathered = differentiable_collectives.row_ranges(self.group, [like], self.rows)[
+                0
+            ][0]
         take = functools.partial(take_rows, rows=self._gathered)
         return batches.map_parts(lambda x: keras_compat.mapped_with_mask(take, x), value)
 

@@ -95,7 +95,7 @@ class DeclaredStep(ParallelStep):
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
 
         own = batches.map_parts(contribution, gradients)
-        sums = differentiable_collectives.summed_gradients(
+        sums = differentiable_collectives.all_sum_gradients(
             me.group, own, rows, self.group_for_gradients()
         )
         with me.holding(None):

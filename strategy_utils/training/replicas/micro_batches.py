@@ -8,7 +8,7 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat.types import Spec
 from strategy_utils.data import batches
 from strategy_utils.errors import UsageError
-from strategy_utils.logs import log, not_yet_said
+from strategy_utils.logs import log, unlogged_messages
 from strategy_utils.partition import Partitioned, UnknownMemory
 from strategy_utils.runtime import memory, micro_batch_size
 from strategy_utils.runtime.jobs import job_of
@@ -72,7 +72,7 @@ def _largest_that_fits(
             size = -(-size // 2)
     found = "the whole batch" if size == own_rows else f"micro-batches of {size:,} rows"
     line = f"--micro_batch_size=auto: {step.method} takes {found}"
-    if not_yet_said(step.model, [line]):
+    if unlogged_messages(step.model, [line]):
         log.info("%s, with %s MB free on each device.", line, f"{free >> 20:,}")
     return None if size == own_rows else size
 

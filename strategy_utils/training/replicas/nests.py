@@ -21,7 +21,7 @@ def gather_nest(group: Group, nest: Nest, batch: RowRange | None = None) -> Nest
     """Every replica's rows, in the order of the replicas, with gradients."""
     packed = [_pack(part) for part in batches.leaves(nest)]
     dense = [tensor for tensors, _ in packed for tensor in tensors]
-    gathered = iter(differentiable_collectives.concatenated(group, dense, batch))
+    gathered = iter(differentiable_collectives.all_concat(group, dense, batch))
     rebuilt = iter([rebuild(gathered) for _, rebuild in packed])
     return batches.map_parts(lambda _: next(rebuilt), nest)
 

@@ -145,9 +145,9 @@ class SharedStep:
 
     def _announce(self, plan: Plan) -> None:
         """Logs the plan. What a model's training step has said, its other steps do not repeat."""
-        for note in logs.not_yet_said(self._step.model, plan.notes):
+        for note in logs.unlogged_messages(self._step.model, plan.notes):
             log.info("%s", note)
-        for warning in logs.not_yet_said(self._step.model, plan.warnings):
+        for warning in logs.unlogged_messages(self._step.model, plan.warnings):
             warnings.warn(warning, stacklevel=2)
 
 

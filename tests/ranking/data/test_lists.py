@@ -43,7 +43,7 @@ def test_a_list_is_never_just_cut(lists, arguments):
 
 
 def test_some_lists_can_be_copied(lists):
-    some = lists.selected(np.array([True, False, True]))
+    some = lists.select(np.array([True, False, True]))
     assert some.digest == Lists.from_arrays(FEATURES[[0, 1, 9]], [0, 1, 9], [2, 1]).digest
 
 
