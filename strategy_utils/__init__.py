@@ -1,4 +1,4 @@
-"""One Keras training script for every tf.distribute strategy.
+"""Runs one Keras training script under every tf.distribute strategy.
 
 Names are loaded on first use, so importing the package does not import TensorFlow.
 """

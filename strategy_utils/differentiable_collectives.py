@@ -1,9 +1,9 @@
-"""Collectives with gradients, for code that each replica runs on its own rows.
+"""Provides collectives with gradients, for code that each replica runs on its own rows.
 
 A tensor is *whole* if every replica holds the same value, and otherwise *partial*. Two operations
 cross between the two, and each is the other's gradient, so gradients of any order are right:
 
-    all_sum(x)      partial to whole   forward: the sum over replicas   backward: broadcast(g)
+    all_sum(x)     partial to whole   forward: the sum over replicas   backward: broadcast(g)
     broadcast(x)   whole to partial   forward: x                       backward: all_sum(g)
 
 The rest is padding, which TensorFlow differentiates itself:
@@ -23,23 +23,27 @@ from strategy_utils.runtime.collectives import Group
 
 
 def all_sum(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
-    """Each value's sum over the replicas, in one all-reduce for each type. None stays None."""
-    return _paired(group, values, all_reduce, broadcast)
+    """Sums each dense value over the replicas, in one all-reduce for each dtype.
+
+    None stays None.
+    """
+    return _with_gradient(group, values, all_reduce, broadcast)
 
 
 def broadcast(group: Group, values: Sequence[Gradient]) -> list[Gradient]:
-    """The values, for each replica to use in its own way."""
-    return _paired(
+    """Returns whole values unchanged, but sums their gradients over the replicas."""
+    return _with_gradient(
         group, values, lambda _, tensors: list(map(tf.identity, tensors)), all_sum_gradients
     )
 
 
-def _paired(
+def _with_gradient(
     group: Group,
     values: Sequence[Gradient],
     forward: Callable[..., Any],
     backward: Callable[..., Any],
 ) -> list[Gradient]:
+    """Applies `forward` to the dense tensors among `values`, with `backward` as its gradient."""
     places = [i for i, value in enumerate(values) if isinstance(value, tf.Tensor)]
 
     @tf.custom_gradient
@@ -54,7 +58,10 @@ def _paired(
 
 
 def _is_absent(gradient: Gradient) -> bool:
-    """TensorFlow gives an unused output zeros, and optimizers treat zeros and None differently."""
+    """Returns whether a gradient is None, or the zeros that TensorFlow gives an unused output.
+
+    Optimizers treat zeros and None differently.
+    """
     if not tf.is_symbolic_tensor(gradient):
         return gradient is None
     op = gradient.op
@@ -70,7 +77,10 @@ def all_sum_gradients(
     rows: RowRange | None = None,
     for_dense: Group | None = None,
 ) -> list[Gradient]:
-    """Sparse gradients stay sparse: optimizers treat a repeated row differently from its sum."""
+    """Sums each gradient over the replicas.
+
+    Sparse gradients stay sparse, because optimizers treat a repeated row differently from its sum.
+    """
     sparse = {i: g for i, g in enumerate(gradients) if isinstance(g, tf.IndexedSlices)}
     pairs = all_concat(group, [x for g in sparse.values() for x in (g.values, g.indices)], rows)
     sums = all_sum(for_dense or group, gradients)
@@ -80,32 +90,34 @@ def all_sum_gradients(
 
 
 def gather(group: Group, rows: RowRange, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Every replica's rows of dense tensors that have `rows`'s rows."""
-    return all_sum(group, [_placed(rows, part) for part in parts])
+    """Returns each tensor with all replicas' rows, given that this replica holds `rows`."""
+    return all_sum(group, [_place_rows(rows, part) for part in parts])
 
 
 def all_concat(group: Group, parts: Sequence[tf.Tensor], batch: RowRange | None) -> list[tf.Tensor]:
-    """`gather` for dense tensors of any sizes. Later axes are padded with zeros to one size.
+    """Concatenates all replicas' tensors, of any sizes, padding later axes with zeros.
 
     A replica with no rows of `batch` contributes nothing.
     """
     ranges, padded = row_ranges(group, parts, batch)
-    return all_sum(group, [_placed(rows, part) for rows, part in zip(ranges, padded, strict=True)])
+    return all_sum(
+        group, [_place_rows(rows, part) for rows, part in zip(ranges, padded, strict=True)]
+    )
 
 
 def row_ranges(
     group: Group, parts: Sequence[tf.Tensor], batch: RowRange | None
 ) -> tuple[list[RowRange], list[tf.Tensor]]:
-    """Where each part stands among the other replicas', and the part at their common width."""
-    is_same = (batch and batch.is_even) or not isinstance(group.index, int)
-    if not parts or (is_same and all(x.shape.is_fully_defined() and x.shape[0] for x in parts)):
+    """Returns each part's rows among all replicas', and the part padded to their common width."""
+    same_on_all = (batch and batch.is_even) or not isinstance(group.index, int)
+    if not parts or (same_on_all and all(x.shape.is_fully_defined() and x.shape[0] for x in parts)):
         counts = [part.shape[0] for part in parts]
         return [RowRange(group.index * n, n, group.size * n) for n in counts], list(parts)
-    own = tf.concat([tf.shape(part) for part in parts], 0)
-    slots = in_own_slot(group, batch.if_any(own) if batch else own)
-    everyones = tf.split(all_reduce(group, [slots])[0], [x.shape.rank for x in parts], axis=1)
+    local_shapes = tf.concat([tf.shape(part) for part in parts], 0)
+    slots = in_own_slot(group, batch.if_any(local_shapes) if batch else local_shapes)
+    all_shapes = tf.split(all_reduce(group, [slots])[0], [x.shape.rank for x in parts], axis=1)
     ranges, padded = [], []
-    for part, shapes in zip(parts, everyones, strict=True):
+    for part, shapes in zip(parts, all_shapes, strict=True):
         counts = shapes[:, 0]
         start, total = tf.reduce_sum(counts[: group.index]), tf.reduce_sum(counts)
         ranges.append(RowRange(start, counts[group.index], total))
@@ -113,6 +125,6 @@ def row_ranges(
     return ranges, padded
 
 
-def _placed(rows: RowRange, part: tf.Tensor) -> tf.Tensor:
+def _place_rows(rows: RowRange, part: tf.Tensor) -> tf.Tensor:
     shape = [rows.total if rows.is_even else None, *part.shape[1:]]
     return tf.ensure_shape(rows.place(part, factor=1), shape)

@@ -1,4 +1,4 @@
-"""absl flags for choosing the strategy. Importing this module defines none."""
+"""Provides absl flags that choose the strategy. Importing this module defines none."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,7 @@ _ALIAS = "distribution_strategy"
 
 
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
-    """Defines `--strategy` and its companions. One that the program has is used as it is.
+    """Defines `--strategy` and related flags, except those that the program already has.
 
     Args:
       flag_values: Where to define them. Left out, among absl's global flags.
@@ -67,7 +67,7 @@ def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
 
 
 def strategy_arguments(flag_values: flags.FlagValues) -> dict[str, Any]:
-    """The flags' values, checked as far as is possible without TensorFlow."""
+    """Returns the flags' values, checked as far as is possible without TensorFlow."""
     if "strategy" not in flag_values or not flag_values.is_parsed():
         raise UsageError(
             "The strategy flags are not ready. Call define_flags() before app.run, and "
@@ -94,10 +94,10 @@ def strategy_arguments(flag_values: flags.FlagValues) -> dict[str, Any]:
 def get_strategy_from_flags(
     flag_values: flags.FlagValues = flags.FLAGS,
 ) -> "tf.distribute.Strategy | None":
-    """`get_strategy` with the flags' values. Under `app.run`, a bad one exits with code 2.
+    """Calls `get_strategy` with the flags' values. Under `app.run`, a bad one exits with 2.
 
     Args:
-      flag_values: Those that `define_flags` was given, once they are parsed.
+      flag_values: The flags that `define_flags` defined, once they are parsed.
 
     >>> values = flags.FlagValues()
     >>> define_flags(values)
@@ -118,8 +118,8 @@ def get_strategy_from_flags(
             tf.debugging.set_log_device_placement(True)
         strategy = get_strategy(**arguments)
     except UsageError as error:
-        both = type("UsageError", (UsageError, app.UsageError), {})
-        refusal = both(str(error))
+        error_type = type("UsageError", (UsageError, app.UsageError), {})
+        refusal = error_type(str(error))
         refusal.exitcode = UsageError.exit_code
         raise refusal from None
     return strategy

@@ -1,4 +1,4 @@
-"""The package's logger, `logging.getLogger("strategy_utils")`."""
+"""Sets up the package's logger, `logging.getLogger("strategy_utils")`."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 log = logging.getLogger("strategy_utils")
 
 
-class _UnlessConfigured(logging.Handler):
+class _FallbackHandler(logging.Handler):
     """Prints to stderr while the program has no log handler of its own.
 
     Python's own last resort drops INFO, which would hide a job that is waiting for its peers.
@@ -21,17 +21,17 @@ class _UnlessConfigured(logging.Handler):
             print(f"strategy_utils: {level}{self.format(record)}", file=sys.stderr, flush=True)
 
 
-log.addHandler(_UnlessConfigured())
+log.addHandler(_FallbackHandler())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
-_said: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
+_logged_by_model: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def unlogged_messages(model: object, messages: Iterable[str]) -> list[str]:
-    """Those of the messages that are new for this model. From now on they are not."""
-    said = _said.setdefault(model, set())
-    new = [message for message in messages if message not in said]
-    said.update(new)
+    """Returns the messages not yet logged for this model, and records them as logged."""
+    logged = _logged_by_model.setdefault(model, set())
+    new = [message for message in messages if message not in logged]
+    logged.update(new)
     return new

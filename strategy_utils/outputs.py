@@ -1,4 +1,4 @@
-"""Who writes where."""
+"""Decides which task writes a result, and where."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ from strategy_utils.runtime.jobs import job_of, task_context
 from strategy_utils.storage import remove as remove
 
 _FILE_SUFFIXES = (".keras", ".h5", ".hdf5", ".ckpt", ".tflite", ".onnx")
-_scratch_folders: list[str] = []  # Those of the open `output_path` blocks.
+_scratch_folders: list[str] = []  # One for each open `output_path` block.
 
 
 def is_chief(strategy: tf.distribute.Strategy | None) -> bool:
-    """True on exactly one task of a job: its `chief`, or worker 0 where there is none.
+    """Returns True on exactly one task of a job: its `chief`, or worker 0 where there is none.
 
     Args:
         strategy: What `get_strategy` returned.
@@ -29,7 +29,7 @@ def is_chief(strategy: tf.distribute.Strategy | None) -> bool:
 
 
 def get_output_filepath(filepath: str, strategy: tf.distribute.Strategy | None) -> str:
-    """`filepath` for the chief; for other tasks a folder of their own in it, created.
+    """Returns `filepath` on the chief. On other tasks it creates and returns a folder in it.
 
     For a model or checkpoint file name, `out/model.keras` becomes
     `out/workertemp_1/model.keras`. Nothing removes these folders; `output_path` leaves none.
@@ -60,7 +60,7 @@ def get_output_filepath(filepath: str, strategy: tf.distribute.Strategy | None) 
 def output_path(
     path: str | os.PathLike[str], strategy: tf.distribute.Strategy | None
 ) -> Iterator[str]:
-    """Yields where to write a file or folder. Every task enters.
+    """Yields the path at which to write a file or folder. Every task must enter the block.
 
     If the block succeeds everywhere, the chief's result replaces `path`, whole, before any task
     goes on. Otherwise `path` is left as it was.
@@ -105,7 +105,7 @@ def output_path(
 def require_lasting(model_dir: str) -> None:
     """Refuses a folder for checkpoints that an open `output_path` block would delete."""
     folder = os.path.realpath(model_dir.removeprefix("file://"))
-    if any(f"{folder}/".startswith(f"{os.path.realpath(each)}/") for each in _scratch_folders):
+    if any(f"{folder}/".startswith(f"{os.path.realpath(path)}/") for path in _scratch_folders):
         raise UsageError(
             f"{model_dir} cannot take checkpoints: output_path deletes it if the block does not "
             "end, as at a preemption. Call fit before the block, with a folder that stays, and "

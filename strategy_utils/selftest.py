@@ -1,4 +1,4 @@
-"""`strategy-utils doctor --selftest`: small models on the real devices, against one device."""
+"""Implements `doctor --selftest`, which compares training on the real devices with one device."""
 
 import faulthandler
 import logging
@@ -24,7 +24,7 @@ from strategy_utils.startup.one_machine import default_strategy
 from strategy_utils.strategies import strategy_scope
 
 keras, layers = tf.keras, tf.keras.layers
-_VALUES = 1 << 22  # In the timed all-reduce.
+_ALL_REDUCE_VALUES = 1 << 22
 _WIDE = 16  # Narrower rows travel as a sum, and would not try the gather.
 _IDS = 64
 
@@ -33,7 +33,7 @@ def _largest_errors(y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return tf.reduce_logsumexp(tf.square(y - y_pred))
 
 
-def _mixing() -> list[Any]:
+def _mixing_layers() -> list[Any]:
     """Returns layers in which each example gets the earlier ones' sum, from a gather."""
     return [
         layers.Dense(_WIDE, "tanh"),
@@ -47,12 +47,12 @@ _CASES: dict[str, tuple[Callable[[], list[Any]], Any]] = {
     "Embedding": (lambda: [layers.Embedding(_IDS, _WIDE), layers.Flatten()], "mse"),
     "ShardedEmbedding": (lambda: [ShardedEmbedding(_IDS, _WIDE), layers.Flatten()], "mse"),
     "A loss over the whole batch": (lambda: [layers.Dense(8, "tanh")], _largest_errors),
-    "A layer that mixes examples": (_mixing, "mse"),
+    "A layer that mixes examples": (_mixing_layers, "mse"),
 }
 
 
 def run(strategy: tf.distribute.Strategy | None, timeout: float) -> bool:
-    """Every task calls it, and the chief prints the table. Returns whether all is well."""
+    """Runs the selftest on every task, and returns whether it passed. The chief prints a table."""
     faulthandler.dump_traceback_later(timeout, exit=True)  # With the exit code 1.
     tf.config.experimental.enable_tensor_float_32_execution(False)
     log.setLevel(logging.WARNING)
@@ -73,11 +73,12 @@ def run(strategy: tf.distribute.Strategy | None, timeout: float) -> bool:
         devices = sorted({d.device_type for d in tf.config.list_logical_devices()})
         print(f"{name}, {distribute.replica_count(strategy)} replica(s), {' and '.join(devices)}")
         Console().print(table)
-        print(f"All-reduce of {_VALUES >> 18} MiB{_back_end(strategy)}: {speed}")
+        print(f"All-reduce of {_ALL_REDUCE_VALUES >> 18} MiB{_back_end(strategy)}: {speed}")
     return passed
 
 
 def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str, float]]:
+    """Yields each case's name, and how far its results are from stock Keras's on one CPU."""
     size = max(4, 2 * distribute.replica_count(strategy))
     if not is_tpu(strategy):
         size += 1  # So that the replicas get unequal shares.
@@ -90,16 +91,18 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
     def outcome(
         case: str, epochs: int = 2, is_reference: bool = False, **saving: Any
     ) -> np.ndarray:
-        middle, loss = _CASES[case]
+        hidden_layers, loss = _CASES[case]
         with strategy_scope(None if is_reference else strategy):
             scaling = [] if "Embedding" in case else [layers.Rescaling(8 / _IDS)]
-            model = keras.Sequential([keras.Input((3,)), *scaling, *middle(), layers.Dense(1)])
+            model = keras.Sequential(
+                [keras.Input((3,)), *scaling, *hidden_layers(), layers.Dense(1)]
+            )
             model.compile(
                 keras.optimizers.SGD(0.1 if "Embedding" in case else 0.01), loss, jit_compile=False
             )
-        start = np.random.default_rng(1)
+        generator = np.random.default_rng(1)
         for weight in model.trainable_weights:
-            weight.assign(start.uniform(-0.3, 0.3, weight.shape).astype("float32"))
+            weight.assign(generator.uniform(-0.3, 0.3, weight.shape).astype("float32"))
         options: dict[str, Any] = {
             "epochs": epochs,
             "verbose": 0,
@@ -108,11 +111,11 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
         }
         if is_reference:
             loss = model.fit(x, y, size, **options).history["loss"][-1]
-            found = [loss, model.evaluate(x, y, size, 0), model.predict(x, size, 0)]
+            outputs = [loss, model.evaluate(x, y, size, 0), model.predict(x, size, 0)]
         else:
             loss = fit(model, x, y, size, **options, **saving).history["loss"][-1]
-            found = [loss, evaluate(model, x, y, size, 0), predict(model, x, size, 0)]
-        return np.concatenate([np.ravel(each) for each in (*found, *model.get_weights())])
+            outputs = [loss, evaluate(model, x, y, size, 0), predict(model, x, size, 0)]
+        return np.concatenate([np.ravel(array) for array in (*outputs, *model.get_weights())])
 
     with tf.device("/device:CPU:0"):
         stock = [case for case in _CASES if not case.startswith("Sharded")]
@@ -128,7 +131,7 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
 
 
 def _back_end(strategy: tf.distribute.Strategy | None) -> str:
-    """Returns words for what sums the gradients, as far as that can be known."""
+    """Returns a phrase that names what sums the gradients, as far as that can be known."""
     if strategy is None or distribute.replica_count(strategy) == 1 or is_tpu(strategy):
         return ""
     if distribute.has_own_reduction(strategy):
@@ -145,7 +148,9 @@ def _all_reduce_speed(strategy: tf.distribute.Strategy | None) -> str:
 
     @do_not_convert
     def add(seed: tf.Tensor) -> tf.Tensor:
-        values = tf.distribute.get_replica_context().all_reduce("SUM", tf.fill([_VALUES], seed))
+        values = tf.distribute.get_replica_context().all_reduce(
+            "SUM", tf.fill([_ALL_REDUCE_VALUES], seed)
+        )
         return values[0]
 
     step = tf.function(lambda x: strategy.experimental_local_results(strategy.run(add, [x]))[0])
@@ -156,4 +161,4 @@ def _all_reduce_speed(strategy: tf.distribute.Strategy | None) -> str:
             step(tf.constant(1.0)).numpy()
             seconds.append(time.perf_counter() - start)
     median = np.median(seconds[1:])
-    return f"{median * 1000:.1f} ms, {4 * _VALUES / median / 1e9:.2f} GB/s"
+    return f"{median * 1000:.1f} ms, {4 * _ALL_REDUCE_VALUES / median / 1e9:.2f} GB/s"

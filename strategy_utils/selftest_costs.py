@@ -1,4 +1,4 @@
-"""The part of the selftest that reads a step's graph, for what would be right but slow."""
+"""Checks a step's graph, for the selftest, for what would be correct but slow."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ _SUMS = ("CollectiveReduceV2", "CollectiveGatherV2", "CrossReplicaSum")
 
 
 def findings(strategy: Strategy) -> Iterator[tuple[str, bool]]:
-    """Yields each thing that should hold of a step under this strategy, and whether it does."""
+    """Yields each property that a step should have under this strategy, and whether it has it."""
     with strategy_scope(strategy):
         table = [keras.Input((3,), dtype="int32"), layers.Embedding(64, 4), layers.Flatten()]
         normalised = [layers.Dense(8), layers.BatchNormalization(), layers.LayerNormalization()]
@@ -44,16 +44,16 @@ def findings(strategy: Strategy) -> Iterator[tuple[str, bool]]:
     if not sums:
         return
     awaited = leading_to([op for op in ops if op.type == "MatMul"])
-    largest = max(_values(op) for op in sums if op in awaited)
+    largest = max(_values_sent(op) for op in sums if op in awaited)
     yield "BatchNorm waits for no weight's gradient", largest < _SMALLEST_WEIGHT
     if any(
         op.type != "CrossReplicaSum" and op.get_attr("communication_hint") == b"nccl" for op in sums
     ):
-        yield "Buckets are sized for NCCL", max(map(_values, sums)) >= _NCCL_BUCKET
+        yield "Buckets are sized for NCCL", max(map(_values_sent, sums)) >= _NCCL_BUCKET
 
 
 def _graph_of_a_step(model: Model, strategy: Strategy) -> tf.Graph:
-    """Returns it without running it. Every task calls it."""
+    """Traces a training step without running it. Every task must call this."""
     rows, step = 2 * distribute.replica_count(strategy), Step(model, "train_step")
     batch = tf.zeros([rows, 3], tf.int32), tf.zeros([rows, _WIDTHS[-1]])
     spec = batches.spec_of(batch)
@@ -66,6 +66,6 @@ def _graph_of_a_step(model: Model, strategy: Strategy) -> tf.Graph:
     return run.get_concrete_function(batch).graph
 
 
-def _values(collective: tf.Operation) -> int:
-    """Returns how many values it sends, or 0 where that varies, as for a table's rows."""
+def _values_sent(collective: tf.Operation) -> int:
+    """Returns how many values a collective sends, or 0 where that varies, as for a table's rows."""
     return collective.inputs[0].shape.num_elements() or 0

@@ -1,4 +1,4 @@
-"""Files on a disk, in a mounted bucket or in an object store.
+"""Reads, writes and moves files on a disk, in a mounted bucket or in an object store.
 
 A bucket may be unable to rename anything, and may take a file only once, from its start.
 """
@@ -21,7 +21,7 @@ ERRORS = (OSError, tf.errors.OpError)
 
 _Result = TypeVar("_Result")
 # NFS's stale handle is an `AbortedError`, and a disk's EIO an `UnknownError`.
-_PASSING = (
+_TRANSIENT_ERRORS = (
     tf.errors.AbortedError,
     tf.errors.DeadlineExceededError,
     tf.errors.UnavailableError,
@@ -34,18 +34,18 @@ _MARKERS = ("saved_model.pb", "saved_model.pbtxt", ".index", "checkpoint", "stat
 
 
 def cause_of(error: BaseException) -> str:
-    """One line."""
+    """Returns the first line of an error's message, or else the name of its type."""
     return str(getattr(error, "message", error)).split("\n")[0] or type(error).__name__
 
 
 def is_full(error: BaseException) -> bool:
-    """Tells whether a write has failed for want of room."""
+    """Returns whether a write has failed for lack of space."""
     is_no_room = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     return is_no_room or isinstance(error, tf.errors.ResourceExhaustedError)
 
 
 def are_on_one_disk(first: str, second: str) -> bool:
-    """Tells whether two folders that exist share their free room."""
+    """Returns whether two existing folders share their free space."""
     return "://" not in first + second and os.stat(first).st_dev == os.stat(second).st_dev
 
 
@@ -61,16 +61,19 @@ def require_file_system(path: str) -> None:
 
 
 def with_retries(read: Callable[[], _Result]) -> _Result:
-    """Calls `read` again after an error of the kind that passes."""
+    """Returns `read()`, trying again a few times after a transient error."""
     for seconds in _RETRY_SECONDS:
-        with contextlib.suppress(*_PASSING):
+        with contextlib.suppress(*_TRANSIENT_ERRORS):
             return read()
         time.sleep(seconds)
     return read()
 
 
 def size_of(path: str) -> int | None:
-    """None only if nothing is there. `gfile.exists` and `isdir` say so of any error."""
+    """Returns a file's size, or None only if nothing is there.
+
+    `gfile.exists` and `isdir` would report any error as absence.
+    """
     try:
         return with_retries(lambda: tf.io.gfile.stat(path)).length
     except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):  # Or below a file.
@@ -78,9 +81,9 @@ def size_of(path: str) -> int | None:
 
 
 def names_in(folder: str) -> list[str]:
-    """What a folder holds: nothing if it is absent, and an error if that cannot be told."""
+    """Lists a folder. An absent folder is empty, and one that cannot be read is an error."""
 
-    def listed() -> list[str]:
+    def list_folder() -> list[str]:
         try:
             return tf.io.gfile.listdir(folder)
         except tf.errors.NotFoundError:  # Which it raises whenever `isdir` is false.
@@ -88,18 +91,18 @@ def names_in(folder: str) -> list[str]:
                 return []
             raise tf.errors.UnavailableError(None, None, f"{folder} cannot be listed") from None
 
-    names = sorted({name.rstrip("/") for name in with_retries(listed)} - {""})
+    names = sorted({name.rstrip("/") for name in with_retries(list_folder)} - {""})
     if folder.startswith("ram://"):  # It also lists "2" for a "folder2" beside the folder.
         return [name for name in names if tf.io.gfile.exists(f"{folder}/{name}")]
     return names
 
 
 def read(path: str) -> bytes:
-    def whole() -> bytes:
+    def read_all() -> bytes:
         with tf.io.gfile.GFile(path, "rb") as file:
             return file.read()
 
-    return with_retries(whole)
+    return with_retries(read_all)
 
 
 def write(path: str, chunks: Iterable[bytes]) -> None:
@@ -116,7 +119,7 @@ def write(path: str, chunks: Iterable[bytes]) -> None:
 
 
 def copy(source: str, target: str) -> None:
-    """From a file that has a local path, to a new one anywhere."""
+    """Copies a file that has a local path to a new file on any file system."""
     with open(source, "rb") as file:
         write(target, iter(functools.partial(file.read, _CHUNK_BYTES), b""))
 
@@ -141,7 +144,7 @@ def remove_if_empty(folder: str) -> None:
 
 
 def is_mounted_bucket(folder: str) -> bool:
-    """Whether a folder with a local path refuses to rename a folder in it."""
+    """Returns whether a local folder refuses to rename a sub-folder, as a mounted bucket does."""
     if "://" in folder:
         return False
     trial = tempfile.mkdtemp(prefix=".trial-", dir=folder)
@@ -162,13 +165,13 @@ def move_contents(source: str, target: str, backup: str, by_copying: bool = Fals
 
     What is replaced waits in `backup`. After an error everything is moved back, as far as it can.
     """
-    names = sorted(names_in(source), key=_arrival)
-    taken = [name for name in names if _is_in_the_way(source, target, name, by_copying)]
+    names = sorted(names_in(source), key=_arrival_order)
+    in_the_way = [name for name in names if _is_in_the_way(source, target, name, by_copying)]
     by_file = by_copying or "://" in source  # A bucket has no folders.
-    leaving = [move for name in taken for move in _moves(target, backup, name, by_file)][::-1]
+    leaving = [move for name in in_the_way for move in _moves(target, backup, name, by_file)][::-1]
     arriving = [move for name in names for move in _moves(source, target, name, by_file)]
     move = _move_by_copying if by_copying else _rename
-    if taken:
+    if in_the_way:
         remove(backup)
     undo: list[Callable[[], None]] = []
     try:
@@ -186,7 +189,7 @@ def move_contents(source: str, target: str, backup: str, by_copying: bool = Fals
         with contextlib.suppress(*ERRORS):
             for step in reversed(undo):
                 step()
-            if taken:
+            if in_the_way:
                 remove(backup)
         raise
     with contextlib.suppress(*ERRORS):
@@ -194,19 +197,19 @@ def move_contents(source: str, target: str, backup: str, by_copying: bool = Fals
 
 
 def _is_in_the_way(source: str, target: str, name: str, by_copying: bool) -> bool:
-    """A rename replaces a file by a file in one step. Anything else must make room first."""
+    """Returns whether `name` must leave `target` first. A rename replaces only a file by a file."""
     new, old = f"{source}/{name}", f"{target}/{name}"
     is_taken = tf.io.gfile.exists(old) or os.path.islink(old)
     return is_taken and (by_copying or tf.io.gfile.isdir(new) or tf.io.gfile.isdir(old))
 
 
 def _moves(source: str, target: str, name: str, by_file: bool) -> list[tuple[str, str]]:
-    paths = sorted(files_in(source, name), key=_arrival) if by_file else [name]
+    paths = sorted(files_in(source, name), key=_arrival_order) if by_file else [name]
     return [(f"{source}/{path}", f"{target}/{path}") for path in paths]
 
 
-def _arrival(path: str) -> tuple[bool, int, str]:
-    """Markers come last, the outermost at the very end."""
+def _arrival_order(path: str) -> tuple[bool, int, str]:
+    """Returns a sort key that puts the `_MARKERS` last, and the outermost at the very end."""
     return path.endswith(_MARKERS), -path.count("/"), path
 
 

@@ -1,4 +1,4 @@
-"""From a name to a `tf.distribute.Strategy`."""
+"""Creates a `tf.distribute.Strategy` from its name, and enters its scope."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -74,8 +74,8 @@ def get_strategy(
     True
     """
     name = short_name(strategy)
-    at_once = micro_batch_sizes.parsed(micro_batch_size)
-    options = DeviceOptions(num_gpus, num_cpu_devices, all_reduce_alg or None, at_once)
+    micro_batch_rows = micro_batch_sizes.parsed(micro_batch_size)
+    options = DeviceOptions(num_gpus, num_cpu_devices, all_reduce_alg or None, micro_batch_rows)
     if name == "off":
         options.refuse_micro_batches(
             "off, which leaves Keras as it is", "--strategy=auto or one_device"
@@ -96,7 +96,7 @@ def get_strategy(
         startup_timeout,
     )
     if chosen:
-        micro_batch_sizes.set_for(chosen, at_once)
+        micro_batch_sizes.set_for(chosen, micro_batch_rows)
     replica_count.follow(chosen)
     own_loops.run_under(chosen)
     job_of(chosen).health.stalls.timeout = stall_timeout or None
@@ -119,7 +119,7 @@ class NullContextManager:
 
 
 class _Scope:
-    """Like TensorFlow's own, it may be entered again."""
+    """Enters a strategy's scope, and records the models made in it. It may be entered again."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
@@ -142,7 +142,7 @@ class _Scope:
 
 
 def strategy_scope(strategy: tf.distribute.Strategy | None) -> AbstractContextManager[Any]:
-    """`strategy.scope()`, or a `NullContextManager` for None.
+    """Returns `strategy.scope()`, or a `NullContextManager` for None.
 
     A Keras 3 model that is made in it gets this package's `fit`, `evaluate`, `predict` and their
     `*_on_batch` forms. Only building the model needs the scope.
@@ -178,7 +178,7 @@ def _create(
 
     cluster = None
     if name in ONE_MACHINE:
-        cluster = _beside_one_machine(name, worker_hosts, task_index)
+        cluster = _cluster_for_one_machine(name, worker_hosts, task_index)
     elif cluster_resolver is not None:
         cluster = cluster_of(cluster_resolver)
     else:
@@ -190,7 +190,7 @@ def _create(
             joining.answer_probes(cluster)
     is_automatic = name == "auto"
     if is_automatic:
-        name = _choose(cluster, options)
+        name = _choose_strategy(cluster, options)
 
     options.check(name)
     if cluster and cluster.me.role == "evaluator" and strategy is not None:
@@ -214,10 +214,10 @@ def _create(
     return chosen
 
 
-def _beside_one_machine(
+def _cluster_for_one_machine(
     name: str, worker_hosts: str | Sequence[str] | None, task_index: int | None
 ) -> Cluster | None:
-    """The cluster, where this task is its only trainer or its evaluator.
+    """Returns the cluster if this task is its only trainer or its evaluator, or else None.
 
     Several trainers get only a warning, because TF-Ranking allows them. The flags refuse them.
     """
@@ -233,7 +233,7 @@ def _beside_one_machine(
     return cluster if cluster and (not problem or cluster.me.role == "evaluator") else None
 
 
-def _choose(cluster: Cluster | None, options: DeviceOptions) -> str:
+def _choose_strategy(cluster: Cluster | None, options: DeviceOptions) -> str:
     if not options.on_cpu and options.num_gpus is None:
         devices.warn_of_unused_gpu()
     if cluster and cluster.with_role("ps"):

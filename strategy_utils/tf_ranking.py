@@ -1,4 +1,4 @@
-"""Making TF-Ranking's own pipeline use this package."""
+"""Makes TF-Ranking's own pipeline use this package."""
 
 import sys
 

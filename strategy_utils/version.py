@@ -1,3 +1,3 @@
-"""The release."""
+"""Holds the package's version."""
 
 __version__ = "0.2.0"

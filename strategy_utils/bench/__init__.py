@@ -1,1 +1,1 @@
-"""Comparing strategies on a training script. No TensorFlow here: the script brings it."""
+"""Compares strategies on a training script. Only the script's process imports TensorFlow."""

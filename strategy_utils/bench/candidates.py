@@ -1,4 +1,4 @@
-"""Running a script once under one strategy."""
+"""Runs a script once under one strategy."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _NOT_OURS = (
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """One row of the table.
+    """Describes one configuration to time, which is one row of the table.
 
     Attributes:
         workers: The number of worker tasks, or of mirrored devices.
@@ -52,7 +52,7 @@ class Candidate:
         return self.workers if self.is_cluster else 1
 
     def flags(self, has_gpus: bool) -> dict[str, Any]:
-        """What replaces the script's own. A worker gets one GPU, so that counts mean the same."""
+        """Returns the flags that replace the script's. A worker gets one GPU, so counts compare."""
         flags: dict[str, Any] = {"strategy": self.strategy}
         flags |= dict.fromkeys(
             ("num_gpus", "num_cpu_devices", "all_reduce_alg", "worker_hosts", "task_index")
@@ -64,20 +64,20 @@ class Candidate:
         return flags if self.strategy == "tpu" else {**flags, "tpu": ""}
 
     def variables(self) -> dict[str, str]:
-        """Returns the environment's variables that it sets."""
+        """Returns the environment variables that this candidate sets."""
         return {} if self.onednn is None else {"TF_ENABLE_ONEDNN_OPTS": str(int(self.onednn))}
 
     def tuning_variants(self, on_cpu: bool) -> list["Candidate"]:
-        """Returns it with XLA on and off, and on a CPU with oneDNN on and off."""
+        """Returns this candidate with XLA on and off, and on a CPU with oneDNN on and off."""
         may_choose_xla = self.strategy not in ("parameter_server", "tpu")
         choices = itertools.product(
             (False, True) if may_choose_xla else (None,), (False, True) if on_cpu else (None,)
         )
-        tuned = (dataclasses.replace(self, xla=xla, onednn=onednn) for xla, onednn in choices)
-        return [each for each in tuned if each != self]
+        variants = (dataclasses.replace(self, xla=xla, onednn=onednn) for xla, onednn in choices)
+        return [variant for variant in variants if variant != self]
 
     def how_to_run(self, command: Sequence[str], has_gpus: bool) -> str:
-        """Returns a command line that trains as it does, and what to give `compile`."""
+        """Returns a command line that trains as this candidate does, and what to give `compile`."""
         words = [f"{name}={value}" for name, value in self.variables().items()]
         if self.is_cluster:
             servers = ["--ps=1"] * (self.strategy == "parameter_server")
@@ -90,7 +90,7 @@ class Candidate:
 def run_trial(
     command: Sequence[str], candidate: Candidate, steps: int, timeout: float, has_gpus: bool
 ) -> dict[str, Any]:
-    """The trial's record, or `{"error": reason}`."""
+    """Runs the script as `candidate`, and returns the trial's record or `{"error": reason}`."""
     peak, deadline = 0, time.monotonic() + timeout
 
     def watch(cluster: LocalCluster) -> None:
@@ -102,12 +102,12 @@ def run_trial(
 
     with tempfile.TemporaryDirectory() as folder:
         output = os.path.join(folder, "record.json")
-        asked = trial.Trial(output, steps, candidate.flags(has_gpus), candidate.xla)
+        request = trial.Trial(output, steps, candidate.flags(has_gpus), candidate.xla)
         launcher = Launcher(
             command,
             workers=candidate.workers if candidate.is_cluster else 1,
             ps=int(candidate.strategy == "parameter_server"),
-            environment=asked.environment() | candidate.variables(),
+            environment=request.environment() | candidate.variables(),
             echo=lambda *line: None,
             on_poll=watch,
         )
@@ -119,8 +119,10 @@ def run_trial(
             raise KeyboardInterrupt if launcher.signals[0] == signal.SIGINT else Preempted
         if code:
             lines = list(filter(None, launcher.failure.tail)) if launcher.failure else []
-            said = [line for line in lines if re.search(r"Error:|^strategy-utils ", line)] or lines
-            return {"error": said[-1].strip()[:400] if said else f"exit code {code}"}
+            errors = [
+                line for line in lines if re.search(r"Error:|^strategy-utils ", line)
+            ] or lines
+            return {"error": errors[-1].strip()[:400] if errors else f"exit code {code}"}
         if not os.path.exists(output):
             raise UsageError(_NOT_OURS.format("ended without calling strategy_utils.fit"))
         record = read_record(output)
@@ -132,14 +134,14 @@ def run_trial(
 
 
 def read_record(path: str) -> dict[str, Any]:
-    """What `fit` wrote in a trial, here or on a real cluster."""
+    """Reads what `fit` wrote in a trial, here or on a real cluster."""
     try:
         with open(path, encoding="utf-8") as file:
             record = json.load(file)
     except (OSError, ValueError) as error:
         raise UsageError(f"{path} is not a readable benchmark record: {error}") from None
-    known = isinstance(record, dict) and {"results", "seconds"} & set(record)
-    if not known or record.get("format_version") != trial.FORMAT_VERSION:
+    is_record = isinstance(record, dict) and {"results", "seconds"} & set(record)
+    if not is_record or record.get("format_version") != trial.FORMAT_VERSION:
         raise UsageError(f"{path} is not a benchmark record of format {trial.FORMAT_VERSION}.")
     return record
 

@@ -1,4 +1,4 @@
-"""The rows as a table, a chart and JSON."""
+"""Writes the benchmark's rows as a table, a chart and JSON."""
 
 import contextlib
 import importlib.metadata
@@ -21,12 +21,12 @@ _PACKAGES = ("strategy_utils", "tensorflow", "keras", "tf-keras", "tensorflow-ra
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """Returns how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def environment(gpus: int = 0) -> dict[str, Any]:
-    """Versions and hardware."""
+    """Returns the packages' versions and a description of the hardware."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -89,7 +89,7 @@ def write_json(path: str, rows: list[Row], recommendation: str, gpus: int) -> No
 
 
 def write_chart(path: str, rows: list[Row]) -> None:
-    """Raises `ImportError` without matplotlib."""
+    """Draws the rows' speeds as a bar chart. Raises `ImportError` without matplotlib."""
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if not row["error"]]

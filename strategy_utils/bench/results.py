@@ -1,4 +1,4 @@
-"""From trials' records to rows and a recommendation. Pure functions."""
+"""Turns trials' records into rows and a recommendation, by pure functions."""
 
 import math
 import statistics
@@ -7,13 +7,13 @@ from typing import Any
 Row = dict[str, Any]
 
 ONE_DEVICE = ("off", "one_device")
-_WAITS_ON_INPUT = 0.7  # Of the step time, for the input alone.
-_HOLDS_BACK = 0.2  # Of the step time, which the other tasks wait for longer than one does.
+_WAITS_ON_INPUT = 0.7  # A job is input-bound if its input alone takes this share of a step.
+_HOLDS_BACK = 0.2  # A straggler waits less than the other tasks by this share of a step.
 _WORTHWHILE = 1.05
 
 
 def summarise(strategy: str, workers: int, records: list[dict[str, Any]], where: str) -> Row:
-    """One row from the repeats of a trial. Any failure is the row's result."""
+    """Returns one row for the repeats of a trial. If any failed, the row holds its error."""
     row: Row = {"strategy": strategy, "workers": workers, "where": where, "speed_up": None}
     errors = [record["error"] for record in records if "error" in record]
     if errors or not all(record["steps"] for record in records):
@@ -43,7 +43,10 @@ def summarise(strategy: str, workers: int, records: list[dict[str, Any]], where:
 
 
 def _shares(records: list[dict[str, Any]], step_seconds: float) -> dict[str, dict[str, float]]:
-    """For each task, the parts of a step. Input counts as far as computing leaves room for it."""
+    """Returns, for each task, the shares of a step that go to input, computing and waiting.
+
+    Input counts only as far as computing leaves room for it.
+    """
     shares = {}
     for task, last in records[-1].get("seconds_alone", {}).items():
         if last["computing"] is not None:
@@ -62,7 +65,7 @@ def _shares(records: list[dict[str, Any]], step_seconds: float) -> dict[str, dic
 
 
 def straggler(row: Row) -> str | None:
-    """The task for which the others wait, if one stands out."""
+    """Returns the task for which the others wait, if one stands out."""
     waiting = {task: share["waiting"] for task, share in row.get("shares", {}).items()}
     least, *others = sorted(waiting, key=waiting.__getitem__) or [""]
     if (
@@ -74,30 +77,30 @@ def straggler(row: Row) -> str | None:
 
 
 def add_speed_ups(rows: list[Row]) -> None:
-    """Over one device at the same global batch, from the row's own machine if it has one."""
+    """Sets each row's speed-up over one device at the same batch, on its machine if possible."""
     measured = [row for row in rows if not row["error"]]
     for row in measured:
-        same = [
+        baselines = [
             base
             for base in measured
             if base["strategy"] in ONE_DEVICE and base["global_batch"] == row["global_batch"]
         ]
-        same = [base for base in same if base["where"] == row["where"]] or same
+        baselines = [base for base in baselines if base["where"] == row["where"]] or baselines
         row["speed_up"] = (
-            row["examples_per_second"] / same[0]["examples_per_second"] if same else None
+            row["examples_per_second"] / baselines[0]["examples_per_second"] if baselines else None
         )
 
 
 def label(row: Row) -> str:
-    """Such as "mirrored x2 +XLA -oneDNN"."""
-    several = f" x{row['workers']}" if row["workers"] > 1 else ""
+    """Returns a row's name, such as "mirrored x2 +XLA -oneDNN"."""
+    suffix = f" x{row['workers']}" if row["workers"] > 1 else ""
     settings = ((row.get(key), name) for key, name in (("xla", "XLA"), ("onednn", "oneDNN")))
-    several += "".join(f" {'+' if on else '-'}{name}" for on, name in settings if on is not None)
-    return row["strategy"] + several + ("" if row["where"] == "here" else f" ({row['where']})")
+    suffix += "".join(f" {'+' if on else '-'}{name}" for on, name in settings if on is not None)
+    return row["strategy"] + suffix + ("" if row["where"] == "here" else f" ({row['where']})")
 
 
 def recommend(rows: list[Row]) -> str:
-    """In plain words."""
+    """Returns a few sentences that name the fastest strategy, and what holds any back."""
     measured = [row for row in rows if not row["error"]]
     if not measured:
         return "No strategy ran, so there is nothing to recommend."

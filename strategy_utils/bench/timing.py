@@ -1,4 +1,4 @@
-"""What `fit` does in a benchmark trial: it times a bounded number of steps, and exits."""
+"""Replaces `fit` in a benchmark trial: it times a bounded number of steps, and exits."""
 
 import json
 import time
@@ -30,7 +30,7 @@ _WARM_UP_STEPS = 20
 
 
 def time_fit(model: Model, options: FitOptions, trial: Trial) -> NoReturn:
-    """Stands in for `fit`."""
+    """Times the trial's steps in place of `fit`, writes the record, and exits."""
     checks.check_model(model, "fit")
     if trial.xla is not None:
         model.jit_compile = False
@@ -46,29 +46,35 @@ def time_fit(model: Model, options: FitOptions, trial: Trial) -> NoReturn:
 def _time_steps(
     runner: Runner, source: Source, count: int, output: str, labels: dict[str, Any]
 ) -> None:
-    """No callback runs and no checkpoint is read or written, so the user's files are safe."""
+    """Times `count` steps, and writes the record to `output`.
+
+    No callback runs and no checkpoint is read or written, so the user's files are safe.
+    """
     job = runner.job
     if job.context.is_evaluator:
         return
-    grouped = keras_compat.steps_per_execution(runner.step.model)
-    steps_per_loop = grouped if grouped > 1 else None
+    steps_per_execution = keras_compat.steps_per_execution(runner.step.model)
+    steps_per_loop = steps_per_execution if steps_per_execution > 1 else None
     cursor = runner.cursor(source)
     cursor.start(job)
     loop = Loop(built(runner, cursor), cursor)
     on_batch = BatchCallbacks(steps_per_loop=steps_per_loop)
     with loop.runner.session():
-        _, batch = _take(loop, on_batch, 1)
+        _, batch = _run_steps(loop, on_batch, 1)
         ready = time.time()
-        _take(loop, on_batch, _WARM_UP_STEPS)
+        _run_steps(loop, on_batch, _WARM_UP_STEPS)
         runner.step.model.reset_metrics()
         start = time.perf_counter()
-        steps, examples = _take(loop, on_batch, count)
+        steps, examples = _run_steps(loop, on_batch, count)
         seconds = time.perf_counter() - start
     logs = {name: value for name, value in loop.logs.items() if isinstance(value, float)}
     reading = _input_seconds(loop, min(count, 100))
     with loop.runner.session():
-        own = {"input": reading, "computing": _computing_seconds(loop, batch, min(count, 20))}
-    everyones = job.communicator.all_gather_object("timing", own)
+        seconds_alone = {
+            "input": reading,
+            "computing": _computing_seconds(loop, batch, min(count, 20)),
+        }
+    seconds_by_rank = job.communicator.all_gather_object("timing", seconds_alone)
     record = {
         **labels,
         "strategy": _name(runner.step.strategy),
@@ -82,7 +88,7 @@ def _time_steps(
         "examples": examples,
         "seconds": seconds,
         "input_seconds_per_step": reading,
-        "seconds_alone": {job.context.name(rank): x for rank, x in enumerate(everyones)},
+        "seconds_alone": {job.context.name(rank): x for rank, x in enumerate(seconds_by_rank)},
         "startup_seconds": ready - psutil.Process().create_time(),
         "memory_bytes": sum(
             job.communicator.all_gather_object("timing", psutil.Process().memory_info().rss)
@@ -102,8 +108,8 @@ def _time_steps(
     job.communicator.all_gather_object("the end of the trial")
 
 
-def _take(loop: Loop, on_batch: BatchCallbacks, count: int) -> tuple[int, int]:
-    """Steps and examples, going round the data as often as it takes."""
+def _run_steps(loop: Loop, on_batch: BatchCallbacks, count: int) -> tuple[int, int]:
+    """Runs `count` steps, repeating the data as needed. Returns the steps and examples run."""
     steps = examples = 0
     while steps < count:
         was_new, before = not loop.cursor.position, steps
@@ -118,7 +124,7 @@ def _take(loop: Loop, on_batch: BatchCallbacks, count: int) -> tuple[int, int]:
 
 
 def _input_seconds(loop: Loop, steps: int) -> float | None:
-    """The time that a step's batches take to arrive when nothing else runs."""
+    """Returns the time that a step's batches take to arrive when nothing else runs."""
 
     @tf.function
     def drain(iterator: DataIterator, count: tf.Tensor) -> tf.Tensor:
@@ -135,7 +141,7 @@ def _input_seconds(loop: Loop, steps: int) -> float | None:
 
 
 def _computing_seconds(loop: Loop, rows: int, steps: int) -> float | None:
-    """The time of a step on one replica's rows, with no input to read and no other to wait for.
+    """Times a step on one replica's rows, with no input to read and no peer to wait for.
 
     It changes the weights of that replica alone, so nothing may train afterwards.
     """
@@ -160,7 +166,7 @@ def _computing_seconds(loop: Loop, rows: int, steps: int) -> float | None:
             step(batch)
         return tf.constant(1)
 
-    def repeated(batch: batches.Batch, count: tf.Tensor) -> tf.Tensor:
+    def repeat_steps(batch: batches.Batch, count: tf.Tensor) -> tf.Tensor:
         return tf.while_loop(
             lambda done: done < count,
             lambda done: [done + one_step(batch)],
@@ -168,7 +174,7 @@ def _computing_seconds(loop: Loop, rows: int, steps: int) -> float | None:
             parallel_iterations=1,
         )[0]
 
-    run = Traced(repeated)
+    run = Traced(repeat_steps)
     try:
         run(batch, tf.constant(2)).numpy()
     except (ValueError, tf.errors.InvalidArgumentError):  # It takes only whole batches.

@@ -1,4 +1,4 @@
-"""A benchmark trial: what `strategy-utils bench` asks of a script through the environment."""
+"""Defines a trial, which `strategy-utils bench` asks of a script through the environment."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`fit` times `steps` steps, writes a record to `output` and ends the program."""
+    """Asks `fit` to time `steps` steps, write a record to `output` and end the program."""
 
     output: str
     steps: int = 200
@@ -24,7 +24,7 @@ class Trial:
 
     @classmethod
     def from_environment(cls) -> "Trial | None":
-        """The one that the variable asks for, if any. It may also be just the output path."""
+        """Returns the trial that STRATEGY_UTILS_BENCH asks for, as JSON or a path, or None."""
         text = os.environ.get(BENCH_VARIABLE)
         if not text:
             return None
@@ -36,7 +36,7 @@ class Trial:
             ) from None
 
     def environment(self) -> dict[str, str]:
-        """The variable that asks for this trial."""
+        """Returns the environment variable that asks for this trial."""
         return {BENCH_VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     def strategy_flags(self, values: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The `strategy-utils` command. Each subcommand is a module with `main(argv) -> int`."""
+"""Implements the `strategy-utils` command. Each subcommand is a module with a `main(argv)`."""
 
 import argparse
 import gc
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _main_of(command: str) -> Callable[[list[str]], int]:
-    """Only the chosen command is imported: some load TensorFlow, and `doctor` must not."""
+    """Imports only the chosen command, because some load TensorFlow, and `doctor` must not."""
     match command:
         case "train":
             from strategy_utils.cli.train import main

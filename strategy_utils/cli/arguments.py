@@ -1,4 +1,4 @@
-"""Argument parsing that several commands share."""
+"""Holds the argument parsing that several commands share."""
 
 import argparse
 import textwrap
@@ -10,7 +10,7 @@ from strategy_utils.errors import UsageError
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
-    """An argparse type for whole numbers."""
+    """Returns an argparse type for whole numbers from `minimum` up."""
 
     def integer(text: str) -> int:
         if int(text) < minimum:
@@ -21,13 +21,13 @@ def at_least(minimum: int) -> Callable[[str], int]:
 
 
 def split_command(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Our own arguments, and the user's command after `--`."""
+    """Splits the arguments at `--` into the subcommand's options and the user's command."""
     cut = argv.index("--") if "--" in argv else len(argv)
     return argv[:cut], argv[cut + 1 :]
 
 
 def parse_flags(values: flags.FlagValues, argv: list[str], command: str, description: str) -> None:
-    """absl's syntax: `--flagfile`, `--noflag` and `--flag=false` work."""
+    """Parses `argv` into `values`, or prints the help. absl's `--flagfile` and `--noflag` work."""
     if {"-h", "--help", "--helpfull", "--helpshort"} & set(argv):
         print(
             f"usage: strategy-utils {command} [--flag=value ...] "

@@ -1,4 +1,4 @@
-"""`strategy-utils bench`."""
+"""Implements `strategy-utils bench`."""
 
 import argparse
 import glob
@@ -16,8 +16,8 @@ from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.startup.names import short_name
 
-_DEFAULT = ["off", "mirrored", "multi_worker_mirrored", "parameter_server"]
-_BUILT_IN = [sys.executable, "-m", "strategy_utils", "train"]
+_DEFAULT_STRATEGIES = ["off", "mirrored", "multi_worker_mirrored", "parameter_server"]
+_BUILT_IN_COMMAND = [sys.executable, "-m", "strategy_utils", "train"]
 
 
 def _numbers(text: str) -> list[int]:
@@ -33,7 +33,8 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     add = parser.add_argument
     add(
-        "--strategies", help=f"separated by commas (default: {','.join(_DEFAULT)}, and a local TPU)"
+        "--strategies",
+        help=f"separated by commas (default: {','.join(_DEFAULT_STRATEGIES)}, and a local TPU)",
     )
     add("--workers", type=_numbers, help="worker or mirrored device counts (2, and every GPU)")
     add("--repeats", type=at_least(1), default=3, help="runs of each (3)")
@@ -45,17 +46,17 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--output", metavar="FILE", help="write JSON here, and a chart beside it")
     add("--chart", metavar="FILE", help="write the chart here (needs the `plot` extra)")
     add("--timeout", type=at_least(1), default=600, help="seconds for each run (600)")
-    own, command = split_command(argv)
-    args = parser.parse_args(own)
+    options, command = split_command(argv)
+    args = parser.parse_args(options)
     if not command:
-        command, args.batch_flag = _BUILT_IN, args.batch_flag or "train_batch_size"
+        command, args.batch_flag = _BUILT_IN_COMMAND, args.batch_flag or "train_batch_size"
     elif bool(args.batch_sizes) != bool(args.batch_flag):
         parser.error("--batch_flag and --batch_sizes go together")
     return args, command
 
 
 def _candidates(args: argparse.Namespace, gpus: int) -> list[Candidate]:
-    names = [*_DEFAULT, "tpu"] if glob.glob("/dev/accel[0-9]*") else _DEFAULT
+    names = [*_DEFAULT_STRATEGIES, "tpu"] if glob.glob("/dev/accel[0-9]*") else _DEFAULT_STRATEGIES
     if args.strategies is not None:
         names = [short_name(name.strip()) for name in args.strategies.split(",") if name]
     if "auto" in names:
@@ -70,8 +71,11 @@ def _candidates(args: argparse.Namespace, gpus: int) -> list[Candidate]:
     )
 
 
-def _merged(paths: list[str]) -> list[results.Row]:
-    """Trial records of one kind are repeats; the output of another `bench` keeps its rows."""
+def _read_merged_rows(paths: list[str]) -> list[results.Row]:
+    """Reads the files of `--merge` as rows.
+
+    Trial records of one kind count as repeats. The output of another `bench` keeps its rows.
+    """
     rows, groups = [], defaultdict(list)
     for path in paths:
         record = read_record(path)
@@ -87,7 +91,7 @@ class _Runs:
     """Runs the script under candidates, and keeps each one's row.
 
     Attributes:
-        gpus: How many the machine has, or once a trial has said so, how many TensorFlow sees.
+        gpus: The machine's number of GPUs or, after a one-device trial, TensorFlow's.
     """
 
     def __init__(self, args: argparse.Namespace, command: list[str]) -> None:
@@ -101,32 +105,44 @@ class _Runs:
         return [*self._command, f"--{self._args.batch_flag.lstrip('-')}={candidate.batch_size}"]
 
     def measure(self, candidates: list[Candidate]) -> None:
-        """Runs them in turns, so that drift affects all alike."""
+        """Runs the candidates in turns, so that drift in the machine's speed affects all alike."""
         args = self._args
         records: dict[Candidate, list[dict[str, Any]]] = defaultdict(list)
-        for repeat, each in itertools.product(range(args.repeats), candidates):
-            if any("error" in record for record in records[each]):
+        for repeat, candidate in itertools.product(range(args.repeats), candidates):
+            if any("error" in record for record in records[candidate]):
                 continue
-            log.info("Run %d of %d: %s x%d", repeat + 1, args.repeats, each.strategy, each.workers)
-            record = run_trial(self.command(each), each, args.steps, args.timeout, self.gpus > 0)
-            if each.strategy in results.ONE_DEVICE:
+            log.info(
+                "Run %d of %d: %s x%d",
+                repeat + 1,
+                args.repeats,
+                candidate.strategy,
+                candidate.workers,
+            )
+            record = run_trial(
+                self.command(candidate), candidate, args.steps, args.timeout, self.gpus > 0
+            )
+            if candidate.strategy in results.ONE_DEVICE:
                 self.gpus = record.get("gpus", self.gpus)
-            records[each].append(record)
-        for each in candidates:
-            row = results.summarise(each.strategy, each.workers, records[each], "here")
-            self.rows[each] = {**row, "xla": each.xla, "onednn": each.onednn}
+            records[candidate].append(record)
+        for candidate in candidates:
+            row = results.summarise(
+                candidate.strategy, candidate.workers, records[candidate], "here"
+            )
+            self.rows[candidate] = {**row, "xla": candidate.xla, "onednn": candidate.onednn}
 
     def fastest(self) -> Candidate | None:
-        ran = (each for each, row in self.rows.items() if not row["error"])
-        return max(ran, key=lambda each: self.rows[each]["examples_per_second"], default=None)
+        ran = (candidate for candidate, row in self.rows.items() if not row["error"])
+        return max(
+            ran, key=lambda candidate: self.rows[candidate]["examples_per_second"], default=None
+        )
 
 
 def main(argv: list[str]) -> int:
-    """Exits with 1 if no strategy ran."""
+    """Compares the strategies. Returns 1 if none of them ran, and otherwise 0."""
     args, command = _parse(argv)
     runs = _Runs(args, command)
-    candidates, merged = _candidates(args, runs.gpus), _merged(args.merge)
-    if (tasks := max((each.tasks for each in candidates), default=0)) > report.cores():
+    candidates, merged = _candidates(args, runs.gpus), _read_merged_rows(args.merge)
+    if (tasks := max((candidate.tasks for candidate in candidates), default=0)) > report.cores():
         log.warning(
             "Up to %d tasks will share %d cores, so those rows measure overhead, not scaling.",
             tasks,

@@ -1,4 +1,4 @@
-"""`strategy-utils doctor`."""
+"""Implements `strategy-utils doctor`."""
 
 import argparse
 import json

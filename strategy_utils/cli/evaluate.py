@@ -1,4 +1,4 @@
-"""`strategy-utils evaluate`."""
+"""Implements `strategy-utils evaluate`."""
 
 import json
 from collections.abc import Iterator
@@ -38,8 +38,8 @@ def main(argv: list[str]) -> int:
     parse_flags(values, argv, "evaluate", "Judges rankers, and compares them query by query.")
     if missing := [f"--{name}" for name in _REQUIRED if not values[name].value]:
         raise UsageError(f"Missing {' and '.join(missing)}. See: strategy-utils evaluate --help")
-    given: Json = {name: values[name].value or None for name in _REQUIRED | _OPTIONAL}
-    report = ranking.evaluate(**given, importance=values.importance)
+    arguments: Json = {name: values[name].value or None for name in _REQUIRED | _OPTIONAL}
+    report = ranking.evaluate(**arguments, importance=values.importance)
     print(json.dumps(report, indent=2) if values.json else "\n".join(_lines(report)))
     return 0
 

@@ -1,4 +1,4 @@
-"""`strategy-utils launch`."""
+"""Implements `strategy-utils launch`."""
 
 import argparse
 
@@ -25,11 +25,11 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="run in a network of its own, which no other process can reach (Linux)",
     )
-    own, command = split_command(argv)
+    options, command = split_command(argv)
     if not command:
-        parser.parse_known_args(own)  # For --help.
+        parser.parse_known_args(options)  # For --help.
         parser.error("give the command after --, as in: --workers 2 -- python train.py")
-    args = parser.parse_args(own)
+    args = parser.parse_args(options)
     if args.workers + args.ps > MAX_LOCAL_TASKS:
         parser.error(f"at most {MAX_LOCAL_TASKS} tasks can run on one machine")
     return Launcher(

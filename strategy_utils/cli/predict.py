@@ -1,4 +1,4 @@
-"""`strategy-utils predict`."""
+"""Implements `strategy-utils predict`."""
 
 from absl import flags
 

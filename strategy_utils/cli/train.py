@@ -1,4 +1,4 @@
-"""`strategy-utils train`."""
+"""Implements `strategy-utils train`."""
 
 from absl import flags
 

@@ -1,1 +1,1 @@
-"""Describing the cluster, finding it, and probing its tasks. No TensorFlow here."""
+"""Describes the cluster, finds it, and probes its tasks, without importing TensorFlow."""

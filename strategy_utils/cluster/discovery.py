@@ -19,7 +19,7 @@ def find_cluster(
     task_index: int | None = None,
     environ: Mapping[str, str] | None = None,
 ) -> Cluster | None:
-    """The cluster of this process, or None if it runs alone.
+    """Returns the cluster of this process, or None if it runs alone.
 
     The first of these wins: `worker_hosts`, TF_CONFIG, SageMaker, and the innermost launcher.
     STRATEGY_UTILS_CLUSTER=off ignores them all. A cluster with a `meeting_point` has no addresses
@@ -42,9 +42,11 @@ def find_cluster(
     cluster = _from_tf_config(environ) or _from_sagemaker(environ) or _from_scheduler(environ)
     # Index 0 passes, because programs that define the flag themselves often default to it.
     if index and (cluster is None or cluster.me.index != index):
-        found = f"{cluster.source} makes this task {cluster.me.name}" if cluster else "no cluster"
+        discovered = (
+            f"{cluster.source} makes this task {cluster.me.name}" if cluster else "no cluster"
+        )
         raise UsageError(
-            f"--task_index={index} needs --worker_hosts (found otherwise: {found})."
+            f"--task_index={index} needs --worker_hosts (found otherwise: {discovered})."
             " Pass both flags or neither."
         )
     return cluster

@@ -1,4 +1,4 @@
-"""Noticing, in the background, that a peer is gone."""
+"""Notices, in the background, that a peer is gone."""
 
 import dataclasses
 import os
@@ -18,7 +18,7 @@ _GONE = (peers.REFUSED, peers.STARTING)
 
 
 def peer_timeout() -> float:
-    """Seconds of silence after which a peer counts as frozen or cut off."""
+    """Returns the seconds of silence after which a peer counts as frozen or cut off."""
     text = os.environ.get("STRATEGY_UTILS_PEER_TIMEOUT", "60")
     if not text.isdigit() or int(text) == 0:
         raise UsageError(f"STRATEGY_UTILS_PEER_TIMEOUT is {text!r}; give a number of seconds.")
@@ -51,11 +51,14 @@ class Heartbeat:
         threading.Thread(target=self._run, name="strategy_utils heartbeat", daemon=True).start()
 
     def mark_all_serving(self) -> None:
-        """Ends the allowance for starting. Refusals from before this moment no longer count."""
+        """Ends the grace period for starting tasks.
+
+        Connections refused before now no longer count.
+        """
         self._all_served_at = time.monotonic()
 
     def allow_restart(self, tasks: Sequence[Task]) -> None:
-        """These hold no state, so one that has restarted is no longer lost."""
+        """Marks `tasks` as stateless, so that one which has restarted is no longer lost."""
         self._replaceable = tasks
 
     def stop(self) -> None:
@@ -115,7 +118,7 @@ def _describe(cause: str) -> str:
 
 
 def lost_message(lost: dict[Task, str], activity: str) -> str:
-    """The error for lost peers, the earliest first."""
+    """Returns the error message for lost peers, the earliest first."""
     lines = [f"Lost {task} during {activity}: {cause}." for task, cause in lost.items()]
     return "\n".join(lines) + (
         "\nIts own log says why. Start the job again; with model_dir it resumes from its last "

@@ -1,4 +1,4 @@
-"""Keeping a job whose addresses are all loopback out of other machines' reach.
+"""Keeps a job whose addresses are all loopback out of other machines' reach.
 
 TensorFlow's server listens on every interface whatever its address, and has no option for that.
 Linux lets any user bind a socket to a device, from 5.7 on, also after it has begun to listen.

@@ -1,4 +1,4 @@
-"""Whether peers answer, and waiting for them at start-up.
+"""Probes whether peers answer, and waits for them at start-up.
 
 A probe opens HTTP/2 on the peer's own TensorFlow port. gRPC replies from its own threads, so a
 busy task answers and a frozen one does not, and no second port has to be open.
@@ -31,7 +31,7 @@ _USUAL_SECONDS = 30  # Tasks that start together import TensorFlow at different 
 
 
 def probe(task: Task, timeout: float = 2.0) -> str | None:
-    """None when a TensorFlow server answers at the task's address, or else the cause."""
+    """Returns None if a TensorFlow server answers at the task's address, or else why not."""
     try:
         with socket.create_connection((task.host, task.port), timeout) as connection:
             connection.sendall(_PREFACE)
@@ -46,14 +46,14 @@ def probe(task: Task, timeout: float = 2.0) -> str | None:
 
 
 def cause_of(error: OSError | UnicodeError) -> str:
-    """Why a connection failed."""
+    """Returns why a connection failed."""
     if isinstance(error, (socket.gaierror, UnicodeError)):
         return "name does not resolve"
     return REFUSED if isinstance(error, ConnectionError) else SILENT
 
 
 def probe_all(tasks: Sequence[Task]) -> dict[Task, str | None]:
-    """`probe` for each task that has an address, side by side."""
+    """Calls `probe` on each task that has an address, in parallel."""
     tasks = [task for task in tasks if task.address]
     with ThreadPoolExecutor(max_workers=64) as pool:
         return dict(zip(tasks, pool.map(probe, tasks), strict=True))
@@ -85,12 +85,12 @@ def listen(task: Task, is_local: bool = False) -> socket.socket:
 
 
 def bind_to_loopback(server: socket.socket) -> None:
-    """From now on the socket hears only what comes from this machine."""
+    """Makes the socket accept only traffic that comes from this machine."""
     server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 def can_bind_to_loopback() -> bool:
-    """Tells whether this system lets this user call `bind_to_loopback`."""
+    """Returns whether this system lets this user call `bind_to_loopback`."""
     with socket.socket() as trial, contextlib.suppress(OSError, AttributeError):
         bind_to_loopback(trial)
         return True
@@ -132,7 +132,7 @@ def placeholder(task: Task, is_local: bool = False) -> Iterator[None]:
 
 
 def wait_for(tasks: Sequence[Task], timeout: float) -> None:
-    """Returns once each task has answered; says meanwhile who has not."""
+    """Waits until each task has answered, and meanwhile logs which have not."""
     start = reported = time.monotonic()
     while missing := {t: c for t, c in probe_all(tasks).items() if c not in (None, STARTING)}:
         now = time.monotonic()
@@ -155,7 +155,7 @@ def wait_for(tasks: Sequence[Task], timeout: float) -> None:
 
 
 def outlast_partitions(task: Task) -> None:
-    """Once the task's server runs: leaves it to the heartbeat to give a silent peer up.
+    """Turns off the TCP timeout of a running server, so that the heartbeat judges a silent peer.
 
     gRPC has Linux reset a server's connection when a reply has not been acknowledged for 20 s.
     TensorFlow has no option for that, and a collective cannot be tried again.
@@ -169,7 +169,7 @@ def outlast_partitions(task: Task) -> None:
 
 
 def bypass_proxies(cluster: Cluster) -> None:
-    """gRPC sends even traffic between peers to `http(s)_proxy`, unless they are listed."""
+    """Lists the cluster's hosts in `no_grpc_proxy`, or gRPC would reach them through a proxy."""
     if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
         listed = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy") or ""  # noqa: SIM112
         hosts = [*listed.split(","), "localhost", *(task.host for task in cluster.tasks)]

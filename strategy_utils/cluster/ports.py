@@ -1,4 +1,4 @@
-"""Ports for schedulers that give none. Every task of a job works out the same ones."""
+"""Derives ports for schedulers that give none. Every task of a job works out the same ones."""
 
 import zlib
 
@@ -7,6 +7,6 @@ PORTS = range(10_000, 30_000)
 
 
 def job_ports(job: str, count: int) -> list[int]:
-    """`count` different ports that depend only on `job`, so that concurrent jobs rarely clash."""
+    """Returns `count` ports that depend only on `job`, so that concurrent jobs rarely clash."""
     first = zlib.crc32(job.encode(errors="replace"))
     return [PORTS[(first + offset) % len(PORTS)] for offset in range(count)]

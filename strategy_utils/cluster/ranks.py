@@ -1,4 +1,4 @@
-"""What a launcher's variables say of this process's place among its tasks."""
+"""Reads this process's rank, and the number of tasks, from a launcher's variables."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _JOB_IDS = {
 
 @dataclass(frozen=True)
 class Rank:
-    """This process is task `index` of `size` (None: not told).
+    """Says that this process is task `index` of `size`, which is None if the launcher omits it.
 
     Attributes:
         first_hosts: Names or addresses of task 0's machine, as far as they are known.
@@ -40,7 +40,7 @@ class Rank:
 
 
 def find_rank(environ: Mapping[str, str]) -> Rank | None:
-    """From the innermost launcher, or None if that has started one task."""
+    """Returns the rank that the innermost launcher gives, or None if it has started one task."""
     if "TORCHELASTIC_RUN_ID" in environ and "WORLD_SIZE" in environ:
         rank = _torchrun(environ)
     elif rank := _mpi_or_slurm(environ):
@@ -55,13 +55,13 @@ def find_rank(environ: Mapping[str, str]) -> Rank | None:
 
 def job_id(rank: Rank, environ: Mapping[str, str]) -> str:
     """Returns text that tells the task's job from another one which meets at the same port."""
-    launchers = environ.get(_JOB_IDS.get(rank.source, ""), "")
-    launchers = launchers.partition("#")[0]  # AWS Batch adds the node's number.
-    return "/".join([rank.job, launchers, environ.get("STRATEGY_UTILS_JOB_ID", "")])
+    launcher_id = environ.get(_JOB_IDS.get(rank.source, ""), "")
+    launcher_id = launcher_id.partition("#")[0]  # AWS Batch adds the node's number.
+    return "/".join([rank.job, launcher_id, environ.get("STRATEGY_UTILS_JOB_ID", "")])
 
 
 def meets_on_loopback(rank: Rank, environ: Mapping[str, str]) -> bool:
-    """Tells whether every task will come to task 0 by a loopback address.
+    """Returns whether every task will reach task 0 at a loopback address.
 
     "localhost" alone does not say so: some launchers give that to task 0, and its name to the rest.
     """
@@ -74,7 +74,7 @@ def meets_on_loopback(rank: Rank, environ: Mapping[str, str]) -> bool:
 def _platform(environ: Mapping[str, str]) -> Rank | None:
     # Before WORLD_SIZE, in which Kubeflow counts the processes that torchrun would start.
     if "PET_NNODES" in environ and "PET_NODE_RANK" in environ:
-        return _named(environ, "Kubeflow", "PET_NODE_RANK", "PET_NNODES", "PET_")
+        return _from_variables(environ, "Kubeflow", "PET_NODE_RANK", "PET_NNODES", "PET_")
     if environ.get("PET_NNODES", "").strip() == "1":
         return None
     if environ.get("WORLD_SIZE", "").strip() not in ("", "1"):
@@ -85,7 +85,7 @@ def _platform(environ: Mapping[str, str]) -> Rank | None:
     if "AWS_BATCH_JOB_NUM_NODES" in environ:
         return _aws_batch(environ)
     if "PET_NNODES" in environ:
-        return _named(environ, "Kubeflow", "JOB_COMPLETION_INDEX", "PET_NNODES", "PET_")
+        return _from_variables(environ, "Kubeflow", "JOB_COMPLETION_INDEX", "PET_NNODES", "PET_")
     if "JOB_COMPLETION_INDEX" in environ and "WORLD_SIZE" not in environ:
         return Rank(INDEXED_JOB, _number(environ, "JOB_COMPLETION_INDEX", INDEXED_JOB), None)
     return None
@@ -93,8 +93,10 @@ def _platform(environ: Mapping[str, str]) -> Rank | None:
 
 def _torchrun(environ: Mapping[str, str]) -> Rank | None:
     if "RANK" not in environ and "JOB_COMPLETION_INDEX" in environ:
-        return _named(environ, INDEXED_JOB, "JOB_COMPLETION_INDEX", "WORLD_SIZE")
-    return _named(environ, TORCHRUN, "RANK", "WORLD_SIZE", own_gpus=_has_gpu(environ, "LOCAL_RANK"))
+        return _from_variables(environ, INDEXED_JOB, "JOB_COMPLETION_INDEX", "WORLD_SIZE")
+    return _from_variables(
+        environ, TORCHRUN, "RANK", "WORLD_SIZE", own_gpus=_has_own_gpu(environ, "LOCAL_RANK")
+    )
 
 
 def _aws_batch(environ: Mapping[str, str]) -> Rank:
@@ -113,13 +115,13 @@ def _mpi_or_slurm(environ: Mapping[str, str]) -> Rank | None:
     if (size := slurm.step_size(environ)) > 1 and environ.get("PMI_SIZE") in (None, str(size)):
         return Rank(SLURM, slurm.rank(environ), size, slurm.binds_gpus(environ))
     if "PMI_SIZE" in environ:  # MPICH and Intel MPI.
-        return _named(environ, "MPI", "PMI_RANK", "PMI_SIZE")
+        return _from_variables(environ, "MPI", "PMI_RANK", "PMI_SIZE")
     return None
 
 
 def _open_mpi(environ: Mapping[str, str]) -> Rank | None:
-    own_gpus = _has_gpu(environ, "OMPI_COMM_WORLD_LOCAL_RANK")
-    rank = _named(environ, OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+    own_gpus = _has_own_gpu(environ, "OMPI_COMM_WORLD_LOCAL_RANK")
+    rank = _from_variables(environ, OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
     if rank is None:
         return None
     job = "/".join(environ.get(name, "") for name in _OPEN_MPI_JOB)
@@ -128,15 +130,15 @@ def _open_mpi(environ: Mapping[str, str]) -> Rank | None:
 
 
 def _hosts_of_mpirun(environ: Mapping[str, str], index: int) -> tuple[str, ...]:
-    """Open MPI 4 says where mpirun is, which serves if task 0 is there too."""
+    """Returns mpirun's addresses, which Open MPI 4 gives. They serve if task 0 is there too."""
     uri = environ.get("OMPI_MCA_orte_hnp_uri", "")
     if index == 0 and environ.get("OMPI_MCA_orte_local_daemon_uri", uri) != uri:
         return ()
-    found = re.search(r"tcp://([0-9.,]+):", uri)
-    return tuple(filter(None, found[1].split(","))) if found else ()
+    match = re.search(r"tcp://([0-9.,]+):", uri)
+    return tuple(filter(None, match[1].split(","))) if match else ()
 
 
-def _named(
+def _from_variables(
     environ: Mapping[str, str],
     source: str,
     index_name: str,
@@ -144,7 +146,7 @@ def _named(
     prefix: str = "",
     own_gpus: bool = False,
 ) -> Rank | None:
-    """From two variables, and from MASTER_ADDR and MASTER_PORT after `prefix`."""
+    """Reads a rank from two variables, and from MASTER_ADDR and MASTER_PORT after `prefix`."""
     size = _number(environ, size_name, source)
     if size < 2:
         return None
@@ -153,8 +155,8 @@ def _named(
     return Rank(source, _number(environ, index_name, source), size, own_gpus, hosts, port)
 
 
-def _has_gpu(environ: Mapping[str, str], local_rank: str) -> bool:
-    """A wrapper script commonly gives each task the GPU with its local rank."""
+def _has_own_gpu(environ: Mapping[str, str], local_rank: str) -> bool:
+    """Returns whether the task sees only the GPU of its local rank, as wrapper scripts arrange."""
     visible = environ.get("CUDA_VISIBLE_DEVICES")
     return visible is not None and visible == environ.get(local_rank)
 

@@ -1,4 +1,4 @@
-"""Tasks that know only where task 0 is tell it their addresses, and learn each other's.
+"""Lets tasks that know only where task 0 is tell it their addresses, and learn each other's.
 
 Each sends one line of JSON, and gets one back when all have come. Anyone may connect to task 0, so
 it waits for no single client, and keeps only so many connections that have not named its job.
@@ -30,11 +30,11 @@ _LOCAL_ADVICE = (
     "Every task must be running on this machine. For several machines, set MASTER_ADDR to an "
     "address of this one that is not loopback. --startup_timeout allows more time."
 )
-_learnt: dict[Cluster, list[str]] = {}  # The other tasks will not come a second time.
+_addresses_by_cluster: dict[Cluster, list[str]] = {}  # The tasks meet only once.
 
 
 class _Greeting(NamedTuple):
-    """What a task says of itself. `job` is a hash of its job's id."""
+    """Introduces a task to task 0. `job` is a hash of its job's id."""
 
     job: str
     size: int
@@ -50,21 +50,23 @@ class _Arrival(NamedTuple):
 
 
 def with_addresses(cluster: Cluster, timeout: float) -> Cluster:
-    """The cluster itself if it has them. Otherwise every task calls this, and waits for all."""
+    """Returns the cluster with its addresses. If it has none, every task calls this and waits."""
     if cluster.meeting_point is None:
         return cluster
-    if cluster not in _learnt:
+    if cluster not in _addresses_by_cluster:
         with _own_port(cluster, cluster.meeting_point) as held:
-            meet = _gather if cluster.is_chief else _report
-            _learnt[cluster] = meet(cluster, cluster.meeting_point, held.getsockname()[1], timeout)
-    jobs = {"worker": _learnt[cluster]}
+            meet = _gather_on_chief if cluster.is_chief else _report_to_chief
+            _addresses_by_cluster[cluster] = meet(
+                cluster, cluster.meeting_point, held.getsockname()[1], timeout
+            )
+    jobs = {"worker": _addresses_by_cluster[cluster]}
     return Cluster.from_dict(
         jobs, "worker", cluster.me.index, cluster.source, cluster.gpus_assigned
     )
 
 
 def _own_port(cluster: Cluster, point: MeetingPoint) -> socket.socket:
-    """A free one, in a sequence that no other task of the job tries."""
+    """Listens on a free port, from a sequence that no other task of the job tries."""
     first = point.port - PORTS.start + 1 + cluster.me.index
     for offset in range(0, len(PORTS) - len(cluster.tasks), len(cluster.tasks)):
         port = PORTS[(first + offset) % len(PORTS)]
@@ -73,7 +75,7 @@ def _own_port(cluster: Cluster, point: MeetingPoint) -> socket.socket:
     raise ClusterError(f"{cluster.me} found no free port from {PORTS.start} to {PORTS.stop - 1}.")
 
 
-def _gather(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) -> list[str]:
+def _gather_on_chief(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) -> list[str]:
     start = reported = time.monotonic()
     with (
         peers.listen(Task("worker", 0, f"localhost:{point.port}"), point.is_local) as server,
@@ -102,22 +104,22 @@ def _gather(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) ->
 
 
 class _Lobby:
-    """The connections to task 0.
+    """Holds the connections to task 0 until every task has come.
 
     Attributes:
-        arrived: By rank, the job's tasks that have come and are still there.
+        arrived: The job's tasks that have come and are still connected, by rank.
     """
 
     def __init__(self, server: socket.socket, job: str, size: int) -> None:
         self._server, self._job, self._size = server, job, size
         self.arrived: dict[int, _Arrival] = {}
-        self._unknown: dict[socket.socket, bytes] = {}  # What each has said, the oldest first.
+        self._unknown: dict[socket.socket, bytes] = {}  # Bytes received, the oldest first.
         self._selector = selectors.DefaultSelector()
         server.setblocking(False)
         self._selector.register(server, selectors.EVENT_READ)
 
     def serve(self, seconds: float) -> None:
-        """Handles what has come, after waiting for up to `seconds` if nothing has."""
+        """Handles new connections and messages, waiting for up to `seconds` if there are none."""
         ready = [key.fileobj for key, _ in self._selector.select(seconds)]
         for connection in ready:
             if isinstance(connection, socket.socket) and connection is not self._server:
@@ -126,7 +128,10 @@ class _Lobby:
             self._accept()
 
     def close(self) -> None:
-        for connection in [*self._unknown, *(each.connection for each in self.arrived.values())]:
+        for connection in [
+            *self._unknown,
+            *(arrival.connection for arrival in self.arrived.values()),
+        ]:
             connection.close()
         self._selector.close()
 
@@ -143,12 +148,12 @@ class _Lobby:
         with contextlib.suppress(OSError, ValueError):
             received = connection.recv(_GREETING_BYTES)
             if received and connection in self._unknown:  # A task that has come says no more.
-                said = self._unknown[connection] = self._unknown[connection] + received
-                if b"\n" not in said and len(said) < _GREETING_BYTES:
+                line = self._unknown[connection] = self._unknown[connection] + received
+                if b"\n" not in line and len(line) < _GREETING_BYTES:
                     return
-                greeting = _parse_greeting(said)
+                greeting = _parse_greeting(line)
                 if not (refusal := self._refusal(greeting)):
-                    _notice_a_dead_host(connection)
+                    _enable_keepalive(connection)
                     del self._unknown[connection]
                     self.arrived[greeting.rank] = _Arrival(connection, greeting.host, greeting.port)
                     return
@@ -171,8 +176,8 @@ class _Lobby:
         connection.close()
 
 
-def _notice_a_dead_host(connection: socket.socket) -> None:
-    """A task whose machine has vanished must not keep its rank from the one that replaces it."""
+def _enable_keepalive(connection: socket.socket) -> None:
+    """Turns on keep-alive, so that a task on a vanished machine frees its rank for a new one."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):
         if hasattr(socket, name):
@@ -180,11 +185,11 @@ def _notice_a_dead_host(connection: socket.socket) -> None:
 
 
 def _parse_greeting(line: bytes) -> _Greeting:
-    """Raises `ValueError` for anything but a task's greeting."""
-    said = _parse(line)
-    if {name: type(value) for name, value in said.items()} != get_type_hints(_Greeting):
+    """Parses a task's greeting, and raises `ValueError` for anything else."""
+    fields = _parse(line)
+    if {name: type(value) for name, value in fields.items()} != get_type_hints(_Greeting):
         raise ValueError("other fields")
-    greeting = _Greeting(**said)
+    greeting = _Greeting(**fields)
     if not 0 < greeting.rank < greeting.size or greeting.port not in PORTS:
         raise ValueError("out of range")
     return greeting._replace(host=_ip(greeting.host))
@@ -201,11 +206,14 @@ def _parse(line: bytes) -> dict[str, Any]:
 
 
 def _addresses(port: int, others: list[_Arrival]) -> list[str]:
-    """Tasks beside task 0 get the address at which a task on another machine has reached it."""
+    """Returns every task's address.
+
+    Tasks on task 0's machine get the address at which a task on another machine has reached it.
+    """
     reached_at = [_ip(other.connection.getsockname()[0]) for other in others]
     are_beside = [
-        other.host == ours or ipaddress.ip_address(other.host).is_loopback
-        for other, ours in zip(others, reached_at, strict=True)
+        other.host == local_host or ipaddress.ip_address(other.host).is_loopback
+        for other, local_host in zip(others, reached_at, strict=True)
     ]
     here = "127.0.0.1" if all(are_beside) else reached_at[are_beside.index(False)]
     places = [(here, port)]
@@ -214,7 +222,7 @@ def _addresses(port: int, others: list[_Arrival]) -> list[str]:
     return [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in places]
 
 
-def _report(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) -> list[str]:
+def _report_to_chief(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) -> list[str]:
     start = reported = time.monotonic()
     where = f"worker 0 ({' or '.join(point.hosts)}, port {point.port})"
     while True:
@@ -228,7 +236,7 @@ def _report(cluster: Cluster, point: MeetingPoint, port: int, timeout: float) ->
                     with contextlib.suppress(TimeoutError):
                         answer = _receive(connection, max(start + timeout, time.monotonic() + 1))
                         if "addresses" in answer:
-                            return _checked(answer["addresses"], greeting)
+                            return _check_addresses(answer["addresses"], greeting)
                         cause = str(answer["refusal"])[:200]  # An elastic job's round may linger.
             except (OSError, UnicodeError) as error:
                 cause = peers.cause_of(error)
@@ -259,7 +267,7 @@ def _receive(connection: socket.socket, deadline: float) -> dict[str, Any]:
     return _parse(line)
 
 
-def _checked(addresses: Any, greeting: _Greeting) -> list[str]:
+def _check_addresses(addresses: Any, greeting: _Greeting) -> list[str]:
     """Returns the addresses if they are a cluster with this task in it, or raises `ValueError`."""
     cluster = Cluster.from_dict({"worker": addresses}, "worker", greeting.rank, "worker 0")
     if (len(cluster.tasks), cluster.me.port) != (greeting.size, greeting.port):

@@ -17,7 +17,7 @@ _HOST = re.compile(r"(?:[\w.-]|\[[0-9,-]+\])+", re.ASCII)
 
 
 def step_size(environ: Mapping[str, str]) -> int:
-    """How many tasks `srun` started. A batch script is one, whatever it was allocated."""
+    """Returns how many tasks `srun` started. A batch script is one, whatever it was allocated."""
     step = environ.get("SLURM_STEP_ID", "")
     if step.isdecimal() and _number(environ, "SLURM_STEP_ID") >= _SPECIAL_STEPS:
         return 1
@@ -34,7 +34,7 @@ def rank(environ: Mapping[str, str]) -> int:
 
 
 def binds_gpus(environ: Mapping[str, str]) -> bool:
-    """Whether each task has GPUs of its own already."""
+    """Returns whether each task has GPUs of its own already."""
     counts = environ.get("SLURM_STEP_TASKS_PER_NODE")
     return slurm_gpus.are_exclusive(
         environ, max(expand_counts(counts)) if counts else step_size(environ)
@@ -42,7 +42,7 @@ def binds_gpus(environ: Mapping[str, str]) -> bool:
 
 
 def read(environ: Mapping[str, str]) -> Cluster:
-    """The step's tasks as workers, numbered node by node."""
+    """Returns the step's tasks as a cluster of workers, numbered node by node."""
     size = step_size(environ)
     check_size(size, "SLURM_STEP_NUM_TASKS")
     nodes = expand_hosts(_required(environ, "SLURM_STEP_NODELIST"))
@@ -98,7 +98,7 @@ def expand_counts(text: str) -> list[int]:
 
 
 def _expand(pattern: str) -> Iterator[str]:
-    """The hosts of one pattern, such as rack[1-2]n[01-04]."""
+    """Yields the hosts of one pattern, such as rack[1-2]n[01-04]."""
     pieces = re.split(r"[\[\]]", pattern)  # Literal text and ranges, in turn.
     if len(pieces) > _MAX_HOST_LENGTH:
         raise _malformed("SLURM_STEP_NODELIST", pattern, "n[01-04],gpu1")
@@ -123,7 +123,7 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def _worker_index(environ: Mapping[str, str], nodes: list[str], counts: list[int]) -> int:
-    """This task's place, from its node and its place there: right for every --distribution."""
+    """Returns this task's index from its node and local id, which suits every --distribution."""
     starts = [0, *itertools.accumulate(counts)]
     if (name := environ.get("SLURMD_NODENAME", "")) in nodes:
         node = nodes.index(name)
@@ -141,7 +141,7 @@ def _worker_index(environ: Mapping[str, str], nodes: list[str], counts: list[int
 
 
 def _block_rank(environ: Mapping[str, str], starts: list[int]) -> int:
-    """With no node given, the rank is the place only if Slurm filled one node after another."""
+    """Returns the rank as the task's index, which holds only if Slurm filled the nodes in turn."""
     index = rank(environ)
     local = str(index - max(start for start in starts if start <= index))
     in_blocks = environ.get("SLURM_DISTRIBUTION", "block").startswith(("block", "*"))

@@ -1,4 +1,4 @@
-"""Whether the GPUs that a Slurm task sees are its own, or its neighbours' too."""
+"""Decides whether the GPUs that a Slurm task sees are its own, or its neighbours' too."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ from strategy_utils.errors import UsageError
 
 
 def are_exclusive(environ: Mapping[str, str], tasks_per_node: int) -> bool:
-    """False if every task sees all of the node's GPUs, which are then divided among them.
+    """Returns whether the task's visible GPUs are its own. If not, the node's tasks divide them.
 
     Raises:
         UsageError: Each task sees only some, and a neighbour may see the same ones.
@@ -35,7 +35,7 @@ def are_exclusive(environ: Mapping[str, str], tasks_per_node: int) -> bool:
 
 
 def _binding(environ: Mapping[str, str]) -> str:
-    """The value of --gpu-bind, given or implied. srun's own flags show only in SLURMD_TRES_BIND."""
+    """Returns --gpu-bind, given or implied. srun's own flags show only in SLURMD_TRES_BIND."""
     for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND"):
         if match := re.search(r"gpu:(?:verbose,)?([^+;]+)", environ.get(name, "")):
             return match[1]
@@ -57,7 +57,7 @@ def _is_exclusive(binding: str, tasks_per_node: int) -> bool:
 
 
 def _masks(kind: str, entries: str) -> Iterator[int]:
-    """Each task's GPUs as bits, from a list such as 0,1*2 (map_gpu) or 0x3,0xc (mask_gpu)."""
+    """Yields each task's GPUs as bits, from a list like 0,1*2 (map_gpu) or 0x3,0xc (mask_gpu)."""
     for entry in entries.split(","):
         gpus, _, repeats = entry.partition("*")
         mask = int(gpus, 16) if kind == "mask_gpu" else 1 << int(gpus)

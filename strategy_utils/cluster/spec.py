@@ -1,4 +1,4 @@
-"""A cluster as a frozen value: its tasks, and which of them this process is."""
+"""Describes a cluster as a frozen value: its tasks, and which of them this process is."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%]{2,64})\]):(?P<port>\
 
 @dataclass(frozen=True)
 class Task:
-    """One process of a cluster. An evaluator may have no address, nor has a task before a
-    rendezvous.
+    """Names one process of a cluster.
+
+    The address is empty before a rendezvous, and may be for an evaluator.
     """
 
     role: str
@@ -37,7 +38,7 @@ class Task:
 
     @property
     def port(self) -> int:
-        """The port, or 0 without an address."""
+        """Returns the port, or 0 if the task has no address."""
         return int(self.address.rpartition(":")[2] or 0)
 
     def __str__(self) -> str:
@@ -46,10 +47,10 @@ class Task:
 
 @dataclass(frozen=True)
 class MeetingPoint:
-    """Where task 0 collects the others' addresses.
+    """Says where task 0 collects the other tasks' addresses.
 
     Attributes:
-        hosts: Names of its one machine.
+        hosts: Names or addresses of task 0's machine.
         job: Text that is the same in all of the job's tasks. A task with another is refused.
         is_local: Whether all tasks are on that machine, so that no other needs to reach it.
     """
@@ -62,7 +63,7 @@ class MeetingPoint:
 
 @dataclass(frozen=True)
 class Cluster:
-    """The tasks of a job.
+    """Lists the tasks of a job, and says which of them this process is.
 
     Attributes:
         tasks: The chief, the workers, then the ps tasks. Never an evaluator: nobody waits for it.
@@ -70,7 +71,7 @@ class Cluster:
         source: Where the description came from, such as "TF_CONFIG".
         gpus_assigned: Whether the visible GPUs are this task's own already, rather than shared
             with its neighbours.
-        meeting_point: If the tasks have no addresses yet: `rendezvous` then finds them.
+        meeting_point: Where `rendezvous` finds the tasks' addresses, if they have none yet.
     """
 
     tasks: tuple[Task, ...]
@@ -88,7 +89,7 @@ class Cluster:
         source: str,
         gpus_assigned: bool = False,
     ) -> Cluster:
-        """Checks a description in the form of TF_CONFIG's "cluster". Raises `UsageError`."""
+        """Builds a cluster from the form of TF_CONFIG's "cluster", or raises `UsageError`."""
         by_role = _tasks_by_role(jobs, source)
         listed = [task for name in ROLES for task in by_role.get(name, ())]
         _check_distinct(listed, source)
@@ -102,7 +103,7 @@ class Cluster:
     def for_rendezvous(
         cls, size: int, index: int, source: str, gpus_assigned: bool, point: MeetingPoint
     ) -> Cluster:
-        """Workers that know only where the first of them is."""
+        """Builds a cluster of workers without addresses, which will meet at `point`."""
         check_size(size, source)
         tasks = [Task("worker", number, "") for number in range(size)]
         me = _find_me({"worker": tasks}, "worker", index, source)
@@ -113,12 +114,12 @@ class Cluster:
 
     @property
     def trainers(self) -> tuple[Task, ...]:
-        """The chief, if there is one, then the workers."""
+        """Returns the chief, if there is one, then the workers."""
         return self.with_role("chief") + self.with_role("worker")
 
     @property
     def chief(self) -> Task:
-        """The chief task, or else worker 0."""
+        """Returns the chief task, or else worker 0."""
         return self.trainers[0]
 
     @property
@@ -131,36 +132,36 @@ class Cluster:
 
     @property
     def is_local(self) -> bool:
-        """Whether every task's address is a loopback one."""
+        """Returns whether every task's address is a loopback one."""
         return all(_machine(task) == "localhost" for task in self.tasks)
 
     @property
     def neighbours(self) -> tuple[Task, ...]:
-        """The tasks on this machine, in the order of `tasks`. Includes `me`, an evaluator last."""
+        """Returns this machine's tasks, with `me`, in the order of `tasks`, an evaluator last."""
         here = _machine(self.me)
-        found = tuple(task for task in self.tasks if _machine(task) == here)
-        return found if self.me in found else (*found, self.me)
+        local = tuple(task for task in self.tasks if _machine(task) == here)
+        return local if self.me in local else (*local, self.me)
 
     def as_dict(self) -> dict[str, list[str]]:
-        """The argument for `tf.train.ClusterSpec`."""
+        """Returns the argument for `tf.train.ClusterSpec`."""
         jobs: dict[str, list[str]] = {}
         for task in self.tasks:
             jobs.setdefault(task.role, []).append(task.address)
         return jobs
 
     def describe(self) -> str:
-        """One line: what was found, where, and this task's role."""
+        """Returns one line that names the cluster's source, its size and this task's role."""
         counts = Counter(task.role for task in self.tasks)
-        found = ", ".join(
+        sizes = ", ".join(
             f"{count} {'workers' if role == 'worker' and count > 1 else role}"
             for role, count in counts.items()
         )
         leads = ", acting as chief" if self.is_chief and self.me.role != "chief" else ""
-        return f"Cluster from {self.source}: {found}. This task is {self.me}{leads}."
+        return f"Cluster from {self.source}: {sizes}. This task is {self.me}{leads}."
 
 
 def whole_number(value: object, what: str) -> int:
-    """`value` as an integer from 0 up. It may be given as text, as in a variable."""
+    """Returns `value`, which may be text, as an integer from 0 up, or raises `UsageError`."""
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value.strip()):
         return int(value)
     if isinstance(value, int) and not isinstance(value, bool) and value >= 0:
@@ -199,7 +200,7 @@ def _tasks_by_role(jobs: Mapping[str, object], source: str) -> dict[str, list[Ta
 
 
 def _in_order(job: object, role: str, source: str) -> Sequence[object]:
-    """A role's addresses, from a list or from a mapping of index to address."""
+    """Returns a role's addresses, from a list or from a mapping of index to address."""
     if isinstance(job, Mapping):
         check_size(len(job), source)
         by_index = {whole_number(key, f"{source}: a {role} index"): job[key] for key in job}
@@ -266,7 +267,7 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _machine(task: Task) -> str:
-    """A key that tasks on one machine share, as far as the text of their addresses tells."""
+    """Returns a key that tasks on one machine share, as far as their addresses' text tells."""
     host = task.host.lower().rstrip(".")
     if ip := _ip(host):
         ip = getattr(ip, "ipv4_mapped", None) or ip

@@ -16,7 +16,7 @@ _EXAMPLE = (
 
 
 def read(environ: Mapping[str, str]) -> Cluster | None:
-    """The cluster in TF_CONFIG, or None if it is unset or describes a lone process."""
+    """Returns the cluster in TF_CONFIG, or None if it is unset or describes a lone process."""
     config = _parse(environ.get("TF_CONFIG", "").strip() or "{}")
     jobs, task = _section(config, "cluster"), _section(config, "task")
     if not jobs:

@@ -1,4 +1,4 @@
-"""Facts about how an imported TensorFlow was built, and the CUDA libraries that it needs."""
+"""Reads how an imported TensorFlow was built, and which of its CUDA libraries do not load."""
 
 import ctypes
 import re
@@ -22,13 +22,13 @@ _LIBRARIES = {
 
 @dataclass(frozen=True)
 class Build:
-    """A TensorFlow build.
+    """Describes a TensorFlow build.
 
     Attributes:
         cuda: Whether it supports NVIDIA GPUs.
         min_compute_capability: The oldest GPU that it has kernels for.
-        missing_libraries: Those that it needs for a GPU, and that are nowhere to be found.
-        unloaded_libraries: Those that pip installed, and that are neither loaded nor on the path.
+        missing_libraries: The libraries that a GPU needs, and that are nowhere to be found.
+        unloaded_libraries: The libraries that pip installed, but that are not on the path.
     """
 
     version: str
@@ -41,7 +41,7 @@ class Build:
 
 
 def read_build(tf: Any) -> Build:
-    """Call this after TensorFlow has listed its devices, which loads the libraries it can find."""
+    """Describes the build. Call it after TensorFlow has listed devices, which loads libraries."""
     info = tf.sysconfig.get_build_info()
     if not info.get("is_cuda_build"):
         return Build(tf.__version__)
@@ -70,7 +70,7 @@ def read_build(tf: Any) -> Build:
 
 
 def _cuda_config(folder: Path) -> dict[str, str]:
-    """The TF_ definitions in the build's cuda_config.h."""
+    """Returns the TF_ definitions in the build's cuda_config.h."""
     header = next(folder.glob("include/**/cuda_config.h"), None)
     text = header.read_text() if header else ""
     return dict(re.findall(r'^#define TF_(\w+) "?([^"\n]*)"?$', text, re.M))

@@ -1,4 +1,4 @@
-"""The doctor's reasons, for the messages of a process that has already imported TensorFlow."""
+"""Gives the doctor's diagnoses to a process that has already imported TensorFlow."""
 
 import importlib.util
 import os
@@ -13,7 +13,7 @@ from strategy_utils.doctor.setup_findings import tpu_build_overwritten
 
 
 def explain_gpus(seen: int) -> str:
-    """Why TensorFlow sees only `seen` GPUs, and what to do."""
+    """Explains why TensorFlow sees only `seen` GPUs, and what to do."""
     machine = read_machine()
     if reason := _reason(machine, seen):
         return str(reason)
@@ -23,13 +23,13 @@ def explain_gpus(seen: int) -> str:
 
 
 def unused_gpu() -> str | None:
-    """When TensorFlow sees no GPU: why it cannot use this machine's, or None if there is none."""
+    """Explains why TensorFlow sees none of this machine's GPUs, or returns None if it has none."""
     reason = _reason(read_machine(), 0)
     return str(reason) if reason else None
 
 
 def explain_no_tpu() -> str:
-    """Why TensorFlow finds no local TPU, and what to do. Asks nothing of the network."""
+    """Explains why TensorFlow finds no local TPU, and what to do, without using the network."""
     if not has_tpu():
         return (
             "This machine has no TPU. Run on a TPU VM, give a remote TPU's name or grpc:// address"

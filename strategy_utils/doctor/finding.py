@@ -1,4 +1,4 @@
-"""One thing that the doctor has to say."""
+"""Defines a finding, which is one problem or note that the doctor reports."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """`id` is stable; `cause` and `fix` are a sentence each. A note does not fail the check."""
+    """Gives a cause and a fix, a sentence each, under a stable `id`. A note fails no check."""
 
     id: str
     cause: str

@@ -1,4 +1,4 @@
-"""Why TensorFlow does not use an NVIDIA GPU: pure functions of the facts."""
+"""Works out why TensorFlow does not use an NVIDIA GPU, by pure functions of the facts."""
 
 from collections.abc import Iterator
 
@@ -18,12 +18,12 @@ _MISMATCH_ERRORS = (
 def gpu_findings(
     machine: Machine, build: Build | None, usable: int, cuda_error: str | None = None
 ) -> list[Finding]:
-    """The reasons why only `usable` GPUs work. `build` is None if TensorFlow did not start."""
+    """Returns why only `usable` GPUs work. `build` is None if TensorFlow did not start."""
     if not machine.has_nvidia_gpu:
-        return list(_idle_driver(machine)) if usable == 0 else []
+        return list(_idle_driver_findings(machine)) if usable == 0 else []
     visible = visible_gpus(machine)
     if usable >= max(len(visible), 1):
-        return list(_hidden(machine, visible))
+        return list(_hidden_gpu_findings(machine, visible))
     if machine.system == "Windows":
         return [
             Finding(
@@ -32,16 +32,16 @@ def gpu_findings(
                 "Run it under WSL2, with pip install 'tensorflow[and-cuda]'.",
             )
         ]
-    found = [*_driver(machine, cuda_error), *_hidden(machine, visible)]
+    findings = [*_driver_findings(machine, cuda_error), *_hidden_gpu_findings(machine, visible)]
     if build is not None:
-        found += _unsuitable(build, machine, visible)
-        if all(finding.severity == "note" for finding in found):
-            found.append(_last_resort(build, machine, usable, cuda_error))
-    return sorted(found, key=lambda finding: finding.severity == "note")
+        findings += _build_findings(build, machine, visible)
+        if all(finding.severity == "note" for finding in findings):
+            findings.append(_last_resort(build, machine, usable, cuda_error))
+    return sorted(findings, key=lambda finding: finding.severity == "note")
 
 
 def visible_gpus(machine: Machine) -> list[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves. CUDA stops at the first entry it cannot match."""
+    """Returns the GPUs in CUDA_VISIBLE_DEVICES, up to the first entry that CUDA cannot match."""
     if machine.cuda_visible_devices is None:
         return list(machine.gpus)
     visible: list[Gpu] = []
@@ -59,7 +59,7 @@ def visible_gpus(machine: Machine) -> list[Gpu]:
     return visible
 
 
-def _hidden(machine: Machine, visible: list[Gpu]) -> Iterator[Finding]:
+def _hidden_gpu_findings(machine: Machine, visible: list[Gpu]) -> Iterator[Finding]:
     total = len(machine.gpus)
     if len(visible) < total:
         yield Finding(
@@ -71,7 +71,7 @@ def _hidden(machine: Machine, visible: list[Gpu]) -> Iterator[Finding]:
         )
 
 
-def _idle_driver(machine: Machine) -> Iterator[Finding]:
+def _idle_driver_findings(machine: Machine) -> Iterator[Finding]:
     if machine.smi_error:
         yield Finding(
             "no-gpu-found",
@@ -81,7 +81,7 @@ def _idle_driver(machine: Machine) -> Iterator[Finding]:
         )
 
 
-def _driver(machine: Machine, cuda_error: str | None) -> Iterator[Finding]:
+def _driver_findings(machine: Machine, cuda_error: str | None) -> Iterator[Finding]:
     if machine.driver_mismatch or cuda_error in _MISMATCH_ERRORS:
         yield Finding(
             "driver-mismatch",
@@ -100,16 +100,16 @@ def _driver(machine: Machine, cuda_error: str | None) -> Iterator[Finding]:
             " apptainer --nv, or a Kubernetes limit of nvidia.com/gpu.",
         )
     elif machine.smi_error or not machine.device_files:
-        said = f"nvidia-smi: {machine.smi_error}" if machine.smi_error else "no nvidia-smi"
+        detail = f"nvidia-smi: {machine.smi_error}" if machine.smi_error else "no nvidia-smi"
         yield Finding(
             "driver-unavailable",
-            f"This machine has an NVIDIA GPU, but no driver offers it to this process ({said}).",
+            f"This machine has an NVIDIA GPU, but no driver offers it to this process ({detail}).",
             "Install the NVIDIA driver and reboot; under a scheduler, ask for a GPU instead.",
         )
 
 
-def _unsuitable(build: Build, machine: Machine, visible: list[Gpu]) -> Iterator[Finding]:
-    """What keeps this build from these GPUs."""
+def _build_findings(build: Build, machine: Machine, visible: list[Gpu]) -> Iterator[Finding]:
+    """Yields what keeps this TensorFlow build from using the visible GPUs."""
     name = f"TensorFlow {build.version}"
     install = f"pip install 'tensorflow[and-cuda]=={build.version}'"
     if not build.cuda:
@@ -145,7 +145,7 @@ def _unsuitable(build: Build, machine: Machine, visible: list[Gpu]) -> Iterator[
 
 
 def _last_resort(build: Build, machine: Machine, usable: int, cuda_error: str | None) -> Finding:
-    """Causes that other faults imitate, so they count only when nothing else is wrong."""
+    """Returns a cause that other faults imitate, so it counts only if nothing else is wrong."""
     if DRIVER_LIBRARY in build.missing_libraries:
         return Finding(
             "driver-library-missing",
@@ -158,11 +158,11 @@ def _last_resort(build: Build, machine: Machine, usable: int, cuda_error: str | 
             f"TensorFlow did not load what pip installed: {', '.join(build.unloaded_libraries)}.",
             "Add the nvidia/*/lib folders in site-packages to LD_LIBRARY_PATH.",
         )
-    said = f" (CUDA reports {cuda_error})" if cuda_error else ""
+    detail = f" (CUDA reports {cuda_error})" if cuda_error else ""
     return Finding(
         "gpu-unused",
         f"TensorFlow can use {usable} of the {len(visible_gpus(machine)) or 1} NVIDIA GPU(s) here,"
-        f" for no known reason{said}.",
+        f" for no known reason{detail}.",
         "Check for a call to tf.config.set_visible_devices, and read TensorFlow's own log with"
         " TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=dso_loader=1.",
     )

@@ -1,4 +1,4 @@
-"""Facts about this machine's accelerators, from the operating system and nvidia-smi."""
+"""Reads facts about this machine's accelerators from the operating system and nvidia-smi."""
 
 import os
 import platform
@@ -18,7 +18,7 @@ _GOOGLE_TPU = "0x1ae0", ("0x12", "0xff")
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU that nvidia-smi lists. Old drivers do not give the compute capability."""
+    """Describes a GPU that nvidia-smi lists. Old drivers do not give the compute capability."""
 
     index: int
     uuid: str
@@ -28,7 +28,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Machine:
-    """What is known without TensorFlow.
+    """Holds what is known of the machine without TensorFlow.
 
     Attributes:
         system: "Linux", "Darwin" or "Windows".
@@ -95,7 +95,7 @@ def _text(path: Path) -> str:
 
 
 def _ask_nvidia_smi() -> tuple[tuple[Gpu, ...], str | None, str | None]:
-    """The GPUs, the driver's version, and the error if there is one."""
+    """Returns the GPUs, the driver's version, and the error if there is one."""
     program = shutil.which("nvidia-smi") or shutil.which(str(ROOT / "usr/lib/wsl/lib/nvidia-smi"))
     if program is None:
         return (), None, None
@@ -118,11 +118,11 @@ def _ask_nvidia_smi() -> tuple[tuple[Gpu, ...], str | None, str | None]:
 
 
 def _query(program: str, fields: str) -> str:
-    done = subprocess.run(
+    process = subprocess.run(
         [program, f"--query-gpu={fields}", "--format=csv,noheader"],
         capture_output=True,
         text=True,
         errors="replace",
         timeout=SMI_TIMEOUT,
     )
-    return (done.stdout + done.stderr).strip()
+    return (process.stdout + process.stderr).strip()

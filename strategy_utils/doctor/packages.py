@@ -1,4 +1,4 @@
-"""Facts about the installed packages, from their metadata. Nothing is imported."""
+"""Reads the installed packages' versions and requirements, without importing them."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ class Package:
 
 
 def read_packages() -> dict[str, Package]:
-    """The installed packages among those whose versions must suit each other."""
+    """Returns the installed packages among those whose versions must suit each other."""
     packages = {}
     for name in TENSORFLOWS + _OTHERS:
         with suppress(metadata.PackageNotFoundError):
-            found = metadata.distribution(name)
-            if found.version:  # An interrupted install leaves none.
-                packages[name] = Package(found.version, tuple(found.requires or ()))
+            distribution = metadata.distribution(name)
+            if distribution.version:  # An interrupted install leaves none.
+                packages[name] = Package(distribution.version, tuple(distribution.requires or ()))
     return packages

@@ -20,7 +20,7 @@ _PROGRAM = f"from {__name__} import _main; _main()"
 
 @dataclass(frozen=True)
 class Matmul:
-    """One small product, pinned to `device`."""
+    """Records the outcome of one small matrix product that was pinned to `device`."""
 
     device: str
     dtype: str
@@ -30,7 +30,7 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Probe:
-    """How far TensorFlow got.
+    """Records how far TensorFlow got in the child process.
 
     Attributes:
         stage: What it was doing when it stopped, or None if it finished.
@@ -78,7 +78,7 @@ def run_probe(timeout: float) -> Probe:
         return replace(probe, timed_out=True, error=f"no answer within {timeout:g} s")
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     last_line = text.strip().rpartition("\n")[2]
-    return replace(probe, error=_brief(f"{ending}, after: {last_line}" if last_line else ending))
+    return replace(probe, error=_one_line(f"{ending}, after: {last_line}" if last_line else ending))
 
 
 def _save(probe: Probe, path: Path) -> None:
@@ -97,14 +97,14 @@ def _load(path: Path) -> Probe:
     return Probe(**fields)
 
 
-def _brief(message: object) -> str:
-    """Another program's message on one line, without the credentials of any URL in it."""
+def _one_line(message: object) -> str:
+    """Returns another program's message on one line, without the credentials of any URL in it."""
     text = f"{type(message).__name__}: {message}" if isinstance(message, Exception) else message
     return re.sub(r"://\S*@", "://", " ".join(str(text).split()))[:400].rstrip(".")
 
 
 def _stages() -> Iterator[Probe]:
-    """In the child: yields what is known so far, before each step that may never return."""
+    """Runs the checks in the child, and yields the facts so far before each step that may hang."""
     yield Probe(stage="importing TensorFlow")
     import tensorflow as tf
 
@@ -130,7 +130,7 @@ def _matmul(tf: Any, device: str, dtype: str) -> Matmul:
             result = tf.matmul(matrix, matrix) + matrix
         right = result.numpy().tolist() == [[8, 12], [18, 26]]
     except Exception as error:
-        return Matmul(device, dtype, error=_brief(error))
+        return Matmul(device, dtype, error=_one_line(error))
     ran_on = result.device.rpartition("device:")[2]
     return Matmul(device, dtype, ran_on, None if right else "the result was wrong")
 
@@ -142,4 +142,4 @@ def _main() -> None:
         for probe in _stages():
             _save(probe, progress)
     except Exception as error:
-        _save(replace(probe, error=_brief(error)), progress)
+        _save(replace(probe, error=_one_line(error)), progress)

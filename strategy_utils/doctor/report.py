@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Report:
-    """Everything the doctor saw. `peers` has why each peer did not answer, or None if it did."""
+    """Holds all the doctor's facts. `peers` has why each peer did not answer, or else None."""
 
     versions: dict[str, str]
     packages: dict[str, Package]
@@ -42,7 +42,7 @@ class Report:
         return [
             *package_findings(self.packages, self.legacy_keras),
             # A failed matmul has a finding of its own, so that GPU is not unused "for no reason".
-            *(found for found in about_gpus if found.id != "gpu-unused" or not gpus & broken),
+            *(finding for finding in about_gpus if finding.id != "gpu-unused" or not gpus & broken),
             *probe_findings(probe),
             *cluster_findings(self.cluster_error, self.peers),
         ]
@@ -52,7 +52,7 @@ class Report:
         return all(finding.severity != "problem" for finding in self.findings)
 
     def as_json(self) -> dict[str, Any]:
-        """The documented format. Of the environment it quotes only CUDA_VISIBLE_DEVICES."""
+        """Returns the documented format. Of the environment it quotes only CUDA_VISIBLE_DEVICES."""
         cluster = self.cluster and {
             "source": self.cluster.source,
             "task": asdict(self.cluster.me),

@@ -1,4 +1,4 @@
-"""What is wrong with the packages, TensorFlow or the cluster: pure functions of the facts."""
+"""Works out what is wrong with the packages, TensorFlow or the cluster, by pure functions."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _UNDECLARED_NUMPY_LIMITS = ((">=2.18.0.dev0", "<2"), (">2.22.1", "<2.6"))
 
 
 def package_findings(packages: Mapping[str, Package], legacy_keras: bool) -> Iterator[Finding]:
-    """`legacy_keras` is whether TF_USE_LEGACY_KERAS is on."""
+    """Yields the conflicts among the packages. `legacy_keras` is TF_USE_LEGACY_KERAS."""
     versions = {name: package.version for name, package in packages.items()}
     tensorflows = {name: versions[name] for name in TENSORFLOWS if name in versions}
     if overwritten := tpu_build_overwritten(packages):
@@ -45,8 +45,8 @@ def package_findings(packages: Mapping[str, Package], legacy_keras: bool) -> Ite
     if keras and not legacy_keras and _outside(keras, "<3") and (refusal := keras_refusal(keras)):
         yield Finding("keras-too-old", refusal, f"Run pip install 'keras>={OLDEST_KERAS_3}'.")
     conflicts = list(_conflicts(packages, versions))
-    yield from (_conflict(name, needs, versions) for name, needs in conflicts)
-    if not any(needs.name == "numpy" for _, needs in conflicts):
+    yield from (_conflict(name, requirement, versions) for name, requirement in conflicts)
+    if not any(requirement.name == "numpy" for _, requirement in conflicts):
         for newer_tensorflows, numpys in _UNDECLARED_NUMPY_LIMITS:
             if _outside(tensorflow, newer_tensorflows) and _outside(numpy, numpys):
                 yield _conflict("tensorflow", Requirement(f"numpy{numpys}"), versions)
@@ -60,7 +60,7 @@ def package_findings(packages: Mapping[str, Package], legacy_keras: bool) -> Ite
 
 
 def tpu_build_overwritten(packages: Mapping[str, Package]) -> Finding | None:
-    """Every build installs the same files, and only one can drive a TPU."""
+    """Returns a finding if another build is installed over tensorflow-tpu's files."""
     others = [name for name in TENSORFLOWS if name in packages and name != "tensorflow-tpu"]
     if not others or "tensorflow-tpu" not in packages:
         return None
@@ -79,27 +79,27 @@ def _conflicts(
     for name, package in packages.items():
         for line in package.requires:
             with suppress(InvalidRequirement):
-                needs = Requirement(line)
-                needs.name = canonicalize_name(needs.name)
-                applies = needs.marker is None or needs.marker.evaluate({"extra": ""})
-                if applies and _outside(versions.get(needs.name), str(needs.specifier)):
-                    yield name, needs
+                requirement = Requirement(line)
+                requirement.name = canonicalize_name(requirement.name)
+                applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+                if applies and _outside(versions.get(requirement.name), str(requirement.specifier)):
+                    yield name, requirement
 
 
-def _conflict(name: str, needs: Requirement, versions: Mapping[str, str]) -> Finding:
-    wanted = f"{needs.name}{needs.specifier}"
-    fix = f"Run pip install '{wanted}', or install a {name} that suits this {needs.name}."
-    if name == "tensorflow-ranking" and needs.name == "tensorflow":
+def _conflict(name: str, requirement: Requirement, versions: Mapping[str, str]) -> Finding:
+    wanted = f"{requirement.name}{requirement.specifier}"
+    fix = f"Run pip install '{wanted}', or install a {name} that suits this {requirement.name}."
+    if name == "tensorflow-ranking" and requirement.name == "tensorflow":
         fix = "Run pip install tensorflow==2.15.1 on Python 3.11, or uninstall tensorflow-ranking."
     return Finding(
         "version-conflict",
-        f"{name} {versions[name]} needs {wanted}, but {versions[needs.name]} is installed.",
+        f"{name} {versions[name]} needs {wanted}, but {versions[requirement.name]} is installed.",
         fix,
     )
 
 
 def _outside(version: str | None, specifier: str) -> bool:
-    """Whether `version` is known and does not meet `specifier`."""
+    """Returns whether `version` is known and does not meet `specifier`."""
     try:
         return not SpecifierSet(specifier).contains(Version(version or ""), prereleases=True)
     except InvalidVersion:
@@ -161,7 +161,7 @@ def _matmul_findings(probe: Probe) -> Iterator[Finding]:
 
 
 def cluster_findings(error: str | None, peers: Mapping[Task, str | None]) -> Iterator[Finding]:
-    """`error` is why the cluster could not be read; `peers` has why each did not answer."""
+    """Yields findings for a cluster that could not be read, and for peers that did not answer."""
     if error:
         cause, stop, fix = error.partition(". ")
         yield Finding("cluster-invalid", cause + stop.strip(), fix or "Correct the description.")

@@ -1,4 +1,4 @@
-"""A cluster on this machine, for a command or for a Python function.
+"""Runs a command or a Python function as a cluster on this machine.
 
 The folder is not called `launch`, because that would hide the function `strategy_utils.launch`.
 """

@@ -1,4 +1,4 @@
-"""`strategy_utils.launch`."""
+"""Implements `strategy_utils.launch`."""
 
 import numbers
 import os
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class TaskTraceback(Exception):
-    """The cause of an exception from a task: where it was raised there, as text."""
+    """Carries a task's traceback as text, as the `__cause__` of the exception that it raised."""
 
 
 def launch(
@@ -49,7 +49,7 @@ def launch(
       UsageError: A bad argument, or one that cannot be pickled.
       ClusterError: A task ended without an exception, as when it is killed.
       KeyboardInterrupt: After an interrupt, once the tasks have saved and stopped.
-      Preempted: Likewise, after SIGTERM.
+      Preempted: After SIGTERM, once the tasks have saved and stopped.
     """
     _check(function, args, workers, ps, max_restarts)
     call = PickledCall(function, tuple(args))
@@ -111,7 +111,7 @@ def _forget_outcomes(folder: Path) -> None:
 
 
 def _first_error(call: PickledCall, folder: Path, failure: Process) -> BaseException:
-    """A task's peers fail because of it, and may exit before it does."""
+    """Returns the job's earliest error. Peers that fail because of a task may exit before it."""
     errors = sorted(folder.glob(f"*{task_main.ERROR}"), key=lambda path: path.stat().st_mtime_ns)
     was_killed = failure.popen.returncode < 0 and failure.name not in (p.stem for p in errors)
     if errors and not was_killed:

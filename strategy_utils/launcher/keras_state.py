@@ -1,4 +1,4 @@
-"""What Keras keeps for a whole process, and a pickled function would therefore leave behind."""
+"""Copies Keras's process-wide state, which a pickled function would leave behind."""
 
 import dataclasses
 import importlib
@@ -9,13 +9,13 @@ from typing import Any
 
 
 def imported_keras() -> list[ModuleType]:
-    """Keras 3, Keras 2, both or neither. Nothing is imported."""
+    """Returns the modules of Keras 3 and Keras 2 that have already been imported."""
     return [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
 
 
 @dataclasses.dataclass
 class KerasState:
-    """The default types, and the custom objects by their registered names."""
+    """Holds Keras's default dtypes, and its custom objects by their registered names."""
 
     module: str
     floatx: str
@@ -24,7 +24,7 @@ class KerasState:
 
     @classmethod
     def read(cls, keras: ModuleType, wanted: Callable[[Any], bool]) -> "KerasState":
-        """This process's state, with the `wanted` custom objects."""
+        """Returns this process's state, with the `wanted` custom objects."""
         registry = keras.utils.get_custom_objects()
         return cls(
             keras.__name__,
@@ -34,7 +34,7 @@ class KerasState:
         )
 
     def apply(self) -> None:
-        """Makes it this process's state."""
+        """Sets these dtypes and registers these custom objects in this process."""
         keras = importlib.import_module(self.module)
         keras.backend.set_floatx(self.floatx)
         if keras.mixed_precision.global_policy().name != self.dtype_policy:

@@ -1,4 +1,4 @@
-"""A network namespace for a local cluster, which no process outside it can reach.
+"""Makes a network namespace for a local cluster, which no process outside it can reach.
 
 This file also runs as the process that holds the namespace, until its input ends. Tasks enter
 it one by one, so the launcher stays where it is, even if it is a notebook's kernel.

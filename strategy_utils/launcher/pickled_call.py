@@ -1,4 +1,4 @@
-"""Pickling a call for its tasks, and their results for the caller."""
+"""Pickles a call for its tasks, and their results for the caller."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from strategy_utils.launcher.keras_state import KerasState, imported_keras
 
 @dataclasses.dataclass
 class PickledCall:
-    """`function(*args)`, with what it needs of the caller's process.
+    """Holds `function(*args)`, with what it needs of the caller's process.
 
     Attributes:
         definitions: Every class and function in the call. Each side has its own copies, and
@@ -34,7 +34,7 @@ class PickledCall:
     definitions: list[Any] = dataclasses.field(default_factory=list)
 
     def dump(self, file: IO[bytes]) -> None:
-        """In the caller. Raises `UsageError` if the call cannot be sent."""
+        """Writes the call, in the caller. Raises `UsageError` if it cannot be sent."""
         pickler = _CallPickler(file)
         try:
             pickler.dump((self.function, self.args, sys.argv))
@@ -48,7 +48,7 @@ class PickledCall:
             ) from error
 
         def wanted(custom_object: Any) -> bool:
-            """The function may load a model whose classes it never names."""
+            """Chooses custom objects to send. The function may load classes that it never names."""
             is_unimportable = getattr(custom_object, "__module__", None) == "__main__"
             return custom_object in pickler.definitions or (
                 is_unimportable and _can_be_sent(custom_object)
@@ -60,7 +60,7 @@ class PickledCall:
 
     @classmethod
     def load(cls, file: IO[bytes]) -> "PickledCall":
-        """In a task, which it also sets up like the caller."""
+        """Reads the call, in a task, and gives that process the caller's `argv` and Keras state."""
         unpickler = pickle.Unpickler(file)
         function, args, sys.argv = unpickler.load()
         for state in unpickler.load():
@@ -70,18 +70,20 @@ class PickledCall:
         return cls(function, args, definitions)
 
     def dump_result(self, value: Any) -> bytes:
-        """In a task: what it returned or raised."""
+        """Pickles what the function returned or raised, in a task."""
         file = io.BytesIO()
         _ResultPickler(file, self.definitions).dump(value)
         return file.getvalue()
 
     def load_result(self, pickled: bytes) -> Any:
-        """In the caller. A model may hold the caller's classes, whether registered or not."""
+        """Unpickles a task's result, where a model may hold the caller's unregistered classes."""
         modules = ("__main__", getattr(self.function, "__module__", "__main__"))
-        own = {each.__name__: each for each in self.definitions if each.__module__ in modules}
+        custom_objects = {
+            item.__name__: item for item in self.definitions if item.__module__ in modules
+        }
         with contextlib.ExitStack() as scopes:
             for keras in imported_keras():
-                scopes.enter_context(keras.utils.custom_object_scope(own))
+                scopes.enter_context(keras.utils.custom_object_scope(custom_objects))
             return _ResultUnpickler(io.BytesIO(pickled), self.definitions).load()
 
 

@@ -1,4 +1,4 @@
-"""The processes of a local cluster: starting them, their output, and their end."""
+"""Starts the processes of a local cluster, relays their output, and ends them."""
 
 import collections
 import contextlib
@@ -22,7 +22,7 @@ Echo = Callable[[str, str, bool], None]  # Task name, line, whether it came from
 
 
 class Process:
-    """One task, in a process group of its own."""
+    """Represents one task, which runs in a process group of its own."""
 
     def __init__(self, role: str, index: int, popen: subprocess.Popen[str], mark: str) -> None:
         self.role, self.index, self.popen, self.mark = role, index, popen, mark
@@ -32,12 +32,15 @@ class Process:
 
     @property
     def tail(self) -> list[str]:
-        """The end of stdout, then of stderr. Two pipes keep no order between them."""
+        """Returns the last lines of stdout, then of stderr.
+
+        Two pipes keep no order between them.
+        """
         return [*self.last_lines[0], *self.last_lines[1]]
 
     @property
     def ending(self) -> str:
-        """How it ended, such as "worker 1 exited with code 1"."""
+        """Returns how the task ended, such as "worker 1 exited with code 1"."""
         code = self.popen.returncode
         if code < 0:
             return f"{self.name} was killed by {signal.Signals(-code).name}"
@@ -49,7 +52,10 @@ class Process:
             os.killpg(self.popen.pid, number)
 
     def has_stopped(self) -> bool:
-        """A signal ends a wrapper script at once, while the program that it started still saves."""
+        """Returns whether the task has exited, with its whole group if a signal ended it.
+
+        A signal ends a wrapper script at once, while the program that it started still saves.
+        """
         code = self.popen.poll()
         if code is None or code >= 0:
             return code is not None
@@ -61,7 +67,7 @@ class Process:
         return True
 
     def drain(self) -> None:
-        """Waits for the last of its output."""
+        """Waits for the last of the task's output."""
         for reader in self.readers:
             reader.join(timeout=1)
 
@@ -104,7 +110,6 @@ class LocalCluster:
         )
 
     def start(self, role: str, index: int) -> Process:
-        """Starts one task."""
         config = {
             "cluster": self.addresses,
             "task": {"type": role, "index": index},

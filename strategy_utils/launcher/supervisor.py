@@ -1,4 +1,4 @@
-"""Supervising a local cluster: the first failure, restarts and signals."""
+"""Supervises a local cluster: reports its first failure, restarts it, and passes signals on."""
 
 import contextlib
 import dataclasses
@@ -114,7 +114,7 @@ class Launcher:
                 return Preempted.exit_code if saved and self.signals[0] != signal.SIGINT else 1
             ended = [process for process in cluster.running if process.popen.poll() is not None]
             # Of those that ended together, one that was killed is the cause.
-            for process in sorted(ended, key=lambda each: each.popen.returncode):
+            for process in sorted(ended, key=lambda task: task.popen.returncode):
                 cluster.reap(process)
                 code = process.popen.returncode
                 if code == 0:
@@ -126,7 +126,7 @@ class Launcher:
                 elif deadline is None and not self._survives(cluster, process):
                     return self._fail(cluster, process)
             if deadline and time.monotonic() > deadline:
-                for process in [each for each in cluster.running if each.role != "evaluator"]:
+                for process in [task for task in cluster.running if task.role != "evaluator"]:
                     cluster.reap(process)
             time.sleep(0.05)
         if evaluator_failed:
@@ -134,9 +134,12 @@ class Launcher:
         return int(evaluator_failed)
 
     def _survives(self, cluster: LocalCluster, process: Process) -> bool:
-        """A parameter-server job outlives a worker that was killed or preempted."""
+        """Returns whether the job goes on without this task, which is restarted if it may be.
+
+        Only a parameter-server job does, after a worker was killed or preempted.
+        """
         code = process.popen.returncode
-        roles = {each.role for each in cluster.running if each.popen.poll() is None}
+        roles = {task.role for task in cluster.running if task.popen.poll() is None}
         if not (process.role == "worker" and "chief" in roles):
             return False
         if code > 0 and code != Preempted.exit_code:
@@ -173,7 +176,7 @@ class Launcher:
                 time.sleep(0.05)
 
     def _stopped_cleanly(self, cluster: LocalCluster) -> bool:
-        """Names each task that writes checkpoints and may not have."""
+        """Returns whether the tasks that write checkpoints stopped cleanly, and names late ones."""
         savers = [p for p in cluster.running if p.role == ("chief" if self.ps else "worker")]
         late = [process for process in savers if not process.has_stopped()]
         for process in late:
@@ -213,9 +216,9 @@ class Launcher:
         numbers = [signal.SIGTERM, signal.SIGINT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Ignored under nohup.
             numbers.append(signal.SIGHUP)
-        before = {number: signal.signal(number, note) for number in numbers}
+        previous_handlers = {number: signal.signal(number, note) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

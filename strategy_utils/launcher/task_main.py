@@ -1,4 +1,4 @@
-"""One task of `launch`: runs the call, and leaves its result or its exception in a folder."""
+"""Runs the call as one task of `launch`, and leaves its result or its exception in a folder."""
 
 import json
 import os
@@ -14,7 +14,7 @@ LOADING = "STRATEGY_UTILS_LAUNCH_LOADING"  # Set while the function's modules ar
 
 
 def main(folder: Path) -> int:
-    """Returns the exit code."""
+    """Runs the call that is pickled in `folder`, and returns the exit code."""
     config = json.loads(os.environ["TF_CONFIG"])
     role, index = config["task"]["type"], config["task"]["index"]
     is_chief = index == 0 and role == ("chief" if "chief" in config["cluster"] else "worker")
@@ -38,7 +38,10 @@ def main(folder: Path) -> int:
 
 
 def _leave_result(call: PickledCall, value: object, path: Path | None) -> None:
-    """Every task pickles its own, because saving a model reads variables that they all share."""
+    """Pickles the result, and writes it to `path` if there is one.
+
+    Every task pickles its own, because saving a model reads variables that they all share.
+    """
     try:
         pickled = call.dump_result(value)
     except StrategyUtilsError:
@@ -55,7 +58,7 @@ def _leave_result(call: PickledCall, value: object, path: Path | None) -> None:
 
 
 def _pickled_error(call: PickledCall, error: Exception) -> bytes:
-    """The exception, and the text of its traceback."""
+    """Pickles the exception, and the text of its traceback."""
     text = "".join(traceback.format_exception(error)).rstrip()
     try:
         pickled = call.dump_result((error, text))

@@ -1,4 +1,4 @@
-"""The ranker. `train`, `evaluate` and `predict` are its commands as functions.
+"""Provides the ranker's commands as the functions `train`, `evaluate` and `predict`.
 
 Importing this package does not import TensorFlow.
 """

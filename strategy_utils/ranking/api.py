@@ -1,4 +1,4 @@
-"""The three commands as functions. An input is a pattern, or a DataFrame of polars or pandas."""
+"""Runs the ranker's commands. An input is a pattern, or a DataFrame of polars or pandas."""
 
 import os
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def train(**flags: Any) -> Json:
     In a cluster, every task calls it.
 
     Args:
-      **flags: Those of `strategy-utils train`, with lists for those that take several items. An
+      **flags: The flags of `strategy-utils train`, with a list where one takes several items. An
         input pattern may also be a DataFrame, and `strategy` a `tf.distribute.Strategy`.
 
     Example:
@@ -78,14 +78,14 @@ def evaluate(
     """Returns what `strategy-utils evaluate --json` prints.
 
     Args:
-      model_dir: One or several. Labels, queries and `importance` are those of the first.
+      model_dir: One finished run, or several. The first decides labels, queries and `importance`.
       input_pattern: The judged data.
-      scores: Another system's, in input order: a file with one a line, or an array.
+      scores: Another system's scores, in input order: a file with one a line, or an array.
       baseline_feature: Also ranks by this feature, highest first.
       per_query: A CSV file to write, with each query's metrics.
       importance: Also measures what shuffling each column costs.
-      query_column: For a table that names it otherwise than the training data does.
-      label_column: Likewise.
+      query_column: The table's query column, if its name differs from the training data's.
+      label_column: The table's label column, if its name differs from the training data's.
       weight_column: Weighs each document's gain, as an inverse propensity does.
       query_scope: Whether a query's id holds across "all" files, or within its "file".
 
@@ -129,7 +129,7 @@ def predict(
     Args:
       model_dir: A finished run, or one of its exports.
       input_pattern: The rows to score. They need only the model's features.
-      output: A file to write them to as well.
+      output: A file to write the scores to as well.
       output_format: "scores" for one a line, or "trec" for a TREC run.
 
     Example, after that of `train`:

@@ -1,4 +1,4 @@
-"""Limits far above real data, so that a broken file is refused before it takes the memory."""
+"""Sets limits far above real data, so that a broken file is refused before it fills memory."""
 
 MAX_LINE_BYTES = 4 << 20
 MAX_RECORD_BYTES = 256 << 20

@@ -1,4 +1,4 @@
-"""What a model's columns are: the one description that reading, the model and the export share."""
+"""Describes a model's columns, for the readers, the model and the export alike."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -27,13 +27,13 @@ _ALSO_FOR_KEYS = ("categorical_columns", "text_columns", "tag_columns", "ignore_
 
 
 def fold_name(name: str) -> str:
-    """What two spellings of a table's column have in common."""
+    """Strips a column's name and folds its case, so that two spellings of it are equal."""
     return name.strip().casefold()
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The columns of a data set. Numeric features are the numbered ones, then the named ones.
+    """Describes a data set's columns. Numeric features are the numbered, then the named ones.
 
     Attributes:
       count: How many numbered features there are. In ELWC, feature N is called `prefix` + N.
@@ -50,7 +50,7 @@ class Schema:
       categorical_columns: Features that hold one id or category.
       text_columns: Features that hold words.
       tag_columns: Features that hold several categories.
-      ignore_columns: Left out on purpose.
+      ignore_columns: The columns that are left out on purpose.
       query_scope: Whether a query's id holds across "all" files or within its "file", if known.
       left_out: What else the training data had, which a request may therefore have too.
       twins: The folded names that the training data had in several letter cases.
@@ -80,18 +80,18 @@ class Schema:
 
     @property
     def width(self) -> int:
-        """The number of numeric columns."""
+        """Returns the number of numeric columns."""
         return self.count + sum(width for _, width in self.named)
 
     @property
     def features(self) -> tuple[tuple[str, int], ...]:
-        """Each numeric feature's name and width, in the order of the columns."""
+        """Returns each numeric feature's name and width, in the order of the columns."""
         indices = range(self.first_index, self.first_index + self.count)
         return tuple((f"{self.prefix}{index}", 1) for index in indices) + self.named
 
     @property
     def spans(self) -> dict[str, range]:
-        """Each numeric feature's columns."""
+        """Returns each numeric feature's columns."""
         spans, start = {}, 0
         for name, width in self.features:
             spans[name], start = range(start, start + width), start + width
@@ -99,17 +99,17 @@ class Schema:
 
     @property
     def strings(self) -> tuple[str, ...]:
-        """The features that are kept as text."""
+        """Returns the features that are kept as text."""
         return self.categorical_columns + self.text_columns + self.tag_columns
 
     @property
     def roles(self) -> list[tuple[str, str]]:
-        """Each of `ROLES` with each column that it names."""
+        """Returns each of `ROLES` with each column that it names."""
         values = ((role, getattr(self, role) or ()) for role in ROLES)
         return [(r, n) for r, v in values for n in ([v] if isinstance(v, str) else v)]
 
     def key(self, name: str) -> str:
-        """What all spellings of one column have in common. Letter case tells `twins` apart."""
+        """Returns what all spellings of one column share. Letter case tells only `twins` apart."""
         return name.strip() if fold_name(name) in self.twins else fold_name(name)
 
     def check_roles(self, key: Callable[[str], str] = str.strip) -> None:
@@ -125,18 +125,18 @@ class Schema:
             seen[key(name)] = role
 
     def without(self, *roles: str) -> "Schema":
-        """For data in which the columns with these roles are not needed, and may be absent."""
+        """Returns a schema that ignores the columns with these roles, which may then be absent."""
         names = tuple(name for role, name in self.roles if role in roles)
         unset: Json = dict.fromkeys(roles)
         return dataclasses.replace(self, ignore_columns=self.ignore_columns + names, **unset)
 
     def to_json(self) -> Json:
-        """Plain values, equal to themselves after a trip through JSON."""
+        """Returns plain values, equal to themselves after a trip through JSON."""
         return {name: _nested(value, list) for name, value in vars(self).items()}
 
     @classmethod
     def from_json(cls, fields: Json) -> "Schema":
-        """The inverse of `to_json`."""
+        """Rebuilds a schema from the result of `to_json`."""
         return cls(**{name: _nested(value, tuple) for name, value in fields.items()})
 
 
@@ -146,5 +146,5 @@ def _nested(value: Any, kind: type) -> Any:
 
 
 def join_first(names: Sequence[str], most: int) -> str:
-    """The first few of `names`, for a message."""
+    """Joins at most `most` of `names` with commas, for a message."""
     return ", ".join(names if len(names) <= most else [*names[:most], "..."])

@@ -1,4 +1,4 @@
-"""The settings of `train`, and their record in `model_dir`. No TensorFlow here."""
+"""Defines the settings of `train`, and their record in `model_dir`, without TensorFlow."""
 
 import dataclasses
 import math
@@ -15,19 +15,17 @@ OPTIMIZERS = ("adam", "adamw", "adagrad", "adadelta", "adamax", "nadam", "ftrl",
 # What earlier formats did, in the flags that they lacked or whose default was another.
 SETTINGS_BEFORE_FORMAT_3: Json = {"patience": 0, "valid_fraction": 0.0, "query_scope": "all"}
 SETTINGS_BEFORE_FORMAT_4: Json = {"decay_learning_rate": False, "train_batch_size": 16}
-_LONGEST_PASS = (
-    1000  # Steps. With more lists than that takes, larger batches are faster and no worse.
-)
+_LONGEST_PASS = 1000  # Beyond this many steps in a pass, larger batches are faster and no worse.
 
 
 def _setting(default: Any, text: str, fixed: bool = True) -> Any:
-    """`fixed`: it changes the model, so a resumed run must keep it."""
+    """Declares a setting. A `fixed` one changes the model, so a resumed run must keep it."""
     return dataclasses.field(default=default, metadata={"help": text, "fixed": fixed})
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Each field is a flag of `strategy-utils train`."""
+    """Holds the flags of `strategy-utils train`, one in each field."""
 
     model_dir: str | None = _setting(
         None, "Where results go. Unset: a new temporary folder.", False
@@ -125,35 +123,38 @@ class Settings:
 
     @property
     def epochs(self) -> int:
-        """An epoch has at least one step."""
+        """Returns the number of epochs, limited so that each has at least one step."""
         return min(self.num_epochs, self.num_train_steps or self.num_epochs)
 
     @property
     def roles(self) -> Json:
-        """What `Schema` takes from the flags. An empty flag gives no column."""
+        """Returns the arguments that `Schema` takes from the flags.
+
+        An empty flag gives no column.
+        """
         names = (*ROLES, "query_scope")
         return {name: getattr(self, name) or getattr(Settings, name) for name in names}
 
     def batch_size(self, queries: int) -> int:
-        """The lists in a step, for training on `queries` of them."""
+        """Returns the number of lists in a step, for training on `queries` lists."""
         enough = (size for size in (16, 32) if queries <= size * _LONGEST_PASS)
         return self.train_batch_size or next(enough, 64)
 
     def labels(self, given: np.ndarray) -> np.ndarray:
-        """The data's labels, as the model is trained and judged on them."""
+        """Returns the data's labels, as the model is trained and judged on them."""
         return np.sign(given) if self.convert_labels_to_binary else given
 
     def to_json(self) -> Json:
-        """Plain values, equal to themselves after a trip through JSON."""
+        """Returns plain values, equal to themselves after a trip through JSON."""
         return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
     def of_model(self) -> Json:
-        """Those that an export records: no paths, and nothing about how the job was run."""
+        """Returns the settings that an export records: no paths, nor how the job was run."""
         fixed = [field.name for field in dataclasses.fields(self) if field.metadata["fixed"]]
         return {name: value for name, value in self.to_json().items() if name in (*fixed, *ROLES)}
 
     def record(self, data: dict[str, str | None], schema: Json) -> Json:
-        """The contents of settings.json. `data` is a digest for each input flag."""
+        """Returns the contents of settings.json. `data` is a digest for each input flag."""
         return {
             "format_version": FORMAT_VERSION,
             "settings": self.to_json(),
@@ -163,14 +164,14 @@ class Settings:
 
 
 def as_flag(name: str, value: Any) -> str:
-    """A setting as it is typed."""
+    """Returns a setting as it is typed on the command line."""
     return f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
 
 
-def check_unchanged(then: Json, now: Json, path: str) -> None:
+def check_unchanged(stored: Json, current: Json, path: str) -> None:
     """Refuses to resume, naming each flag that would change the model or the data."""
-    check_version(then, path)
-    old, new = Settings().to_json() | then["settings"], now["settings"]
+    check_version(stored, path)
+    old, new = Settings().to_json() | stored["settings"], current["settings"]
     changes = [
         f"--{field.name} was {old[field.name]} and is {new[field.name]}"
         for field in dataclasses.fields(Settings)
@@ -183,8 +184,8 @@ def check_unchanged(then: Json, now: Json, path: str) -> None:
         )
     changes += [
         f"--{name} gives other data than it did"
-        for name, digest in now["data"].items()
-        if then["data"].get(name) != digest
+        for name, digest in current["data"].items()
+        if stored["data"].get(name) != digest
     ]
     if changes:
         raise CheckpointError(

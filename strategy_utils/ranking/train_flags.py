@@ -1,4 +1,4 @@
-"""`Settings` as absl flags, for the command and for the function of the same name."""
+"""Defines `Settings` as absl flags, for both the command and the function `train`."""
 
 import dataclasses
 import typing
@@ -10,7 +10,7 @@ from strategy_utils.ranking.settings import Settings
 
 
 class _TupleParser(flags.ArgumentParser):
-    """Items separated by commas."""
+    """Parses items separated by commas."""
 
     def __init__(self, kind: type) -> None:
         self._kind = kind
@@ -21,7 +21,7 @@ class _TupleParser(flags.ArgumentParser):
 
 
 class _PrecisionParser(flags.ArgumentParser):
-    """A switch that may also name the type, as Keras's policies do."""
+    """Parses a switch that may also name the dtype, as Keras's policies do."""
 
     def parse(self, argument: object) -> str:
         text = str(argument).lower().removeprefix("mixed_")
@@ -29,7 +29,7 @@ class _PrecisionParser(flags.ArgumentParser):
 
 
 def define_settings(values: flags.FlagValues) -> None:
-    """One flag for each field of `Settings`."""
+    """Defines one flag for each field of `Settings`."""
     definers = {
         bool: flags.DEFINE_bool,
         int: flags.DEFINE_integer,
@@ -50,11 +50,11 @@ def define_settings(values: flags.FlagValues) -> None:
 
 
 def settings_from(values: flags.FlagValues) -> Settings:
-    """The settings that parsed flags give."""
+    """Returns the settings that parsed flags give."""
     given = {field.name: values[field.name].value for field in dataclasses.fields(Settings)}
     return Settings(**given | {"optimizer": given["optimizer"].lower()})
 
 
 def given_in(values: flags.FlagValues) -> list[str]:
-    """The names of the flags that were given."""
+    """Returns the names of the flags that were given."""
     return [name for name in values if values[name].present]

@@ -1,1 +1,1 @@
-"""The code of `train` (pipeline.py), `evaluate` (comparison.py) and `predict` (prediction.py)."""
+"""Implements `train` (pipeline.py), `evaluate` (comparison.py) and `predict` (prediction.py)."""

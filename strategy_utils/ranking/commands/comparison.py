@@ -1,4 +1,4 @@
-"""`strategy-utils evaluate`: judging and comparing rankings of the same lists."""
+"""Implements `strategy-utils evaluate`, which judges and compares rankings of the same lists."""
 
 import csv
 import dataclasses
@@ -45,11 +45,11 @@ def compare(
     query_scope: str | None = None,
     **roles: str,
 ) -> Json:
-    """The report of `evaluate`. `roles` replace the models' own."""
+    """Returns the report of `evaluate`. `roles` name columns in place of the models' own."""
     if per_query:
         prediction.check_output("--per_query", per_query, source, scores)
     first, *others = exports = [StoredExport(model_dir) for model_dir in model_dirs]
-    schemas = [_to_judge(export.schema, roles) for export in exports]
+    schemas = [_evaluation_schema(export.schema, roles) for export in exports]
     scope = query_scope or first.schema.query_scope
     schemas = [dataclasses.replace(schema, query_scope=scope) for schema in schemas]
     read = functools.partial(
@@ -63,12 +63,12 @@ def compare(
         log.warning("Only some models had binary labels. All are judged as %s was.", model_dirs[0])
     systems: dict[str, PerQuery] = {}
 
-    def judge(name: str, own: np.ndarray) -> None:
+    def judge(name: str, system_scores: np.ndarray) -> None:
         name = name if name not in systems else f"{name} ({len(systems) + 1})"
-        systems[name] = measure_lists(labels, own, lists.sizes, lists.weights)
+        systems[name] = measure_lists(labels, system_scores, lists.sizes, lists.weights)
 
     def reread(schema: Schema) -> Lists:
-        """The same lists, in other columns."""
+        """Returns the same lists, read into the columns of `schema`."""
         unread = schema.without("query_column", "label_column").ignore_columns
         shared = {role: getattr(lists.schema, role) for role in ("query_column", "label_column")}
         schema = dataclasses.replace(schema, label=lists.schema.label, **shared)
@@ -79,9 +79,9 @@ def compare(
 
     other_scores = None if scores is None else _given_scores(scores, lists)
     for model_dir, export, schema in zip(model_dirs, exports, schemas, strict=True):
-        own = reread(schema)
-        export.check(own, f"the input of {model_dir}" if others else "the input")
-        judge(model_dir, prediction.score_lists(export, own))
+        model_lists = reread(schema)
+        export.check(model_lists, f"the input of {model_dir}" if others else "the input")
+        judge(model_dir, prediction.score_lists(export, model_lists))
     if other_scores is not None:
         judge(os.fspath(scores) if is_pattern(scores) else "scores", other_scores)
     if baseline_feature is not None:
@@ -96,7 +96,7 @@ def compare(
     return report
 
 
-def _to_judge(schema: Schema, roles: Json) -> Schema:
+def _evaluation_schema(schema: Schema, roles: Json) -> Schema:
     schema = schema.without("id_column", "weight_column", "position_column", *roles)
     return dataclasses.replace(schema, **roles)
 
@@ -112,8 +112,8 @@ def _report(systems: dict[str, PerQuery], lists: Lists, labels: np.ndarray) -> J
         return {**mean_with_interval(changes, -1.0, weights[metric]), **tally}
 
     summaries: list[Json] = [
-        {"name": name, **{m: mean_with_interval(own[m], 0.0, weights[m]) for m in metrics}}
-        for name, own in systems.items()
+        {"name": name, **{m: mean_with_interval(values[m], 0.0, weights[m]) for m in metrics}}
+        for name, values in systems.items()
     ]
     return {
         "format_version": FORMAT_VERSION,
@@ -129,7 +129,7 @@ def _report(systems: dict[str, PerQuery], lists: Lists, labels: np.ndarray) -> J
 
 
 def _given_scores(scores: Path | ArrayLike, lists: Lists) -> np.ndarray:
-    """Another system's scores, from input order into that of `lists`."""
+    """Reads another system's scores, and reorders them from input order to that of `lists`."""
     if is_pattern(scores):
         name, place = f"--scores={os.fspath(scores)}", "line"
         values, lines = read_numbers(os.path.expanduser(scores))
@@ -150,12 +150,12 @@ def _given_scores(scores: Path | ArrayLike, lists: Lists) -> np.ndarray:
 
 
 def _with_feature(lists: Lists, given: str) -> tuple[str, Schema]:
-    """The feature's name, and a schema that has it: the model's, unless that leaves it out."""
+    """Returns the baseline feature's name, and the model's schema, extended to it if need be."""
     schema = lists.schema
-    known = {schema.key(name): name for name, _ in schema.features}
+    names_by_key = {schema.key(name): name for name, _ in schema.features}
     for spelling in (given, schema.prefix + given):
-        if schema.key(spelling) in known:
-            return known[schema.key(spelling)], schema
+        if schema.key(spelling) in names_by_key:
+            return names_by_key[schema.key(spelling)], schema
     if schema.key(given) in map(schema.key, schema.strings):
         raise UsageError(f"--baseline_feature={given} is categorical or text. Name a number.")
     number = given.removeprefix(schema.prefix)
@@ -185,10 +185,10 @@ def _feature(lists: Lists, name: str) -> np.ndarray:
 
 def _write_per_query(path: str, systems: dict[str, PerQuery], lists: Lists) -> None:
     columns = {
-        metric if len(systems) == 1 else f"{metric} {name}": own[metric]
+        metric if len(systems) == 1 else f"{metric} {name}": by_metric[metric]
         for metric in METRICS
-        for name, own in systems.items()
-        if metric in own
+        for name, by_metric in systems.items()
+        if metric in by_metric
     }
     with prediction.open_output("--per_query", path) as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")

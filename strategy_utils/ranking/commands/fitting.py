@@ -1,4 +1,4 @@
-"""The call of `fit`, with validation and the choice of the best epoch."""
+"""Fits the ranker, with validation and the choice of the best epoch."""
 
 import math
 from collections.abc import Callable
@@ -58,7 +58,6 @@ class _KeepBest(tf.keras.callbacks.Callback):
     """
 
     def __init__(self, settings: Settings, validate: Callable[[], Logs]) -> None:
-        """`validate` measures the model's present weights, as `fit` does after an epoch."""
         super().__init__()
         self._metric, self._validate = settings.best_metric, validate
         self._patience = settings.patience
@@ -100,6 +99,7 @@ class _KeepBest(tf.keras.callbacks.Callback):
         return -value if self._metric == "loss" else value
 
     def _measure_again(self) -> float:
+        """Validates the best weights again, and returns their merit."""
         present = self.model.snapshot()
         self.model.restore(self.weights)
         logs = self._validate()

@@ -1,4 +1,4 @@
-"""Permutation importance: what a ranking loses when one column is shuffled."""
+"""Measures permutation importance: what a ranking loses when one column is shuffled."""
 
 from collections.abc import Iterator
 
@@ -18,25 +18,25 @@ _BATCH_CELLS = 1 << 22
 
 
 def importances(export: StoredExport, lists: Lists, labels: np.ndarray) -> list[Json]:
-    """For each column, the fall in `METRIC` with its interval. The largest is first."""
+    """Returns each column's fall in `METRIC`, with its interval, the largest first."""
     random = np.random.default_rng(0)
     spans = lists.schema.spans
     places = {n: np.flatnonzero(np.isin(export.columns, span)) for n, span in spans.items()}
-    places = {name: own for name, own in places.items() if own.size}
+    places = {name: span for name, span in places.items() if span.size}
     falls = {name: np.zeros(len(lists)) for name in (*places, *lists.strings)}
-    asking = {query for query, _ in export.description["matches"]}
+    query_columns = {query for query, _ in export.description["matches"]}
     for queries in _batches(lists, len(export.columns), random):
         batch = _ListsInMemory(export, lists, labels, queries)
         before = batch.quality()
         for name, fall in falls.items():
             column = batch.cells[name][:, None] if name in lists.strings else batch.numbers
-            own = places.get(name, [0])
-            original = column[:, own]
+            indices = places.get(name, [0])
+            original = column[:, indices]
             if (original != original[0]).any():
-                for shuffled in _shuffles(original, batch.sizes, random, name in asking):
-                    column[:, own] = shuffled
+                for shuffled in _shuffles(original, batch.sizes, random, name in query_columns):
+                    column[:, indices] = shuffled
                     fall[queries] += (before - batch.quality()) / REPEATS
-                column[:, own] = original
+                column[:, indices] = original
     weights = list_weights(METRIC, labels, lists.sizes, lists.weights)
     rows: list[Json] = [
         {"column": name, **mean_with_interval(fall, weights=weights)}
@@ -46,7 +46,7 @@ def importances(export: StoredExport, lists: Lists, labels: np.ndarray) -> list[
 
 
 class _ListsInMemory:
-    """Some whole lists, in memory."""
+    """Holds some whole lists in memory, so that their columns can be shuffled and scored."""
 
     def __init__(
         self, export: StoredExport, lists: Lists, labels: np.ndarray, queries: np.ndarray
@@ -55,7 +55,9 @@ class _ListsInMemory:
         spans = list(zip(lists.starts[queries].tolist(), self.sizes.tolist(), strict=True))
         self.numbers = np.concatenate([lists.rows(*span, export.columns) for span in spans])
         cells = [lists.cells(*span) for span in spans]
-        self.cells = {name: np.concatenate([own[name] for own in cells]) for name in lists.strings}
+        self.cells = {
+            name: np.concatenate([of_list[name] for of_list in cells]) for name in lists.strings
+        }
         documents = np.concatenate([np.arange(start, start + size) for start, size in spans])
         self._labels = labels[documents]
         self._weights = None if lists.weights is None else lists.weights[documents]
@@ -74,7 +76,7 @@ def _batches(lists: Lists, width: int, random: np.random.Generator) -> Iterator[
 def _shuffles(
     values: np.ndarray, sizes: np.ndarray, random: np.random.Generator, is_of_query: bool
 ) -> Iterator[np.ndarray]:
-    """`REPEATS` of them: within each list, or among the lists if the column describes the query."""
+    """Yields `REPEATS` shuffles: within each list, or among lists for a column of the query."""
     owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
     is_of_query = is_of_query or describes_query(np.split(np.nan_to_num(values), starts[1:]))
     for _ in range(REPEATS):

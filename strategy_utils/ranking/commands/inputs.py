@@ -1,4 +1,4 @@
-"""The data of `train`: what the flags name, and the queries held out of it for validation."""
+"""Reads the data of `train`, and holds queries out of it for validation."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ _SYNTHETIC = {"train": 320, "valid": 64, "test": 64}
 
 
 class TrainingInputs:
-    """Reads everything when it is made.
+    """Reads the training, validation and test data when it is made.
 
     Attributes:
       lists: "train", and "valid" and "test" if they were given or held out.
@@ -36,10 +36,10 @@ class TrainingInputs:
         schema: Schema | None = None,
         recipe: Recipe | None = None,
     ) -> None:
-        """`frames` stand in for input patterns. Without `schema` the columns are inferred."""
-        self._settings, given = settings, vars(settings) | dict(frames or {})
+        """Reads the data. `frames` replace input patterns; without `schema` it is inferred."""
+        self._settings, sources = settings, vars(settings) | dict(frames or {})
         self._sources = {
-            name: given[f"{name}_input_pattern"]
+            name: sources[f"{name}_input_pattern"]
             for name in ("train", "valid", "test")
             if getattr(settings, f"{name}_input_pattern")
         }
@@ -59,7 +59,7 @@ class TrainingInputs:
             }
 
     def hold_out(self) -> bool:
-        """Without validation data, makes it of the queries that a hash of their ids chooses.
+        """Holds queries out for validation, by a hash of their ids, if no such data was given.
 
         Returns whether it did.
         """
@@ -67,37 +67,42 @@ class TrainingInputs:
         if "valid" in self.lists or not fraction:
             return False
         hashes = (hashlib.sha256(name.encode()).digest()[:4] for name in train.query_ids)
-        held = np.frombuffer(b"".join(hashes), ">u4") < fraction * 2**32
+        is_held_out = np.frombuffer(b"".join(hashes), ">u4") < fraction * 2**32
         is_useful = has_order(self._settings.labels(train.labels), train.starts)
         if len(train) * fraction < _FEWEST_HELD_OUT or not (
-            is_useful[held].any() and is_useful[~held].any()
+            is_useful[is_held_out].any() and is_useful[~is_held_out].any()
         ):
             log.info("There are too few queries to hold any out, so the last epoch is exported.")
             return False
-        log.info("%d of %d training queries are held out for validation.", held.sum(), len(held))
-        self._held_out = held
-        parts = {"train": train.select(~held), "valid": train.select(held)}
-        self.lists = parts | {name: own for name, own in self.lists.items() if name == "test"}
+        log.info(
+            "%d of %d training queries are held out for validation.",
+            is_held_out.sum(),
+            len(is_held_out),
+        )
+        self._held_out = is_held_out
+        parts = {"train": train.select(~is_held_out), "valid": train.select(is_held_out)}
+        self.lists = parts | {name: lists for name, lists in self.lists.items() if name == "test"}
         return True
 
     def in_columns_of(self, part: str, schema: Schema) -> Lists:
-        """The same documents as `lists[part]`, with the features of another model."""
-        own = self.lists[part].schema
+        """Returns the same documents as `lists[part]`, with the features of another model."""
+        current = self.lists[part].schema
         aspects = operator.attrgetter("features", "strings", "tag_columns", "is_verbatim")
-        if aspects(own) == aspects(schema):
+        if aspects(current) == aspects(schema):
             return self.lists[part]
         if not self._sources:
-            if own.features == schema.features and not schema.strings:
+            if current.features == schema.features and not schema.strings:
                 return self.lists[part]
             raise InputError("The synthetic data has other features.")
-        used = set(map(own.key, [*dict(schema.features), *schema.strings]))
-        names = [*dict(own.named), *(name for _, name in own.roles)]
+        used = set(map(current.key, [*dict(schema.features), *schema.strings]))
+        names = [*dict(current.named), *(name for _, name in current.roles)]
         schema = dataclasses.replace(
             schema.without("id_column", "weight_column", "position_column"),
-            ignore_columns=tuple(name for name in names if own.key(name) not in used),
+            ignore_columns=tuple(name for name in names if current.key(name) not in used),
             selected=True,  # Features that it never saw are left out.
             **{
-                n: getattr(own, n) for n in ("query_column", "label_column", "label", "query_scope")
+                n: getattr(current, n)
+                for n in ("query_column", "label_column", "label", "query_scope")
             },
         )
         if part == "valid" and self._held_out is not None:
@@ -124,8 +129,10 @@ class TrainingInputs:
                 self._sources["valid"], schema=unweighted, side_files=side_files
             )
         if "test" in self._sources:
-            own = unweighted.without("position_column")
-            data["test"] = self._read_lists(self._sources["test"], schema=own, side_files=())
+            test_schema = unweighted.without("position_column")
+            data["test"] = self._read_lists(
+                self._sources["test"], schema=test_schema, side_files=()
+            )
             if not data["test"].labels.any():
                 log.warning("Every label of the test data is 0, so nothing in it is relevant.")
         for name, lists in data.items():

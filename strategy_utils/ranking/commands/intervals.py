@@ -1,4 +1,4 @@
-"""Confidence intervals for a mean over queries."""
+"""Computes confidence intervals for a mean over queries."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ CONFIDENCE = 0.95
 def mean_with_interval(
     values: np.ndarray, lowest: float = -1.0, weights: np.ndarray | None = None
 ) -> dict[str, float | None]:
-    """The mean of values from `lowest` to 1, and Student's interval, which one value has not.
+    """Returns the mean of values from `lowest` to 1 and, if there are several, its t interval.
 
     A weighted mean is a ratio, whose error comes from the delta method.
     """
@@ -27,7 +27,7 @@ def mean_with_interval(
 
 @functools.cache
 def _critical_value(freedom: int) -> float:
-    """The t with P(|T| < t) = CONFIDENCE, by bisection on I(t^2 / (n + t^2); 1/2, n/2)."""
+    """Finds the t with P(|T| < t) = CONFIDENCE, by bisection on I(t^2 / (n + t^2); 1/2, n/2)."""
     low, high = 0.0, 100.0
     while not math.isclose(low, high):
         t = (low + high) / 2

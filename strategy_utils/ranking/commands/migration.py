@@ -1,4 +1,4 @@
-"""Runs that earlier releases began. Each goes on with the recipe that its weights depend on."""
+"""Resumes runs that earlier releases began, each with the recipe that its weights depend on."""
 
 import dataclasses
 import os
@@ -24,7 +24,7 @@ from strategy_utils.ranking.settings import (
 
 
 def recipe_of(record: Json | None) -> Recipe:
-    """That of the run whose settings.json is `record`, or of a new run."""
+    """Returns the recipe of the run whose settings.json is `record`, or that of a new run."""
     if record is None:
         return Recipe()
     began_in = record.get("first_format_version", record["format_version"])
@@ -33,19 +33,19 @@ def recipe_of(record: Json | None) -> Recipe:
 
 
 class _Format3(Recipe):
-    """It keeps one learning rate, reads no cell as a list, and tells Unicode forms apart."""
+    """Format 3 keeps one learning rate, reads no cell as a list, and tells Unicode forms apart."""
 
     format_version = 3
     is_verbatim = True
     defaults = SETTINGS_BEFORE_FORMAT_4
 
     def settings(self, settings: Settings, given: Collection[str]) -> Settings:
-        then = {name: value for name, value in self.defaults.items() if name not in given}
-        return dataclasses.replace(settings, **then)
+        old_defaults = {name: value for name, value in self.defaults.items() if name not in given}
+        return dataclasses.replace(settings, **old_defaults)
 
 
 class _Format2(_Format3):
-    """It trains every epoch on all rows, in float32, with 0 for a blank and with accents kept."""
+    """Format 2 trains every epoch on all rows, in float32, with 0 for a blank and accents kept."""
 
     format_version = 2
     kinds_of_side_file: tuple[str, ...] = (".weight",)
@@ -54,7 +54,7 @@ class _Format2(_Format3):
     def side_files(self, source: input_files.Input) -> tuple[str, ...]:
         if input_files.is_pattern(source):
             unread = [
-                own for own in Recipe.kinds_of_side_file if own not in self.kinds_of_side_file
+                kind for kind in Recipe.kinds_of_side_file if kind not in self.kinds_of_side_file
             ]
             for path in input_files.find_files(os.fspath(source)):
                 if unused := input_files.side_file(path, *unread):
@@ -65,13 +65,13 @@ class _Format2(_Format3):
         return lists.digest
 
     def check(self, data: dict[str, Lists], settings: Settings) -> None:
-        """The data is that which it has accepted."""
+        """Accepts any data, because this run has already begun on it."""
 
     def features(self, lists: Lists, settings: Settings) -> FeatureSet:
         def describes_query(name: str) -> bool:
             chosen = query_text.inspected_lists(lists)
             cells = map(lists.strings[name].strings, lists.starts[chosen], lists.sizes[chosen])
-            return query_text.describes_query(np.array(own, object) for own in cells)
+            return query_text.describes_query(np.array(of_list, object) for of_list in cells)
 
         schema = lists.schema
         of_query = list(filter(describes_query, schema.text_columns))
@@ -90,7 +90,7 @@ class _Format2(_Format3):
 
 
 class _Format1(_Format2):
-    """It knew no `.weight` files, and has an input even for a feature that never occurs."""
+    """Format 1 reads no `.weight` files, and has an input even for a feature that never occurs."""
 
     format_version = 1
     kinds_of_side_file = ()

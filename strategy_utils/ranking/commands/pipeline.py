@@ -1,4 +1,4 @@
-"""`strategy-utils train`: from files to metrics and exports."""
+"""Implements `strategy-utils train`, from input files to metrics and exports."""
 
 import os
 import tempfile
@@ -39,7 +39,7 @@ def train(
     frames: Mapping[str, DataFrame] | None = None,
     given: Collection[str] = (),
 ) -> Json:
-    """Every task calls it. Returns the contents of metrics.json.
+    """Trains and exports a ranker, and returns the contents of metrics.json. Every task calls it.
 
     `frames` are DataFrames that stand in for the input patterns of the same names. `given` names
     the settings that `init_from` must not replace, even if they have their default values.
@@ -99,7 +99,7 @@ def train(
 def _record(
     settings: Settings, inputs: TrainingInputs, start: WarmStart | None, recipe: Recipe
 ) -> Json:
-    """The contents of settings.json."""
+    """Returns the contents of settings.json."""
     raw = inputs.lists
     digests = {
         f"{name}_input_pattern": recipe.digest(raw[name]) if name in raw else None
@@ -113,10 +113,10 @@ def _record(
 def _profile(
     raw: dict[str, Lists], features: FeatureSet, encoder: Encoder, is_printed: bool
 ) -> Profile:
-    """That of the training data, against which the rest is checked."""
+    """Profiles the training data, and checks the validation and test data against it."""
     profile = training_profile(raw, features, encoder.unseen)
     if is_printed:
-        shares = ", ".join(f"{name} {own['missing']:.1%}" for name, own in profile.items())
+        shares = ", ".join(f"{name} {column['missing']:.1%}" for name, column in profile.items())
         print(f"Missing values: {shares or 'none'}")
     for name, what in (("valid", "the validation data"), ("test", "the test data")):
         if name in raw:
@@ -131,7 +131,7 @@ def _model_inputs(
     start: WarmStart | None,
     recipe: Recipe,
 ) -> tuple[dict[str, Lists], Scaling]:
-    """The data encoded and scaled once, rather than in every step."""
+    """Encodes and scales the data once, rather than in every step."""
     encoded = {name: encoder.encode(lists) for name, lists in raw.items() if name != "test"}
     scaling = recipe.scaling(encoded["train"], settings)
     if start:
@@ -140,7 +140,7 @@ def _model_inputs(
 
 
 def _needs_blocks(settings: Settings, lists: Lists | None, static: bool) -> bool:
-    """Whether the loss has too many pairs in validation, where lists are whole."""
+    """Returns whether the loss has too many pairs in validation, where lists are whole."""
     if lists is None or settings.loss not in losses.QUADRATIC:
         return False
     longest = int(lists.sizes.max())

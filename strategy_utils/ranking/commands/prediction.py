@@ -1,4 +1,4 @@
-"""`strategy-utils predict`: scoring files with an export."""
+"""Implements `strategy-utils predict`, which scores files with an export."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ from strategy_utils.ranking.serving.stored_export import StoredExport
 
 
 def score_lists(model: StoredExport | Exporter, lists: Lists) -> np.ndarray:
-    """Each document's score, in the order of `lists`. No list is split between calls."""
+    """Returns each document's score, in the order of `lists`. No list is split between calls."""
     scores = np.empty(len(lists.labels), np.float32)
     starts = [start for start, _ in lists.ranges(max(len(model.columns), 64))]
     starts = np.unique(lists.starts[np.searchsorted(lists.starts, starts, "right") - 1]).tolist()
@@ -75,7 +75,7 @@ def check_output(flag: str, output: str, *inputs: Input) -> None:
 
 @contextlib.contextmanager
 def open_output(flag: str, output: str) -> Iterator[TextIO]:
-    """A file is replaced whole. A link, a pipe or a device such as /dev/stdout is written to."""
+    """Opens a file, to replace it whole. A link, pipe or device like /dev/stdout is written to."""
     try:
         if os.path.islink(output) or (os.path.exists(output) and not os.path.isfile(output)):
             with open(output, "w", encoding="utf-8") as stream:
@@ -89,7 +89,7 @@ def open_output(flag: str, output: str) -> Iterator[TextIO]:
 
 
 def trec_lines(lists: Lists, scores: np.ndarray) -> Iterator[str]:
-    """`query Q0 document rank score tag`, best first, with white space in an id percent-encoded.
+    """Yields `query Q0 document rank score tag`, best first, with spaces in ids percent-encoded.
 
     Evaluators ignore the rank and break ties by document name. So a tied score is lowered by the
     smallest float32 step, which makes them see the ranks as written. A run may name a document
@@ -97,11 +97,11 @@ def trec_lines(lists: Lists, scores: np.ndarray) -> Iterator[str]:
     """
     names, repeats = map(_one_word, lists.document_ids()), 0
     for query, start, size in zip(lists.query_ids, lists.starts, lists.sizes, strict=True):
-        own, documents = scores[start : start + size], list(itertools.islice(names, size))
+        list_scores, documents = scores[start : start + size], list(itertools.islice(names, size))
         query, score = _one_word(query), np.float32(np.inf)
         best: dict[str, np.float32] = {}
-        for place in np.argsort(-own, kind="stable"):
-            best.setdefault(documents[place], own[place])
+        for place in np.argsort(-list_scores, kind="stable"):
+            best.setdefault(documents[place], list_scores[place])
         repeats += size - len(best)
         for rank, (document, highest) in enumerate(best.items(), 1):
             score = min(highest, np.nextafter(score, np.float32(-np.inf)))

@@ -1,4 +1,4 @@
-"""`--serving_dir`: numbered versions, each no worse than the one before."""
+"""Publishes numbered versions in `--serving_dir`, each no worse than the one before."""
 
 import os
 
@@ -18,7 +18,7 @@ from strategy_utils.ranking.serving.exporter import Exporter
 from strategy_utils.ranking.serving.stored_export import StoredExport
 from strategy_utils.ranking.settings import Settings
 
-State = dict[str, np.ndarray]  # That of `ExportWeights`.
+State = dict[str, np.ndarray]  # As in `ExportWeights.state`.
 _ROUNDING = 1e-6
 
 
@@ -39,7 +39,7 @@ def prepare(settings: Settings) -> None:
 
 
 def decide(settings: Settings, inputs: TrainingInputs, model: Exporter, state: State) -> Json:
-    """What metrics.json says of serving: the `version` to write, or None and the `refusal`."""
+    """Returns metrics.json's "serving": the `version` to write, or None and the `refusal`."""
     folder = str(settings.serving_dir)
     verdict: Json = {"version": os.path.join(folder, str(max(_versions(folder), default=0) + 1))}
     if settings.force_serving or not (newest := _newest_model(folder)):
@@ -55,7 +55,7 @@ def decide(settings: Settings, inputs: TrainingInputs, model: Exporter, state: S
 
 
 def describe_comparison(verdict: Json) -> str:
-    """The figures of a comparison, as a sentence."""
+    """Returns the figures of a comparison, as a sentence."""
     change = verdict["difference"]
     interval = ""
     if change["low"] is not None:
@@ -77,10 +77,13 @@ def _comparison(
     lists, export = inputs.lists[part], StoredExport(newest)
     labels = settings.labels(lists.labels)
     metric = settings.best_metric if settings.best_metric in metrics_for(labels) else "ndcg_10"
-    theirs = score_lists(export, inputs.in_columns_of(part, export.schema))
+    old_scores = score_lists(export, inputs.in_columns_of(part, export.schema))
     new, old = (
-        measure_lists(labels, scores + _position_offsets(own, lists), lists.sizes)[metric]
-        for scores, own in ((score_lists(model, lists), state), (theirs, export.state() or {}))
+        measure_lists(labels, scores + _position_offsets(model_state, lists), lists.sizes)[metric]
+        for scores, model_state in (
+            (score_lists(model, lists), state),
+            (old_scores, export.state() or {}),
+        )
     )
     return {
         "against": newest,
@@ -93,14 +96,17 @@ def _comparison(
 
 
 def _position_offsets(state: State, lists: Lists) -> np.ndarray | float:
-    """Without them, clicks would favour a model that has taken in the bias over one free of it."""
+    """Returns the position bias that the model adds to each document's score.
+
+    Without it, clicks would favour a model that has absorbed the bias over one free of it.
+    """
     if lists.shown is None or "position_bias" not in state:
         return 0.0
     return POSITION_SCALE * state["position_bias"][lists.shown]
 
 
 def _versions(folder: str) -> dict[int, str]:
-    """The folders that TensorFlow Serving would take for versions."""
+    """Returns the folders that TensorFlow Serving would take for versions."""
     names = [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
     return {int(name): os.path.join(folder, name) for name in names if name.isdecimal()}
 

@@ -1,4 +1,4 @@
-"""How `train` turns its flags and its data into the model's inputs."""
+"""Defines how `train` turns its flags and its data into the model's inputs."""
 
 import hashlib
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from strategy_utils.ranking.settings import FORMAT_VERSION, Settings
 
 
 class Recipe:
-    """The choices that a checkpoint does not hold, and that resuming must make the same again.
+    """Makes the choices that a checkpoint does not hold, and that a resumed run must repeat.
 
     A run that an earlier release began has a subclass, from migration.py.
     """
@@ -25,20 +25,23 @@ class Recipe:
     kinds_of_side_file: tuple[str, ...] = (".weight", ".position")
 
     def settings(self, settings: Settings, given: Collection[str]) -> Settings:
-        """The run's, from those of the flags, of which the user gave `given`."""
+        """Returns the run's settings, from the flags'.
+
+        `given` names the flags that the user set.
+        """
         return settings
 
     def side_files(self, source: Input) -> tuple[str, ...]:
-        """The kinds to read beside the training data."""
+        """Returns the suffixes of the side files to read beside the training data."""
         return self.kinds_of_side_file
 
     def digest(self, lists: Lists) -> str:
-        """A hash of all that the model learns from."""
-        digest, own = hashlib.sha256(lists.digest.encode()), lists.statistics
-        if own.missing.any() or own.needs_float64.any():
+        """Returns a hash of all that the model learns from."""
+        digest, stats = hashlib.sha256(lists.digest.encode()), lists.statistics
+        if stats.missing.any() or stats.needs_float64.any():
             for chunk in lists.chunks(lists.stored):
                 digest.update(np.isnan(chunk).tobytes())
-                digest.update(np.nan_to_num(chunk[:, own.needs_float64]).tobytes())
+                digest.update(np.nan_to_num(chunk[:, stats.needs_float64]).tobytes())
         return digest.hexdigest()
 
     def check(self, data: dict[str, Lists], settings: Settings) -> None:
@@ -48,13 +51,13 @@ class Recipe:
             refusals.check_validation_data(data["valid"], settings)
 
     def features(self, lists: Lists, settings: Settings) -> FeatureSet:
-        """Those of the training data."""
+        """Returns the feature set that is learned from the training data."""
         return FeatureSet.of(lists, settings.query_text_column)
 
     def scaling(self, encoded: Lists, settings: Settings) -> Scaling:
-        """That of the training data."""
+        """Returns the scaling that is fitted to the encoded training data."""
         return Scaling.of(encoded, settings.use_log1p)
 
     def metrics(self, labels: np.ndarray) -> tuple[str, ...]:
-        """Those of each epoch."""
+        """Returns the names of the metrics that each epoch reports."""
         return metrics_for(labels)

@@ -1,4 +1,4 @@
-"""The training data that `train` refuses, because the model would be useless or misjudged."""
+"""Refuses training data from which the model would be useless or misjudged."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _FEWEST_NUMBERED_ROWS = 30  # In fewer, an ordinary column may look like row num
 
 
 def has_order(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """For each list, whether its labels differ, so that one ranking is better than another."""
+    """Returns, for each list, whether its labels differ, so that one ranking beats another."""
     return np.maximum.reduceat(labels, starts) > np.minimum.reduceat(labels, starts)
 
 
@@ -69,19 +69,19 @@ def check_validation_data(lists: Lists, settings: Settings) -> None:
 
 
 def _has_varying_feature(lists: Lists) -> bool:
-    own = lists.statistics
-    if ((own.low < own.high) | ((own.missing > 0) & (own.missing < own.rows))).any():
+    stats = lists.statistics
+    if ((stats.low < stats.high) | ((stats.missing > 0) & (stats.missing < stats.rows))).any():
         return True
     firsts = [(cells, cells.strings(0, 1)[0]) for cells in lists.strings.values()]
     return any(cell != first for cells, first in firsts for cell in cells)
 
 
 def _row_numbers(lists: Lists) -> str | None:
-    """A named column of distinct whole numbers, of which most follow another."""
-    own, spans = lists.statistics, lists.schema.spans
-    if own.rows < _FEWEST_NUMBERED_ROWS:
+    """Returns the name of a column of distinct, mostly consecutive whole numbers, or None."""
+    stats, spans = lists.statistics, lists.schema.spans
+    if stats.rows < _FEWEST_NUMBERED_ROWS:
         return None
-    candidates = lists.stored[own.is_whole & (own.high - own.low >= own.rows - 1)]
+    candidates = lists.stored[stats.is_whole & (stats.high - stats.low >= stats.rows - 1)]
     for name, width in lists.schema.named:
         if width == 1 and spans[name][0] in candidates:
             values = np.concatenate(list(lists.chunks(np.array(spans[name]))))

@@ -1,4 +1,4 @@
-"""The end of `train`: its exports, and their metrics."""
+"""Writes the exports and the metrics at the end of `train`."""
 
 import os
 
@@ -23,7 +23,7 @@ from strategy_utils.runtime.jobs import job_of
 
 
 class Results:
-    """Every task makes each call."""
+    """Collects the weights to export, and writes them. Every task must call each method."""
 
     def __init__(
         self, settings: Settings, features: FeatureSet, scaling: Scaling, profile: Profile
@@ -76,9 +76,9 @@ class Results:
             if lists := inputs.lists.get(name):
                 labels = settings.labels(lists.labels)
                 values = measure_lists(labels, score_lists(exporter, lists), lists.sizes)
-                report[name] = {k: float(own.mean()) for k, own in values.items()} | data_counts(
-                    lists
-                )
+                report[name] = {
+                    k: float(per_list.mean()) for k, per_list in values.items()
+                } | data_counts(lists)
         if settings.serving_dir:
             report["serving"] = publishing.decide(settings, inputs, exporter, weights.state)
         return report
@@ -86,8 +86,11 @@ class Results:
 
 def _print(report: Json, model_dir: str) -> None:
     for part in ("valid", "test"):
-        if own := report.get(part):
-            print(f"{part}: " + ", ".join(f"{key} {own[key]:.4f}" for key in METRICS if key in own))
+        if metrics := report.get(part):
+            print(
+                f"{part}: "
+                + ", ".join(f"{key} {metrics[key]:.4f}" for key in METRICS if key in metrics)
+            )
     print(f"Model: {os.path.join(model_dir, report['model'])}")
     if version := report.get("serving", {}).get("version"):
         if "against" in report["serving"]:

@@ -1,4 +1,4 @@
-"""settings.json: what a run was started with, so that it is not resumed with anything else."""
+"""Records a run's settings in settings.json, so that it is not resumed with any others."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def write_json(contents: Json, target: str, strategy: Strategy) -> None:
 
 
 def read_record(model_dir: str) -> Json | None:
-    """The record of the run that would be resumed, if there is one."""
+    """Returns the record of the run that would be resumed, if there is one."""
     path = os.path.join(model_dir, _NAME)
     try:
         if not Checkpoints(model_dir).paths():

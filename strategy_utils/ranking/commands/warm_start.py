@@ -1,4 +1,4 @@
-"""`--init_from`: what an export keeps for a later run, and starting from it."""
+"""Implements `--init_from`, which starts a run from the state that an export keeps."""
 
 import dataclasses
 import hashlib
@@ -26,7 +26,7 @@ _NAMES = ("label_feature", "feature_prefix", "query_scope")
 
 
 def state_of(model: Ranker, features: FeatureSet, scaling: Scaling) -> dict[str, np.ndarray]:
-    """Everything that `WarmStart` needs but the embeddings, which the export has anyway."""
+    """Returns all that `WarmStart` needs, except the embeddings, which the export has anyway."""
     state = {"mean": scaling.mean, "factor": scaling.factor}
     for number, weight in enumerate(model.network_weights()):
         state[f"weight_{number}"] = value_of(weight)
@@ -41,24 +41,24 @@ def state_of(model: Ranker, features: FeatureSet, scaling: Scaling) -> dict[str,
 
 
 class WarmStart:
-    """The model of an earlier run.
+    """Starts a run from the model of an earlier one.
 
     Attributes:
-      settings: This run's, with the earlier run's columns where no flag says otherwise.
+      settings: This run's settings, with the earlier run's columns where no flag says otherwise.
       schema: What to read this run's data into.
-      features: The earlier run's.
+      features: The earlier run's feature set.
       digest: Tells whether a resumed run still starts from the same model.
     """
 
     def __init__(self, settings: Settings, given: Collection[str] = ()) -> None:
-        """`given`: the flags that were given, which count even at their default values."""
+        """Opens the export. The flags in `given` count as set, even at their default values."""
         self._source = source = str(settings.init_from)
         export = StoredExport(source)
         schema, description = export.schema, export.description
-        own = settings.model_dir and os.path.join(
+        own_exports = settings.model_dir and os.path.join(
             os.path.realpath(settings.model_dir), "export", ""
         )
-        if own and os.path.realpath(export.folder).startswith(own):
+        if own_exports and os.path.realpath(export.folder).startswith(own_exports):
             raise UsageError(
                 "--init_from names this run's own --model_dir. Give a new --model_dir, or leave "
                 "--init_from out and raise --num_epochs to go on with the same data."
@@ -73,7 +73,7 @@ class WarmStart:
         for array in (*state.values(), self._table):
             digest.update(array.tobytes())
         self.digest = digest.hexdigest()
-        self.settings = self._merged(settings, description["settings"], given)
+        self.settings = self._merge_settings(settings, description["settings"], given)
         roles = self.settings.roles
         self.schema = dataclasses.replace(schema, label=self.settings.label_feature, **roles)
         self.schema.check_roles(self.schema.key)
@@ -84,8 +84,11 @@ class WarmStart:
             tuple(map(tuple, description["matches"])),
         )
         self._scaling = Scaling.from_json(description["scaling"], state["mean"], state["factor"])
-        asking = {schema.key(query) for query, _ in self.features.matches}
-        if settings.query_text_column and schema.key(settings.query_text_column) not in asking:
+        query_columns = {schema.key(query) for query, _ in self.features.matches}
+        if (
+            settings.query_text_column
+            and schema.key(settings.query_text_column) not in query_columns
+        ):
             raise UsageError(
                 f"--init_from={source} does not match {settings.query_text_column!r} against the "
                 "documents. Leave out --query_text_column, or train without --init_from."
@@ -118,20 +121,20 @@ class WarmStart:
             log.warning("%d features were always 0 for --init_from, and stay unused.", new)
 
     def scaling(self, encoded: Lists, gaps: tuple[int, ...]) -> Scaling:
-        """The earlier one, which the weights rely on, with inputs for new `gaps`.
+        """Returns the earlier run's scaling, which the weights rely on, with inputs for new `gaps`.
 
         Features that were constant are scaled by `encoded`.
         """
-        then, now = self._scaling, self._scaling.fit_to(encoded)
+        earlier, refitted = self._scaling, self._scaling.fit_to(encoded)
         return dataclasses.replace(
-            then,
-            gaps=tuple(dict.fromkeys(then.gaps + gaps)),
-            mean=np.where(then.factor == 0, now.mean, then.mean),
-            factor=np.where(then.factor == 0, now.factor, then.factor),
+            earlier,
+            gaps=tuple(dict.fromkeys(earlier.gaps + gaps)),
+            mean=np.where(earlier.factor == 0, refitted.mean, earlier.mean),
+            factor=np.where(earlier.factor == 0, refitted.factor, earlier.factor),
         )
 
     def apply(self, model: Ranker, features: FeatureSet) -> None:
-        """Sets the weights. A new token starts as the unseen one that it was."""
+        """Sets the model's weights. A new token starts with the embedding of unseen tokens."""
         for number, weight in enumerate(model.network_weights()):
             value = self._state[f"weight_{number}"].copy()
             if not number:
@@ -143,22 +146,25 @@ class WarmStart:
             model.position_bias.set_weights([self._state["position_bias"]])
         if model.embedding:
             pairs = zip(self.features.vocabularies, features.vocabularies, strict=True)
-            rows = [np.pad(np.arange(then.rows), (0, now.rows - then.rows)) for then, now in pairs]
-            places = [own + start for own, start in zip(rows, self.features.offsets, strict=False)]
+            rows = [np.pad(np.arange(old.rows), (0, new.rows - old.rows)) for old, new in pairs]
+            places = [
+                table_rows + start
+                for table_rows, start in zip(rows, self.features.offsets, strict=False)
+            ]
             model.embedding.set_weights([self._table[np.concatenate(places)]])
 
-    def _merged(self, settings: Settings, stored: Json, given: Collection[str]) -> Settings:
-        then: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+    def _merge_settings(self, settings: Settings, stored: Json, given: Collection[str]) -> Settings:
+        earlier: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
         names = [name for name in (*ROLES, *_NAMES, *_SHAPE) if name not in given]
-        inherited = {n: then[n] for n in names if getattr(settings, n) == getattr(Settings, n)}
+        inherited = {n: earlier[n] for n in names if getattr(settings, n) == getattr(Settings, n)}
         for name in _FEATURES:
-            if set(getattr(settings, name)) == set(then[name]):
-                inherited[name] = then[name]
+            if set(getattr(settings, name)) == set(earlier[name]):
+                inherited[name] = earlier[name]
         merged = dataclasses.replace(settings, **inherited)
         fixed = (*_SHAPE, *_FEATURES, "feature_prefix")
-        if others := [as_flag(n, then[n]) for n in fixed if getattr(merged, n) != then[n]]:
+        if conflicts := [as_flag(n, earlier[n]) for n in fixed if getattr(merged, n) != earlier[n]]:
             raise UsageError(
-                f"--init_from={self._source} has {' and '.join(others)}, which its weights "
+                f"--init_from={self._source} has {' and '.join(conflicts)}, which its weights "
                 "depend on. Give the same, or train without --init_from."
             )
         if taken := [as_flag(n, v) for n, v in inherited.items() if v != getattr(settings, n)]:

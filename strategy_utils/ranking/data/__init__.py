@@ -1,4 +1,4 @@
-"""Ranking data: tables, text and ELWC files in, padded batches of lists out.
+"""Reads tables, text and ELWC files into lists of documents, and gives padded batches of them.
 
 Importing this package does not import TensorFlow.
 """

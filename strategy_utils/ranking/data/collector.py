@@ -1,4 +1,4 @@
-"""Collecting parsed blocks into `Lists`, with each query's documents together."""
+"""Collects parsed blocks into `Lists`, with each query's documents together."""
 
 import array
 import itertools
@@ -23,7 +23,7 @@ from strategy_utils.ranking.limits import MAX_LIST_SIZE
 
 
 class _Numbering:
-    """Whether a file's query ids count up from 0 or 1, over those of earlier files."""
+    """Detects a file whose query ids count up from 0 or 1 again, repeating earlier files' ids."""
 
     def __init__(self) -> None:
         self.repeats = 0
@@ -67,11 +67,11 @@ class Collector:
 
     @property
     def documents(self) -> int:
-        """How many have been added."""
+        """Returns how many documents have been added."""
         return len(self._labels)
 
     def owners(self, start: int) -> np.ndarray:
-        """The query of each document from `start` on."""
+        """Returns the query of each document from `start` on."""
         return np.asarray(self._owners[start:])
 
     def start_file(self, number: int) -> None:
@@ -122,16 +122,16 @@ class Collector:
         self._shown.frombytes(shown.tobytes())
 
     def finish(self) -> Lists:
-        """The documents added."""
+        """Returns the added documents, grouped by query."""
         owners = np.asarray(self._owners)
         order = np.argsort(owners, kind="stable") if (owners[1:] < owners[:-1]).any() else None
         if order is not None or self._pieces[0][1] is not self._pieces[-1][1]:
             self._rearrange(np.arange(len(owners)) if order is None else order)
 
-        def arranged(values: array.array) -> np.ndarray:
+        def reorder_values(values: array.array) -> np.ndarray:
             return np.asarray(values) if order is None else np.asarray(values)[order]
 
-        def grouped(strings: RaggedSpool) -> RaggedSpool:
+        def reorder_strings(strings: RaggedSpool) -> RaggedSpool:
             return strings if order is None else strings.reorder(order)
 
         stem = b"list-" if any(isinstance(key, bytes) for key in self._queries) else b""
@@ -147,19 +147,19 @@ class Collector:
             self._features,
             stored=self._columns.stored(),
             sizes=np.array(self._sizes, np.int64),
-            labels=arranged(self._labels),
-            weights=arranged(self._weights) if self._weights else None,
-            shown=arranged(self._shown) if self._shown else None,
-            strings={name: grouped(cells) for name, cells in self._strings.items()},
+            labels=reorder_values(self._labels),
+            weights=reorder_values(self._weights) if self._weights else None,
+            shown=reorder_values(self._shown) if self._shown else None,
+            strings={name: reorder_strings(cells) for name, cells in self._strings.items()},
             order=order,
             query_names=ids,
-            names=grouped(self._names),
+            names=reorder_strings(self._names),
             is_unnamed=self._columns.met_text,
             typed_as_numbers=frozenset(self._columns.typed_as_numbers),
         )
 
     def _checked_tags(self, block: DocumentBlock, name: str) -> list[bytes]:
-        """The cells of a tag column, with an empty list as an empty cell."""
+        """Returns a tag column's cells, with empty lists made blank, and refuses a broken list."""
         cells = block.strings[name]
         kinds = list_cells.classify(cells)
         if self._columns.schema.is_verbatim:

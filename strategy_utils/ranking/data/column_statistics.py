@@ -1,4 +1,4 @@
-"""What one pass over the numeric columns tells of each."""
+"""Computes statistics of the numeric columns in one pass."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ _FEWEST_STEPS = 10_000  # Between a column's lowest and highest value, for float
 
 
 class ColumnStatistics:
-    """Each attribute but `rows` has a value for each column.
+    """Summarises numeric columns. Each attribute but `rows` has a value for each column.
 
     Attributes:
       missing: How many rows have no value.
@@ -37,7 +37,7 @@ class ColumnStatistics:
 
     @property
     def needs_float64(self) -> np.ndarray:
-        """Whether float32 would lose the last digits of a time, or of a value far from 0."""
+        """Returns for each column whether float32 would lose digits that matter, as of a time."""
         is_mostly_large = 2 * self._large > self.rows - self.missing
         step = np.spacing(np.fmax(np.abs(self.low), np.abs(self.high)).astype(np.float32))
         spread = self.high - self.low

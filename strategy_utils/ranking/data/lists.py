@@ -1,4 +1,4 @@
-"""A data set of ranking lists, with its features on disk."""
+"""Holds a data set of ranking lists, with its features on disk."""
 
 import dataclasses
 import functools
@@ -16,26 +16,26 @@ from strategy_utils.ranking.formats.blocks import checked_labels
 from strategy_utils.ranking.schema import Schema
 
 CHUNK_CELLS = 1 << 20
-_CELLS_OF_A_STRING = 32  # What one counts as, in the size of a chunk.
+_CELLS_OF_A_STRING = 32  # In a chunk's size, a string counts as this many numbers.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Lists:
-    """Documents grouped by query, with queries in order of first appearance. Threads may share it.
+    """Holds documents grouped by query, in order of first appearance. Threads may share it.
 
     Use `read_lists` or `from_arrays` to make one.
 
     Attributes:
       schema: What the columns are.
       spool: The numeric features, with NaN for a missing value.
-      dtype: Their type there: float64 as they were read, and float32 once scaled.
+      dtype: The spool's type: float64 as they were read, and float32 once scaled.
       stored: Which of the schema's columns the spool holds. The others are 0 throughout.
       sizes: int64 [queries], the number of documents in each list.
       labels: float32 [documents].
       weights: float32 [documents], if the data has weights.
       shown: int16 [documents], the position at which each was shown, if known.
       strings: The cells of each categorical and text column.
-      tokens: Once those are encoded, each document's rows of the embedding table, as int32.
+      tokens: Each document's rows of the embedding table, as int32, once `strings` are encoded.
       token_offsets: Where each column's rows start in that table, and where the last end.
       order: `positions`, unless the documents are in input order.
       query_names, names: What the input calls the queries and the documents.
@@ -68,19 +68,19 @@ class Lists:
 
     @functools.cached_property
     def positions(self) -> np.ndarray:
-        """int64 [documents], each document's place in the input, from 0."""
+        """Returns each document's place in the input, from 0, as int64 [documents]."""
         return np.arange(len(self.labels)) if self.order is None else self.order
 
     @functools.cached_property
     def query_ids(self) -> list[str]:
-        """Each list's id in the input, or its number from 1."""
+        """Returns each list's id in the input, or its number from 1."""
         if self.query_names is None:
             return [str(number + 1) for number in range(len(self))]
         return [name.decode(errors="backslashreplace") for name in self.query_names]
 
     @classmethod
     def from_arrays(cls, features: ArrayLike, labels: ArrayLike, sizes: ArrayLike) -> "Lists":
-        """Lists of features [documents, width] and labels [documents], `sizes` at a time."""
+        """Makes lists of the given `sizes` from features [documents, width] and labels."""
         features = np.asarray(features, np.float64) + 0.0
         labels, sizes = np.asarray(labels), np.array(sizes, np.int64)
         if (
@@ -116,7 +116,7 @@ class Lists:
         rng: np.random.Generator | None = None,
         pad_to: int | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Features [B, L, width] padded with 0 and labels [B, L] padded with -1, as float32.
+        """Returns float32 features [B, L, width] padded with 0, and labels [B, L] padded with -1.
 
         A missing value is 0 here.
 
@@ -127,7 +127,7 @@ class Lists:
           pad_to: L. By default, the length of the longest list after sampling.
         """
         documents = self.documents(queries, list_size, rng, pad_to)
-        return _plain(self.features(documents)), gather_padded(self.labels, documents, -1)
+        return _as_float32(self.features(documents)), gather_padded(self.labels, documents, -1)
 
     def documents(
         self,
@@ -136,7 +136,7 @@ class Lists:
         rng: np.random.Generator | None = None,
         pad_to: int | None = None,
     ) -> np.ndarray:
-        """The numbers of a batch's documents, [B, L], padded with -1. See `batch`."""
+        """Returns the numbers of a batch's documents, [B, L], padded with -1. See `batch`."""
         chosen = np.asarray(queries, np.int64)
         sizes, starts = self.sizes[chosen], self.starts[chosen]
         kept = sizes if list_size is None else np.minimum(sizes, list_size)
@@ -155,25 +155,27 @@ class Lists:
     def features(
         self, documents: np.ndarray, packed_to: Callable[[int], int] | None = None
     ) -> np.ndarray:
-        """The features of the result of `documents`, or packed as [packed_to(n), width]."""
+        """Returns the features of a batch's `documents`, [B, L, width] or [packed_to(n), width]."""
         counts, starts = (documents >= 0).sum(1).tolist(), documents[:, :1].ravel().tolist()
         lasts = documents.max(1, initial=0).tolist()
         rows = packed_to(sum(counts)) if packed_to else documents.size
         features = np.empty((rows, self._width), self.dtype)
         end, is_whole = 0, len(self.stored) == self._width
         for row, (start, last, count) in enumerate(zip(starts, lasts, counts, strict=True)):
-            own = features[end : end + (count if packed_to else documents.shape[1])]
-            end += len(own)
+            list_rows = features[end : end + (count if packed_to else documents.shape[1])]
+            end += len(list_rows)
             if is_whole and last - start < count:
-                self.spool.read_into(own[:count], start * self._row_bytes)
+                self.spool.read_into(list_rows[:count], start * self._row_bytes)
             else:
-                own[:count] = self.rows(start, last - start + 1)[documents[row, :count] - start]
-            own[count:] = 0
+                list_rows[:count] = self.rows(start, last - start + 1)[
+                    documents[row, :count] - start
+                ]
+            list_rows[count:] = 0
         features[end:] = 0
         return features if packed_to else features.reshape(*documents.shape, self._width)
 
     def rows(self, start: int, count: int, columns: np.ndarray | None = None) -> np.ndarray:
-        """The numeric features of consecutive documents: all, or the ascending `columns`."""
+        """Returns consecutive documents' numeric features: all, or the ascending `columns`."""
         rows = np.empty((count, len(self.stored)), self.dtype)
         self.spool.read_into(rows, start * self._row_bytes)
         columns = np.arange(self._width) if columns is None else columns
@@ -185,27 +187,27 @@ class Lists:
         return chosen
 
     def cells(self, start: int, count: int) -> dict[str, np.ndarray]:
-        """The categorical and text features of consecutive documents, as arrays of bytes."""
+        """Returns consecutive documents' categorical and text features, as arrays of bytes."""
         return {n: np.array(s.strings(start, count), object) for n, s in self.strings.items()}
 
     def ranges(self, width: int | None = None) -> Iterator[tuple[int, int]]:
-        """The start and count of chunks of documents, for reading `width` numeric columns."""
+        """Yields the start and count of each chunk of documents, for reading `width` columns."""
         cells = (self._width if width is None else width) + _CELLS_OF_A_STRING * len(self.strings)
         step, total = max(CHUNK_CELLS // max(cells, 1), 1), len(self.labels)
         return ((start, min(step, total - start)) for start in range(0, total, step))
 
     def chunks(self, columns: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """Every document's `rows`, in pieces whose size depends on the schema alone."""
+        """Yields every document's `rows`, in pieces whose size depends on the schema alone."""
         ranges = self.ranges(None if columns is None else max(len(columns), len(self.stored)))
         return (self.rows(start, count, columns) for start, count in ranges)
 
     @functools.cached_property
     def statistics(self) -> ColumnStatistics:
-        """Those of the `stored` columns."""
+        """Returns the statistics of the `stored` columns."""
         return ColumnStatistics(self.chunks(self.stored), len(self.stored))
 
     def map_features(self, function: Callable[[np.ndarray], ArrayLike]) -> "Lists":
-        """These lists with `function` applied, once, to each chunk of features, in float32."""
+        """Returns a copy with `function` applied, once, to each chunk of features, in float32."""
         spool = Spool()
         for chunk in self.chunks():
             spool.write(result := np.ascontiguousarray(function(chunk), np.float32))
@@ -215,7 +217,7 @@ class Lists:
         )
 
     def select(self, queries: np.ndarray) -> "Lists":
-        """A copy of the lists for which `queries` is true. They must not be encoded yet."""
+        """Returns a copy of the lists for which `queries` is true. They must not be encoded."""
         kept, spool = np.repeat(queries, self.sizes), Spool()
         for start, count in self.ranges(len(self.stored)):
             spool.write(self.rows(start, count, self.stored)[kept[start : start + count]])
@@ -233,7 +235,7 @@ class Lists:
         )
 
     def document_ids(self) -> Iterator[str]:
-        """Each document's id, or else "doc-N", where N is its place in the input, from 1."""
+        """Yields each document's id, or else "doc-N", where N is its place in the input, from 1."""
         for name, position in zip(
             self.names or itertools.repeat(b""), self.positions, strict=False
         ):
@@ -241,9 +243,9 @@ class Lists:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of the data as `batch` gives it, whatever format and spelling it came in."""
+        """Returns a hash of the data as `batch` gives it, whatever its format and spelling."""
         digest = hashlib.sha256(f"{len(self)} {len(self.labels)} {self._width} ".encode())
-        for array in itertools.chain([self.sizes, self.labels], map(_plain, self.chunks())):
+        for array in itertools.chain([self.sizes, self.labels], map(_as_float32, self.chunks())):
             digest.update(array.reshape(-1).data)
         for extra in (self.weights, self.shown):
             digest.update(b"" if extra is None else extra.data)
@@ -253,10 +255,10 @@ class Lists:
         return digest.hexdigest()
 
 
-def _plain(features: np.ndarray) -> np.ndarray:
+def _as_float32(features: np.ndarray) -> np.ndarray:
     return np.nan_to_num(features.astype(np.float32), copy=False) + np.float32(0)
 
 
 def gather_padded(values: np.ndarray, documents: np.ndarray, padding: int) -> np.ndarray:
-    """Each document's value in the shape of a batch."""
+    """Returns the value of each of a batch's `documents`, and `padding` where that is -1."""
     return np.where(documents >= 0, values[documents], values.dtype.type(padding))

@@ -1,4 +1,4 @@
-"""Reading files of any supported format, or a DataFrame, into `Lists`."""
+"""Reads files of any supported format, or a DataFrame, into `Lists`."""
 
 import itertools
 import os
@@ -52,7 +52,7 @@ def read_lists(
       feature_prefix: ELWC's name for feature N is this followed by N.
       require_labels: If false, a missing label is 0, and a table's labels are not read.
       allow_counts: Whether labels may be too large for a gain, because they will be made binary.
-      side_files: The kinds that are read, where they lie beside a data file.
+      side_files: The suffixes of the files that are read if they lie beside a data file.
       **roles: `query_column`, `text_columns` and the other roles of a `Schema`, and `query_scope`.
 
     Raises:
@@ -111,19 +111,21 @@ def _collect_files(
                 place = f"{path} (file {number} of {len(paths)})"
                 log.info("Reading %s: %s documents so far.", place, f"{collector.documents:,}")
         schema = columns.schema
-        if ".weight" in side_files and (own := _beside(path, ".weight", schema.weight_column)):
-            collector.add_weights(read_weights(own, collector.owners(before)))
-        if ".position" in side_files and (
-            own := _beside(path, ".position", schema.position_column)
+        if ".weight" in side_files and (
+            side_file := _find_side_file(path, ".weight", schema.weight_column)
         ):
-            collector.add_positions(read_positions(own, collector.documents - before))
+            collector.add_weights(read_weights(side_file, collector.owners(before)))
+        if ".position" in side_files and (
+            side_file := _find_side_file(path, ".position", schema.position_column)
+        ):
+            collector.add_positions(read_positions(side_file, collector.documents - before))
         collector.end_file(path)
         if collector.documents == before and len(paths) > 1:
             log.warning("%s has no documents.", path)
 
 
-def _beside(path: str, suffix: str, column: str | None) -> str | None:
-    """The side file of that kind, if there is one. `column` would give the same."""
+def _find_side_file(path: str, suffix: str, column: str | None) -> str | None:
+    """Returns the side file with this suffix, if any. Refuses it if `column` gives the same."""
     side_file = input_files.side_file(path, suffix)
     if side_file and column:
         raise InputError(

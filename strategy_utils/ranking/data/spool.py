@@ -1,4 +1,4 @@
-"""Temporary files for data that need not fit in memory."""
+"""Provides temporary files for data that need not fit in memory."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 1 << 14
 
 
 class Spool:
-    """Bytes in a file with no name, which goes when the process does.
+    """Stores bytes in a file with no name, which goes when the process does.
 
     Reads are positional, so threads can share it, and are copied rather than mapped, so they do
     not add to resident memory.
@@ -42,7 +42,6 @@ class Spool:
         self.size = max(self.size, offset)
 
     def read(self, offset: int, size: int) -> bytes:
-        """A few bytes."""
         return os.pread(self._file.fileno(), size, offset)
 
     def read_into(self, array: np.ndarray, offset: int) -> np.ndarray:
@@ -56,7 +55,7 @@ class Spool:
 
 
 class RaggedSpool:
-    """A string of bytes for each row, on disk like its index."""
+    """Stores a string of bytes for each row, with both the data and its index on disk."""
 
     def __init__(self) -> None:
         self._data, self._offsets = Spool(), Spool()
@@ -71,12 +70,11 @@ class RaggedSpool:
         self._data.write(values)
 
     def extend(self, rows: Sequence[bytes]) -> None:
-        """Appends `rows`."""
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         self.write(np.frombuffer(b"".join(rows), np.uint8), lengths)
 
     def strings(self, start: int, count: int) -> list[bytes]:
-        """`count` consecutive rows."""
+        """Returns `count` consecutive rows."""
         data, offsets = self._read(start, count)
         joined = data.tobytes()
         return [joined[low:high] for low, high in itertools.pairwise(offsets.tolist())]
@@ -86,28 +84,28 @@ class RaggedSpool:
             yield from self.strings(start, min(_ROWS_AT_ONCE, len(self) - start))
 
     def take(self, rows: np.ndarray, dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
-        """The items of `rows`, end to end, and the number in each. Runs are read at once."""
+        """Returns the items of `rows`, end to end, and each row's count. It reads runs at once."""
         breaks = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         runs = [self._read(int(rows[low]), high - low) for low, high in itertools.pairwise(breaks)]
         values = np.concatenate([data for data, _ in runs]).view(dtype)
         return values, np.concatenate([ends[1:] - ends[:-1] for _, ends in runs]) // values.itemsize
 
     def offsets(self) -> np.ndarray:
-        """The byte at which each row starts, and at which the last ends."""
+        """Returns the byte at which each row starts, and at which the last ends."""
         return self._offsets.read_into(np.empty(len(self) + 1, np.int64), 0)
 
     def select(self, kept: np.ndarray) -> "RaggedSpool":
-        """The rows for which `kept` is true."""
+        """Returns the rows for which `kept` is true."""
         result = RaggedSpool()
         for start in range(0, len(kept), _ROWS_AT_ONCE):
-            own = kept[start : start + _ROWS_AT_ONCE]
-            data, offsets = self._read(start, len(own))
+            mask = kept[start : start + _ROWS_AT_ONCE]
+            data, offsets = self._read(start, len(mask))
             lengths = np.diff(offsets)
-            result.write(data[np.repeat(own, lengths)], lengths[own])
+            result.write(data[np.repeat(mask, lengths)], lengths[mask])
         return result
 
     def reorder(self, order: np.ndarray) -> "RaggedSpool":
-        """The same rows in another order."""
+        """Returns the rows in the given order."""
         if not self._data.size:
             return self
         offsets, result = self.offsets(), RaggedSpool()

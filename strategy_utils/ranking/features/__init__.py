@@ -1,1 +1,1 @@
-"""From raw columns to the model's inputs, by the same operations in training and in an export."""
+"""Turns raw columns into the model's inputs, by the same operations in training and export."""

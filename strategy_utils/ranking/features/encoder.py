@@ -1,4 +1,4 @@
-"""From raw columns to the model's numeric inputs, by the same operations in training and export."""
+"""Encodes text and categories as token ids and match features, in training and in an export."""
 
 import dataclasses
 
@@ -18,7 +18,7 @@ from strategy_utils.ranking.schema import Schema
 
 
 def tokenizers_of(schema: Schema, words: str = "words") -> list[str]:
-    """That of each of the schema's `strings`."""
+    """Returns the name of the tokenizer for each of the schema's `strings`."""
     category, tags = "decomposed_category", "tags_or_list"
     if schema.is_verbatim:
         category, tags = "category", "tags"
@@ -28,7 +28,7 @@ def tokenizers_of(schema: Schema, words: str = "words") -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class FeatureSet:
-    """What is learned from the training data before the model is.
+    """Holds what is learned from the training data before the model is trained.
 
     Attributes:
       columns: The numeric columns that the model takes.
@@ -43,33 +43,33 @@ class FeatureSet:
 
     @classmethod
     def of(cls, lists: Lists, query_text_column: str | None = None) -> "FeatureSet":
-        """That of a model that starts from nothing."""
+        """Learns the feature set of a new model from its training data."""
         with tf.device(HOST):
             matches = find_matches(lists, query_text_column)
         vocabularies = tuple(map(Vocabulary, tokenizers_of(lists.schema)))
         return cls(lists.schema, lists.stored, vocabularies, matches).extend_to(lists)
 
     def extend_to(self, lists: Lists) -> "FeatureSet":
-        """With the schema of `lists`, and their new tokens added."""
+        """Returns a copy with the schema of `lists`, and with their new tokens added."""
         vocabularies = []
-        for name, known in zip(lists.schema.strings, self.vocabularies, strict=True):
-            vocabularies.append(known.extend_to(lists, name))
+        for name, vocabulary in zip(lists.schema.strings, self.vocabularies, strict=True):
+            vocabularies.append(vocabulary.extend_to(lists, name))
             log.info("%s: %d values have an embedding.", name, len(vocabularies[-1].tokens))
         return dataclasses.replace(self, schema=lists.schema, vocabularies=tuple(vocabularies))
 
     @property
     def width(self) -> int:
-        """The number of numeric inputs."""
+        """Returns the number of numeric inputs."""
         return len(self.columns) + len(matching.FEATURES) * len(self.matches)
 
     @property
     def offsets(self) -> np.ndarray:
-        """Where each vocabulary starts in the one embedding table, and where the last ends."""
+        """Returns where each vocabulary starts in the embedding table, and where the last ends."""
         return np.cumsum([0, *(vocabulary.rows for vocabulary in self.vocabularies)])
 
 
 class Encoder(tf.Module):
-    """A `FeatureSet` as TensorFlow operations, which a SavedModel can hold."""
+    """Applies a `FeatureSet` with TensorFlow operations, which a SavedModel can hold."""
 
     def __init__(self, features: FeatureSet) -> None:
         super().__init__()
@@ -78,17 +78,17 @@ class Encoder(tf.Module):
             self.tables = [
                 tf.lookup.StaticHashTable(
                     tf.lookup.KeyValueTensorInitializer(
-                        tf.constant(each.tokens, tf.string), tf.range(1, each.rows)
+                        tf.constant(vocabulary.tokens, tf.string), tf.range(1, vocabulary.rows)
                     ),
                     default_value=0,
                 )
-                for each in features.vocabularies
+                for vocabulary in features.vocabularies
             ]
 
     def __call__(
         self, numbers: tf.Tensor, cells: list[tf.Tensor]
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The numeric inputs, each token's row of the embedding table, and each token's document.
+        """Returns the numeric inputs, and each token's embedding row and document.
 
         Args:
           numbers: float64 [documents, len(features.columns)].
@@ -104,30 +104,33 @@ class Encoder(tf.Module):
             matched = matching.match(tokens[query], tokens[document], idf, mean_length)
             parts.append(tf.cast(matched, tf.float64))
         ids, owners = [tf.zeros([0], tf.int32)], [tf.zeros([0], tf.int64)]
-        for own, table, offset in zip(tokens, self.tables, features.offsets, strict=False):
-            ids.append(table.lookup(own.values) + int(offset))
-            owners.append(rows_of(own))
+        for column_tokens, table, offset in zip(
+            tokens, self.tables, features.offsets, strict=False
+        ):
+            ids.append(table.lookup(column_tokens.values) + int(offset))
+            owners.append(rows_of(column_tokens))
         return tf.concat(parts, 1), tf.concat(ids, 0), tf.concat(owners, 0)
 
     def unseen(self, cells: list[tf.Tensor]) -> tf.Tensor:
-        """For each column, how many of its tokens have no embedding, and how many it has in all."""
+        """Counts, for each column, its tokens that have no embedding, and all of its tokens."""
         ids = [
-            t.lookup(own.values) for t, own in zip(self.tables, self._tokens(cells), strict=True)
+            table.lookup(tokens.values)
+            for table, tokens in zip(self.tables, self._tokens(cells), strict=True)
         ]
-        return tf.stack([[tf.reduce_sum(1 - tf.sign(own)), tf.size(own)] for own in ids])
+        return tf.stack([[tf.reduce_sum(1 - tf.sign(rows)), tf.size(rows)] for rows in ids])
 
     def _tokens(self, cells: list[tf.Tensor]) -> list[tf.RaggedTensor]:
         pairs = zip(cells, self._features.vocabularies, strict=True)
-        return [tokenize(own, vocabulary.tokenizer) for own, vocabulary in pairs]
+        return [tokenize(column, vocabulary.tokenizer) for column, vocabulary in pairs]
 
     def encode(self, lists: Lists) -> Lists:
-        """`lists` with the numeric inputs for features, and with `tokens`."""
+        """Returns `lists` with the numeric inputs as their features, and with `tokens`."""
         features = self._features
         if not lists.strings and len(features.columns) == lists.schema.width:
             return lists
 
         def encode_chunk(start: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            cells = [tf.constant(own) for own in lists.cells(start, count).values()]
+            cells = [tf.constant(column) for column in lists.cells(start, count).values()]
             encoded = self(lists.rows(start, count, features.columns), cells)
             rows, ids, owners = (part.numpy() for part in encoded)
             return rows, ids[np.argsort(owners, kind="stable")], np.bincount(owners, None, count)

@@ -1,4 +1,4 @@
-"""Text made the same whatever its case, accents and Unicode form, by core TensorFlow operations.
+"""Normalises text's case, accents and Unicode form, by core TensorFlow operations.
 
 TensorFlow cannot normalise Unicode, so an export holds a table of what each character becomes.
 """
@@ -37,17 +37,19 @@ _CODE_POINTS = (*range(0x3400), *range(0xA000, 0x20000), *range(0x2F800, 0x2FA20
 
 
 def fold(cells: tf.Tensor) -> tf.Tensor:
-    """Strings [N] in lower case, decomposed, and without accents."""
+    """Returns strings [N] in lower case, decomposed, and without accents."""
     others = tf.where(~tf.strings.regex_full_match(cells, "[[:ascii:]]*"))
-    folded = tf.strings.unicode_encode(_replaced(tf.gather_nd(cells, others), _folded), "UTF-8")
+    folded = tf.strings.unicode_encode(
+        _replace_characters(tf.gather_nd(cells, others), _fold_character), "UTF-8"
+    )
     return tf.tensor_scatter_nd_update(tf.strings.lower(cells), others, folded)
 
 
 def decompose(cells: tf.Tensor) -> tf.Tensor:
-    """Strings [N] in Unicode's form NFD. Bytes that are not UTF-8 stay as they are."""
+    """Returns strings [N] in Unicode's form NFD. Bytes that are not UTF-8 stay as they are."""
     is_text = tf.strings.unicode_transcode(cells, "UTF-8", "UTF-8") == cells
     others = tf.where(is_text & ~tf.strings.regex_full_match(cells, "[[:ascii:]]*"))
-    characters = _replaced(tf.gather_nd(cells, others), _decomposed)
+    characters = _replace_characters(tf.gather_nd(cells, others), _decompose_character)
     # The marks on one letter are sorted by their combining class.
     marks, classes = map(tf.constant, _combining_classes())
     codes = characters.values
@@ -59,8 +61,8 @@ def decompose(cells: tf.Tensor) -> tf.Tensor:
     return tf.tensor_scatter_nd_update(cells, others, decomposed)
 
 
-def _replaced(cells: tf.Tensor, replace: Callable[[str], str]) -> tf.RaggedTensor:
-    """The code points of each of `cells`, with `replace` applied to each character."""
+def _replace_characters(cells: tf.Tensor, replace: Callable[[str], str]) -> tf.RaggedTensor:
+    """Returns the code points of each of `cells`, with `replace` applied to each character."""
     characters = tf.strings.unicode_decode(cells, "UTF-8")
     changed, splits, replacements = map(tf.constant, _table(replace))
     codes = characters.values
@@ -81,8 +83,8 @@ def _replaced(cells: tf.Tensor, replace: Callable[[str], str]) -> tf.RaggedTenso
 
 @functools.cache
 def _table(replace: Callable[[str], str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The code points that change, where each one's replacement starts, and those end to end."""
-    table = {code: own for code in _CODE_POINTS if (own := replace(chr(code))) != chr(code)}
+    """Returns the code points that change, their replacements' row splits, and the replacements."""
+    table = {code: text for code in _CODE_POINTS if (text := replace(chr(code))) != chr(code)}
     splits = np.cumsum([0, *map(len, table.values())], dtype=np.int32)
     replacements = np.array(list(map(ord, "".join(table.values()))), np.int32)
     return np.array(list(table), np.int32), splits, replacements
@@ -90,17 +92,17 @@ def _table(replace: Callable[[str], str]) -> tuple[np.ndarray, np.ndarray, np.nd
 
 @functools.cache
 def _combining_classes() -> tuple[np.ndarray, np.ndarray]:
-    """The code points that have one, and theirs."""
+    """Returns the code points of the combining marks, and the combining class of each."""
     marks = "".join(filter(unicodedata.combining, map(chr, _CODE_POINTS)))
     classes = np.array(list(map(unicodedata.combining, marks)), np.int64)
     return np.array(list(map(ord, marks)), np.int32), classes
 
 
-def _decomposed(character: str) -> str:
+def _decompose_character(character: str) -> str:
     return unicodedata.normalize("NFD", character)
 
 
-def _folded(character: str) -> str:
+def _fold_character(character: str) -> str:
     # A sign such as the trade mark must not turn into letters that join the word before it.
     is_sign = unicodedata.category(character) == "So"
     text = unicodedata.normalize("NFD" if is_sign else "NFKD", character).casefold()

@@ -1,4 +1,4 @@
-"""The items of a cell that holds a list, by core TensorFlow operations."""
+"""Extracts the items of a cell that holds a list, by core TensorFlow operations."""
 
 import re
 
@@ -20,7 +20,7 @@ _CODE = (
 
 
 def with_bars(cells: tf.Tensor) -> tf.Tensor:
-    """Strings [N], with each list among them spelled as the reader spells one from Parquet."""
+    """Rewrites each list among strings [N] with bars between its items, as Parquet's are read."""
     items, is_list = tf.fill(tf.shape(cells), ""), tf.zeros_like(cells, tf.bool)
     for notation in reversed(list_cells.NOTATIONS):
         matches = tf.strings.regex_full_match(cells, notation.cell)
@@ -30,12 +30,12 @@ def with_bars(cells: tf.Tensor) -> tf.Tensor:
     is_broken |= tf.strings.regex_full_match(cells, list_cells.SHORTENED)
     message = [tf.gather(cells, tf.where(is_broken)[:1, 0]), list_cells.UNREADABLE]
     with tf.control_dependencies([tf.debugging.Assert(~tf.reduce_any(is_broken), message)]):
-        items = tf.strings.regex_replace(_unescaped(items), TAG_SEPARATORS, " ")
+        items = tf.strings.regex_replace(_unescape(items), TAG_SEPARATORS, " ")
     return tf.where(is_list, tf.strings.regex_replace(items, _ITEM_END, "|"), cells)
 
 
 def _items(cells: tf.Tensor, notation: list_cells.Notation) -> tf.Tensor:
-    """Each item without its quotes, and followed by `_ITEM_END`."""
+    """Returns each cell's items without their quotes, each followed by `_ITEM_END`."""
     inside = tf.strings.regex_replace(cells, notation.cell, r"\1")
     groups = "".join(rf"\{number + 1}" for number in range(re.compile(notation.item).groups))
     item = f"(?s)(?:{notation.item})(?:{notation.separator}|,?$)"
@@ -43,8 +43,8 @@ def _items(cells: tf.Tensor, notation: list_cells.Notation) -> tf.Tensor:
     return items if notation.has_escapes else tf.strings.regex_replace(items, r"\\", _BACKSLASH)
 
 
-def _unescaped(text: tf.Tensor) -> tf.Tensor:
-    """With the escapes of JSON, Python and PostgreSQL replaced. White space becomes a space."""
+def _unescape(text: tf.Tensor) -> tf.Tensor:
+    """Replaces the escapes of JSON, Python and PostgreSQL. Escaped white space becomes a space."""
     for escape, replacement in (
         (r"\\\\", _BACKSLASH),
         (r"""\\(["'/])""", r"\1"),
@@ -63,7 +63,7 @@ def _unescaped(text: tf.Tensor) -> tf.Tensor:
 
 
 def _characters(digits: tf.Tensor) -> tf.Tensor:
-    """From eight hexadecimal digits each: a code point, or JSON's two halves of one."""
+    """Decodes strings of eight hexadecimal digits: a code point, or a surrogate pair."""
     ascii_codes = tf.cast(tf.io.decode_raw(digits, tf.uint8, fixed_length=8), tf.int32)
     values = tf.reshape(ascii_codes % 16 + ascii_codes // 64 * 9, [-1, 2, 4])
     high, low = tf.unstack(tf.reduce_sum(values * 16 ** np.arange(3, -1, -1), 2), axis=1)

@@ -1,4 +1,4 @@
-"""How well a document's text matches its query's, as numeric features.
+"""Computes numeric features of how well a document's text matches its query's.
 
 Words are compared by spelling, so those outside the vocabulary match too.
 """
@@ -15,7 +15,7 @@ _PREFIX = 4  # Characters: a stemmer for any language that inflects at the end.
 def match(
     query: tf.RaggedTensor, document: tf.RaggedTensor, idf: tf.Tensor, mean_length: float
 ) -> tf.Tensor:
-    """`FEATURES` for each row, [rows, 4]. `idf` is that of each of `query.values`.
+    """Returns `FEATURES` for each row, [rows, 4]. `idf` has a weight for each of `query.values`.
 
     Over the distinct words w of the query, each f times among the document's n words:
 
@@ -32,22 +32,22 @@ def match(
         return tf.math.unsorted_segment_sum(values, rows, count)
 
     def occurrences(words: tf.Tensor) -> list[tf.Tensor]:
-        """How often each word of `query` is in its own row, and in that row of `document`."""
+        """Counts each word of `query` in its own row, and in the same row of `document`."""
         pairs, ids = tf.unique(tf.unique(words, tf.int64).idx * count + owners)
-        asked, present = tf.split(ids, [tf.size(rows), -1])
+        in_query, in_document = tf.split(ids, [tf.size(rows), -1])
         sums = (
-            tf.math.unsorted_segment_sum(tf.ones_like(own, tf.float32), own, tf.size(pairs))
-            for own in (asked, present)
+            tf.math.unsorted_segment_sum(tf.ones_like(part, tf.float32), part, tf.size(pairs))
+            for part in (in_query, in_document)
         )
-        return [tf.gather(own, asked) for own in sums]
+        return [tf.gather(counts, in_query) for counts in sums]
 
-    repeats, found = occurrences(words)
-    _, found_by_prefix = occurrences(tf.strings.substr(words, 0, _PREFIX, unit="UTF8_CHAR"))
+    repeats, frequencies = occurrences(words)
+    _, prefix_frequencies = occurrences(tf.strings.substr(words, 0, _PREFIX, unit="UTF8_CHAR"))
     weights, length = idf / repeats, tf.cast(document.row_lengths(), tf.float32)
     saturation = K1 * (1 - B + B * tf.gather(length, rows) / mean_length)
-    bm25 = total(weights * found * (K1 + 1) / (found + saturation))
+    bm25 = total(weights * frequencies * (K1 + 1) / (frequencies + saturation))
     coverages = [
-        tf.math.divide_no_nan(total(weights * tf.sign(own)), total(weights))
-        for own in (found, found_by_prefix)
+        tf.math.divide_no_nan(total(weights * tf.sign(frequency)), total(weights))
+        for frequency in (frequencies, prefix_frequencies)
     ]
     return tf.stack([bm25, *coverages, length], 1)

@@ -1,4 +1,4 @@
-"""Which text columns describe the query, and so are matched against the document's."""
+"""Finds the text columns that describe the query, to be matched against the document's."""
 
 import itertools
 from collections.abc import Collection, Iterable
@@ -19,7 +19,7 @@ Matches = tuple[tuple[str, str], ...]
 
 
 def find_matches(lists: Lists, named: str | None = None) -> Matches:
-    """Pairs of a query's and a document's column. `named` is `--query_text_column`."""
+    """Returns pairs of a query's and a document's column. `named` is `--query_text_column`."""
     schema = lists.schema
     names = schema.text_columns + schema.tag_columns
     of_query = [name for name in names if describes_query(_folded_cells(lists, name))]
@@ -30,13 +30,15 @@ def find_matches(lists: Lists, named: str | None = None) -> Matches:
     return pair_columns(schema, chosen, [*chosen, *of_query])
 
 
-def pair_columns(schema: Schema, asking: Collection[str], of_query: Collection[str]) -> Matches:
-    """Each of `asking` with each column of words or tags that is not `of_query`."""
+def pair_columns(
+    schema: Schema, query_columns: Collection[str], of_query: Collection[str]
+) -> Matches:
+    """Pairs each of `query_columns` with each column of words or tags that is not `of_query`."""
     others = [name for name in schema.text_columns + schema.tag_columns if name not in of_query]
-    matches = tuple(itertools.product(asking, others))
+    matches = tuple(itertools.product(query_columns, others))
     for pair in matches:
         log.info("The query's %s is matched against the document's %s.", *pair)
-    if not asking and schema.text_columns and len(others) > 1:
+    if not query_columns and schema.text_columns and len(others) > 1:
         log.warning(
             "No text is matched, because none of %s is the same throughout each list. If one "
             "holds the query's words, name it in --query_text_column.",
@@ -46,14 +48,14 @@ def pair_columns(schema: Schema, asking: Collection[str], of_query: Collection[s
 
 
 def describes_query(lists: Iterable[np.ndarray]) -> bool:
-    """Whether a column, where it is filled, is the same throughout nearly every list."""
-    filled = (own for own in lists if len(own) > 1 and own.astype(bool).any())
-    is_constant = [(own == own[0]).all() for own in filled]
+    """Returns whether a column, where filled, is constant within nearly every list."""
+    filled = (cells for cells in lists if len(cells) > 1 and cells.astype(bool).any())
+    is_constant = [(cells == cells[0]).all() for cells in filled]
     return sum(is_constant) > 0.9 * len(is_constant)
 
 
 def inspected_lists(lists: Lists) -> np.ndarray:
-    """The numbers of the lists by which a column is judged."""
+    """Returns the numbers of the lists by which a column is judged."""
     several = np.flatnonzero(lists.sizes > 1)
     return several[:: len(several) // _LISTS_TO_INSPECT + 1]
 

@@ -1,4 +1,4 @@
-"""From numeric columns of any scale, with gaps, to the network's inputs."""
+"""Turns numeric columns of any scale, with missing values, into the network's inputs."""
 
 import dataclasses
 
@@ -36,28 +36,30 @@ class Scaling:
 
     @classmethod
     def of(cls, lists: Lists, log1p: bool) -> "Scaling":
-        """From every training document."""
-        own = lists.statistics
-        is_flat = (own.high > own.low) & (own.high - own.low < _LINEAR_BELOW * np.abs(own.high))
-        has_gaps = (own.missing > 0) & (own.missing < own.rows) & ~own.shares_gaps
+        """Fits a scaling to every training document."""
+        stats = lists.statistics
+        is_flat = (stats.high > stats.low) & (
+            stats.high - stats.low < _LINEAR_BELOW * np.abs(stats.high)
+        )
+        has_gaps = (stats.missing > 0) & (stats.missing < stats.rows) & ~stats.shares_gaps
         logged, wide, gaps = (
             tuple(lists.stored[chosen].tolist())
-            for chosen in (~is_flat & log1p, own.needs_float64, has_gaps)
+            for chosen in (~is_flat & log1p, stats.needs_float64, has_gaps)
         )
         return cls(logged, wide, gaps, *np.zeros((2, lists.schema.width))).fit_to(lists)
 
     @classmethod
     def from_json(cls, fields: Json, mean: np.ndarray, factor: np.ndarray) -> "Scaling":
-        """The inverse of `to_json`."""
+        """Rebuilds a scaling from the result of `to_json`, and its two arrays."""
         logged, wide, gaps = (tuple(fields[name]) for name in ("logged", "wide", "gaps"))
         return cls(logged, wide, gaps, mean, factor, fields["blank"])
 
     def to_json(self) -> Json:
-        """All but `mean` and `factor`."""
+        """Returns every field but `mean` and `factor` as plain values."""
         return {name: getattr(self, name) for name in ("logged", "wide", "gaps", "blank")}
 
     def fit_to(self, lists: Lists) -> "Scaling":
-        """With the mean and factor of `lists`, from one pass."""
+        """Returns a copy with the mean and factor of `lists`, computed in one pass."""
         dtype, is_logged = self.mean.dtype, self._among(self.logged)
         origin = np.full(len(self.mean), np.nan)  # A value of each column keeps its variance exact.
         count, total, squares = np.zeros((3, len(self.mean)))
@@ -76,7 +78,7 @@ class Scaling:
         return dataclasses.replace(self, mean=mean.astype(dtype), factor=factor.astype(dtype))
 
     def as_seen(self, numbers: tf.Tensor) -> tf.Tensor:
-        """float64 [documents, columns], rounded and filled as the model takes them."""
+        """Returns float64 [documents, columns], rounded and filled as the model takes them."""
         numbers = tf.convert_to_tensor(numbers, tf.float64)
         rounded = tf.cast(tf.cast(numbers, tf.float32), tf.float64)
         numbers = tf.cast(tf.where(self._among(self.wide), numbers, rounded), self.mean.dtype)
@@ -85,12 +87,12 @@ class Scaling:
         return tf.where(tf.math.is_nan(numbers), tf.cast(self.blank, numbers.dtype), numbers)
 
     def indicators(self, numbers: tf.Tensor) -> tf.Tensor:
-        """The inputs for `gaps`."""
+        """Returns an input for each column in `gaps`, which is 1 where its value is missing."""
         chosen = tf.gather(numbers, tf.constant(self.gaps, tf.int32), axis=1)
         return tf.cast(tf.math.is_nan(chosen), tf.float32)
 
     def __call__(self, numbers: tf.Tensor) -> tf.Tensor:
-        """float32 [documents, columns + len(gaps)]."""
+        """Returns the scaled inputs, as float32 [documents, columns + len(gaps)]."""
         values = self.as_seen(numbers)
         logarithms = tf.sign(values) * tf.math.log1p(tf.abs(values))
         scaled = (tf.where(self._among(self.logged), logarithms, values) - self.mean) * self.factor

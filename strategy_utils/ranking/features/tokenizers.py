@@ -1,4 +1,4 @@
-"""The ways to divide a cell into tokens, by the names that exports store."""
+"""Defines the ways to divide a cell into tokens, under the names that exports store."""
 
 import functools
 from collections.abc import Callable
@@ -14,13 +14,13 @@ _SPELLED_WITHOUT_SPACES = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]\pM*)"
 
 
 def tokenize(cells: tf.Tensor, tokenizer: str) -> tf.RaggedTensor:
-    """The tokens of each of `cells`, by one of `_TOKENIZERS`."""
-    return _traced(tokenizer)(cells)
+    """Returns the tokens of each of `cells`, by one of `_TOKENIZERS`."""
+    return _tokenizer_function(tokenizer)(cells)
 
 
 @functools.cache
-def _traced(tokenizer: str) -> Callable[[tf.Tensor], tf.RaggedTensor]:
-    """One function for all columns, so that an export holds the folding table once for it."""
+def _tokenizer_function(tokenizer: str) -> Callable[[tf.Tensor], tf.RaggedTensor]:
+    """Returns one `tf.function` for all columns, so that an export holds its tables once."""
 
     def tokens(cells: tf.Tensor) -> tf.RaggedTensor:
         distinct, places = tf.unique(cells)
@@ -30,30 +30,30 @@ def _traced(tokenizer: str) -> Callable[[tf.Tensor], tf.RaggedTensor]:
 
 
 def _tidy(values: tf.Tensor) -> tf.Tensor:
-    """As a table's reader leaves them, so that a request may have the raw cell: 7.0 is 7."""
+    """Strips cells and turns 7.0 into 7, as a table's reader does, so requests may be raw."""
     values = tf.strings.regex_replace(values, f"^{_SPACES}|{_SPACES}$", "")
     return tf.strings.regex_replace(values, r"^(-?\d+)\.0$", r"\1")
 
 
 def _category(values: tf.Tensor) -> tf.RaggedTensor:
-    """The whole cell, as it would be spelled in any format: TRUE is true."""
+    """Makes each whole cell one token, spelled alike from any format: TRUE becomes true."""
     is_truth = tf.strings.regex_full_match(values, "(?i)true|false")
     values = tf.where(is_truth, tf.strings.lower(values), values)
     return tf.RaggedTensor.from_row_splits(values, tf.range(tf.size(values, tf.int64) + 1), False)
 
 
 def _words(values: tf.Tensor) -> tf.RaggedTensor:
-    return _split(_with_signs_spelled(fold(values)))
+    return _split(_spell_signs(fold(values)))
 
 
 def _tags(values: tf.Tensor) -> tf.RaggedTensor:
-    text = tf.strings.regex_replace(_with_signs_spelled(fold(values)), _SPACES, " ")
+    text = tf.strings.regex_replace(_spell_signs(fold(values)), _SPACES, " ")
     tags = tf.strings.split(tf.strings.regex_replace(text, TAG_SEPARATORS, "|"), "|")
     tags = tags.with_values(_tidy(tags.values))
     return tf.ragged.boolean_mask(tags, tags.with_values(tags.values != ""))
 
 
-def _with_signs_spelled(folded: tf.Tensor) -> tf.Tensor:
+def _spell_signs(folded: tf.Tensor) -> tf.Tensor:
     """Tells c++ and c# from c, with capitals, which folded text has not."""
     text = tf.strings.regex_replace(folded, r"\b([a-z])\+\+", r"\1PP")
     return tf.strings.regex_replace(text, r"\b([a-z])#", r"\1SHARP")

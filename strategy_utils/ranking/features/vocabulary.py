@@ -1,4 +1,4 @@
-"""The values of a categorical, text or tag column that get an embedding of their own."""
+"""Chooses the values of a categorical, text or tag column that get their own embedding."""
 
 import dataclasses
 
@@ -17,14 +17,14 @@ MAX_SIZE = 5_000_000
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """What the training data says of one column.
+    """Holds one column's tokens, with their counts in the training data.
 
     Attributes:
       tokenizer: The name of the way in which a cell is divided.
       tokens: An array of bytes. Token N has row N + 1 of the column's embeddings.
-      counts: How many documents have each.
-      documents: How many there were in all.
-      length: How many tokens they had in all.
+      counts: How many documents have each token.
+      documents: How many documents were counted.
+      length: How many tokens those documents had in all.
     """
 
     tokenizer: str
@@ -34,7 +34,7 @@ class Vocabulary:
     length: int = 0
 
     def extend_to(self, lists: Lists, name: str) -> "Vocabulary":
-        """With a column's tokens counted too, in one pass. Those it has keep their places."""
+        """Returns a copy that counts a column of `lists` too. Earlier tokens keep their rows."""
 
         def count_chunk(start: int, count: int) -> tuple[pl.DataFrame, int]:
             cells = tf.constant(lists.strings[name].strings(start, count))
@@ -49,22 +49,22 @@ class Vocabulary:
             parts.append(part)
             length += tokens
             if sum(map(len, parts[1:])) > len(parts[0]):
-                parts = [_summed(parts)]
-        counted, known = _summed(parts), len(self.tokens)
-        new = counted[known:].filter(pl.col("count") >= MIN_COUNT)
+                parts = [_sum_counts(parts)]
+        counted, old_size = _sum_counts(parts), len(self.tokens)
+        new = counted[old_size:].filter(pl.col("count") >= MIN_COUNT)
         new = new.sort("count", "token", descending=[True, False])
-        kept = pl.concat([counted[:known], new])[:MAX_SIZE]
+        kept = pl.concat([counted[:old_size], new])[:MAX_SIZE]
         words = np.array(kept["token"].to_list(), object)
         documents = self.documents + len(lists.labels)
         return Vocabulary(self.tokenizer, words, kept["count"].to_numpy(), documents, length)
 
     @property
     def rows(self) -> int:
-        """The number of embeddings. The first is for rare and unseen values."""
+        """Returns the number of embeddings. The first is for rare and unseen values."""
         return len(self.tokens) + 1
 
     def idf(self) -> np.ndarray:
-        """BM25's weight for each row, in Lucene's form. An unseen token counts as seen once."""
+        """Returns each row's BM25 weight, in Lucene's form. An unseen token counts as seen once."""
         counts = np.concatenate([[1], self.counts])
         return np.log1p((self.documents - counts + 0.5) / (counts + 0.5)).astype(np.float32)
 
@@ -74,5 +74,5 @@ def _frame(tokens: np.ndarray, counts: np.ndarray) -> pl.DataFrame:
     return pl.DataFrame(columns, {"token": pl.Binary, "count": pl.Int64})
 
 
-def _summed(parts: list[pl.DataFrame]) -> pl.DataFrame:
+def _sum_counts(parts: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(parts).group_by("token", maintain_order=True).sum()

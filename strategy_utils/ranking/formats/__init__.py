@@ -1,1 +1,1 @@
-"""Parsers: each turns the files of one format into `DocumentBlock`s of documents."""
+"""Holds the parsers, each of which turns the files of one format into `DocumentBlock`s."""

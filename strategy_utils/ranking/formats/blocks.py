@@ -1,4 +1,4 @@
-"""A run of parsed documents: what every format's parser yields."""
+"""Defines the run of parsed documents that every format's parser yields."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,7 @@ QueryKey = bytes | tuple[str, int]
 
 @dataclasses.dataclass(frozen=True)
 class DocumentBlock:
-    """Consecutive documents of one file, with their features in coordinate form.
+    """Holds consecutive documents of one file, with their features in coordinate form.
 
     Attributes:
       where: Names the file and the line or record of a document.
@@ -24,7 +24,7 @@ class DocumentBlock:
       rows: For each feature value, its document.
       slots: For each feature value, its feature, as `ColumnLayout` numbers them.
       values: The feature values, with NaN for a missing one.
-      is_elwc, is_letor: Their format, unless it is a table.
+      is_elwc, is_letor: The file's format. Both are false for a table.
       weights: Each document's weight, if they have any.
       shown: The position at which each was shown, if known.
       strings: The cells of each categorical and text column.
@@ -44,14 +44,14 @@ class DocumentBlock:
     strings: dict[str, list[bytes]] = dataclasses.field(default_factory=dict)
 
     def error(self, row: int | np.integer, cause: str) -> InputError:
-        """The error for a problem in the document at `row`."""
+        """Returns the error for a problem in the document at `row`."""
         return InputError(f"{self.where(int(row))}: {cause}")
 
 
 def checked_labels(
     labels: np.ndarray, where: Callable[[int], str], bound: float = LABEL_BOUND
 ) -> np.ndarray:
-    """`labels` as float32. Those that a ranking loss or metric would misread are refused."""
+    """Returns `labels` as float32, and refuses any that a ranking loss or metric would misread."""
     with np.errstate(over="ignore"):
         narrow = labels.astype(np.float32) + np.float32(0)  # Adding 0 turns -0 into 0.
     if (bad := np.flatnonzero(~((narrow >= 0) & (narrow < bound)))).size:
@@ -70,24 +70,24 @@ def checked_labels(
 
 
 def checked_weights(weights: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
-    """`weights` as float32."""
+    """Returns `weights` as float32, and refuses any that is negative or not finite."""
     if (bad := np.flatnonzero(~((weights >= 0) & (weights <= np.finfo(np.float32).max)))).size:
         raise InputError(
-            f"{where(int(bad[0]))}: the weight is {_described(weights[bad[0]])}. It must be a "
+            f"{where(int(bad[0]))}: the weight is {_describe(weights[bad[0]])}. It must be a "
             "finite number, 0 or more."
         )
     return weights.astype(np.float32)
 
 
 def checked_positions(shown: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
-    """`shown` as int16, up to `LAST_POSITION`."""
+    """Returns `shown` as int16, capped at `LAST_POSITION`, and refuses all but whole numbers."""
     if (bad := np.flatnonzero(~(np.isfinite(shown) & (shown == np.abs(np.round(shown)))))).size:
         raise InputError(
-            f"{where(int(bad[0]))}: the position is {_described(shown[bad[0]])}. It must be a "
+            f"{where(int(bad[0]))}: the position is {_describe(shown[bad[0]])}. It must be a "
             "whole number, 0 or more."
         )
     return np.minimum(shown, LAST_POSITION).astype(np.int16)
 
 
-def _described(value: float) -> str:
+def _describe(value: float) -> str:
     return "missing or not a number" if np.isnan(value) else f"{value:g}"

@@ -1,4 +1,4 @@
-"""Which column each feature goes to, while a schema is being inferred or applied."""
+"""Decides which column each feature goes to, while a schema is being inferred or applied."""
 
 import collections
 import dataclasses
@@ -19,19 +19,19 @@ _MOST_EMPTY_COLUMNS = 1000  # With more numbered features that are always 0, non
 
 
 def natural_order(name: str) -> list[str | int]:
-    """A sort key that ignores letter case, and puts f2 before f10."""
+    """Returns a sort key that ignores letter case, and puts f2 before f10."""
     parts = re.split("([0-9]{1,18})", fold_name(name))
     key: list[str | int] = [int(part) if place % 2 else part for place, part in enumerate(parts)]
     return [*key, -1, fold_name(name), name]
 
 
 def absent_rows(count: int, slots: np.ndarray) -> np.ndarray:
-    """Documents that give no feature: a numbered one is then 0, and a named one is missing."""
+    """Returns rows that give no feature: a numbered one is then 0, and a named one is missing."""
     return np.tile(np.where(slots < 0, np.nan, 0.0), (count, 1))
 
 
 class ColumnLayout:
-    """The features met so far.
+    """Tracks the features that have been read so far, and the column of each.
 
     Columns are known only when the last file ends, so parsers name a feature by a *slot*, which
     never changes: its index if it is numbered, and a negative number for each value of a named one.
@@ -63,7 +63,7 @@ class ColumnLayout:
 
     @property
     def schema(self) -> Schema:
-        """The schema of the data so far."""
+        """Returns the schema of the data so far."""
         if self.fixed:
             return self._schema
         named = tuple((name, len(self._named[name])) for name in self._names())
@@ -71,11 +71,11 @@ class ColumnLayout:
         return dataclasses.replace(self._schema, named=named, left_out=left_out)
 
     def layout(self) -> np.ndarray:
-        """The slot of each column that is stored."""
+        """Returns the slot of each column that is stored."""
         return self._all_slots()[self.stored()]
 
     def stored(self) -> np.ndarray:
-        """Which of the schema's columns are stored. The others are 0 throughout."""
+        """Returns which of the schema's columns are stored. The others are 0 throughout."""
         first, count = self._schema.first_index, self._schema.count
         is_stored = np.ones(count + sum(map(len, self._named.values())), bool)
         if count - (nonzero := self._is_nonzero[first : first + count]).sum() > _MOST_EMPTY_COLUMNS:
@@ -87,7 +87,7 @@ class ColumnLayout:
         return np.concatenate([numbered, *(self._named[name] for name in self._names())])
 
     def slots_of_name(self, name: str, kind: str, width: int) -> np.ndarray | None:
-        """The slots of an ELWC feature, or None to leave it out. Raises a `ValueError` cause."""
+        """Returns an ELWC feature's slots, or None to leave it out. A misfit is a `ValueError`."""
         if numbered := self._numbered.fullmatch(name):
             index = int(numbered[1])
             if self._schema.selected and index > self._schema.count:
@@ -131,49 +131,49 @@ class ColumnLayout:
         self._met.add(name)
 
     def has_met(self, name: str | None) -> bool:
-        """Whether `note_role` was told of it."""
+        """Returns whether the data so far has had this column or feature."""
         return name in self._met
 
     def admit_table(self, table: str, names: list[str]) -> list[str]:
-        """Those of a table's columns without a role that are to be read as numeric features."""
+        """Returns which of a table's columns without a role are to be read as numeric features."""
         key = self._schema.key
         if self.fixed:
-            known = {key(name) for name, _ in self._schema.features}
-            used = [name for name in names if key(name) in known]
-            if known and not used:
+            model_keys = {key(name) for name, _ in self._schema.features}
+            used = [name for name in names if key(name) in model_keys]
+            if model_keys and not used:
                 raise InputError(
                     f"{table} has none of the model's features, such as "
                     f"{self._schema.features[0][0]!r}. Name the columns as those."
                 )
             present = set(map(key, used))
             if absent := [n for n, _ in self._schema.features if key(n) not in present]:
-                some = join_first(absent, 5)
-                self.warn_once(some, f"{table} lacks the model's {some}: taken as 0.")
-            if others := ", ".join(repr(name) for name in names if key(name) not in known):
+                examples = join_first(absent, 5)
+                self.warn_once(examples, f"{table} lacks the model's {examples}: taken as 0.")
+            if others := ", ".join(repr(name) for name in names if key(name) not in model_keys):
                 self.warn_once(others, f"{table}: the model never saw {others}. Left out.")
             return used
-        own = set(map(key, names))
-        first, expected = self._first_table = self._first_table or (table, own)
-        if own != expected:
+        keys = set(map(key, names))
+        first, expected = self._first_table = self._first_table or (table, keys)
+        if keys != expected:
             raise InputError(
-                f"Only one of {first} and {table} has the column {min(own ^ expected)!r}. Add it "
+                f"Only one of {first} and {table} has the column {min(keys ^ expected)!r}. Add it "
                 "to the other, or to --ignore_columns."
             )
         return names
 
     def slots_of_column(self, name: str, width: int) -> np.ndarray | None:
-        """As `slots_of_name`, for a column of a table, in any letter case."""
+        """Returns the slots of a table's column, in any letter case, or None to leave it out."""
         key = self._schema.key
         if number := re.fullmatch(
             re.escape(fold_name(self._schema.prefix)) + "([0-9]+)", key(name)
         ):
             name = self._schema.prefix + number[1]
         elif name not in self._named:
-            name = next((known for known in self._named if key(known) == key(name)), name)
+            name = next((other for other in self._named if key(other) == key(name)), name)
         return self.slots_of_name(name, "float_list", width)
 
     def slots_of_indices(self, indices: np.ndarray) -> np.ndarray:
-        """The slots of a text file's indices, which go on counting through named columns."""
+        """Returns the slots of a text file's indices, which count on through named columns."""
         self.met_text = True
         if not (self.fixed and self._named):
             return indices
@@ -191,7 +191,7 @@ class ColumnLayout:
         return slots
 
     def densify(self, block: DocumentBlock) -> Iterator[np.ndarray]:
-        """The documents of `block` as float64 rows in the columns of `layout()`, some at a time."""
+        """Yields the documents of `block` as float64 rows in `layout()`, some at a time."""
         self._admit(block)
         first = self._schema.first_index
         if not self._is_nonzero[first : first + self._schema.count].all():
@@ -218,7 +218,7 @@ class ColumnLayout:
             cells, values = cells[order], values[order]
             if (repeats := np.flatnonzero(cells[1:] == cells[:-1])).size:
                 row, column = divmod(int(cells[repeats[0]]), width)
-                self._repeated(block, row, layout[column])
+                self._report_repeat(block, row, layout[column])
                 cells, values = np.delete(cells, repeats), np.delete(values, repeats)
         step = _CELLS_AT_ONCE // max(width, 1)
         for start in range(0, len(block.labels), step):
@@ -229,7 +229,7 @@ class ColumnLayout:
             yield rows
 
     def columns_of(self, slots: np.ndarray) -> np.ndarray:
-        """The column of each slot, or -1 for one that is left out."""
+        """Returns the column of each slot, or -1 for one that is left out."""
         layout = self.layout()
         beyond = self._schema.first_index + self._schema.count
         table = np.full(beyond + 1 + len(layout), -1)  # Negative slots index it from the end.
@@ -237,7 +237,7 @@ class ColumnLayout:
         return table[np.minimum(slots, beyond)]
 
     def report(self, patterns: str) -> None:
-        """Says what a user might not expect about the columns of the data just read."""
+        """Refuses a role whose column is absent, and logs what may surprise about the others."""
         for role, name in self._schema.roles:
             is_needed = name in self._schema.strings or not (self.fixed or role in _TABLES_ONLY)
             if is_needed and name not in self._met:
@@ -273,10 +273,12 @@ class ColumnLayout:
         if highest > last and not schema.selected:
             if self.fixed:
                 bad = np.argmax(slots > last)
-                known = f"features {schema.first_index} to {last}" if schema.count else "only names"
+                features = (
+                    f"features {schema.first_index} to {last}" if schema.count else "only names"
+                )
                 raise block.error(
                     block.rows[bad],
-                    f"the model never saw feature {slots[bad]}: its training data has {known}. "
+                    f"the model never saw feature {slots[bad]}: its training data has {features}. "
                     "Remove the feature, or train with num_features.",
                 )
             if highest > MAX_FEATURES:
@@ -290,7 +292,7 @@ class ColumnLayout:
         self._schema = schema
 
     def _names(self) -> list[str]:
-        """The named features, in the order of their columns."""
+        """Returns the named features, in the order of their columns."""
         if self.fixed:
             return list(self._named)
         return sorted(self._named, key=natural_order) if self._first_table else sorted(self._named)
@@ -304,7 +306,7 @@ class ColumnLayout:
         self._named[name] = -1 - used - np.arange(width)
         return self._named[name]
 
-    def _repeated(self, block: DocumentBlock, row: int, slot: int) -> None:
+    def _report_repeat(self, block: DocumentBlock, row: int, slot: int) -> None:
         cause = f"{self._describe(slot)} is given more than once"
         if block.is_elwc:
             raise block.error(row, f"{cause}. If the context has it too, rename one of them.")

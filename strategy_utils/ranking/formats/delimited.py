@@ -1,4 +1,4 @@
-"""CSV and TSV files, as chunks of text cells."""
+"""Reads CSV and TSV files as chunks of text cells."""
 
 import csv
 import itertools
@@ -19,11 +19,11 @@ _SEPARATORS = ",\t;|"
 _QUOTED = r'"(?:[^"]|"")*"'
 _ESCAPED = r'"(?:[^"\\]|\\.)*"'  # As Spark and R's write.table quote a cell.
 _LETOR = re.compile(rb"^(?:[-+.\d]+\s+)?\d+:\S|(?:^|\s)qid:")
-_HEADER_WITHIN = 20  # Lines.
+_HEADER_WITHIN = 20  # The header is sought in this many lines.
 
 
 def is_table(path: str, lines: list[bytes]) -> bool:
-    """Whether a file that starts with `lines` has a header, rather than LETOR's documents."""
+    """Returns whether a file that starts with `lines` has a header, rather than LETOR text."""
     content = (line.partition(b"#")[0].strip() for line in lines)
     if not (first := list(itertools.islice(filter(None, content), _HEADER_WITHIN))):
         return False
@@ -37,7 +37,7 @@ def is_table(path: str, lines: list[bytes]) -> bool:
 
 
 def read_delimited(path: str, blocks: LineBlocks, schema: Schema) -> InputTable:
-    """The header is the first line that names the most of `schema`'s columns."""
+    """Opens a table, whose header is the first line that names the most of `schema`'s columns."""
     _, lines = next(blocks)
     candidates = [
         (place, mark, _cells(line.decode(errors="replace"), mark))
@@ -47,12 +47,12 @@ def read_delimited(path: str, blocks: LineBlocks, schema: Schema) -> InputTable:
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         place, _, cells = candidate
-        return _known(cells, schema), len(cells) > 1, -place, len(cells)
+        return _count_schema_columns(cells, schema), len(cells) > 1, -place, len(cells)
 
     place, mark, header = max(candidates, key=merit)
     if any(line.strip(f" {mark}".encode()) for line in lines[:place]):
         log.warning("%s: the header is in row %d. What is above it is left out.", path, place + 1)
-    _decoded(lines[place : place + 1], path, place + 1)
+    _decode(lines[place : place + 1], path, place + 1)
     rest = itertools.chain([lines[place + 1 :]], (lines for _, lines in blocks))
     rows = _Rows(path, mark, len(header), place + 2, reads_escapes=not schema.is_verbatim)
     return InputTable(path, header, rows.chunks(rest))
@@ -63,17 +63,18 @@ def refuse_spaces(path: str, lines: list[bytes], schema: Schema) -> None:
     top = [line.decode(errors="replace") for line in lines[:_HEADER_WITHIN]]
     if re.search(f"[#{_SEPARATORS}]", top[0]) or any(map(_LETOR.search, lines[:2])):
         return
-    otherwise = max(_known(_cells(line, mark), schema) for line in top for mark in _SEPARATORS)
+    with_separators = max(
+        _count_schema_columns(_cells(line, mark), schema) for line in top for mark in _SEPARATORS
+    )
     is_quoted = re.fullmatch(r'"[^"]*"( "[^"]*")+', top[0])
-    if _known(_cells(top[0], " "), schema) + bool(is_quoted) > otherwise:
+    if _count_schema_columns(_cells(top[0], " "), schema) + bool(is_quoted) > with_separators:
         raise InputError(
             f"{path} has spaces between its cells, as R's write.table leaves them. Separate them "
             "with commas or tabs, as write.csv(row.names = FALSE) does."
         )
 
 
-def _known(cells: list[str], schema: Schema) -> int:
-    """How many of the schema's columns are among `cells`."""
+def _count_schema_columns(cells: list[str], schema: Schema) -> int:
     names = (*dict(schema.named), *(name for _, name in schema.roles))
     return len(set(map(fold_name, names)) & set(map(fold_name, cells)))
 
@@ -85,7 +86,7 @@ def _cells(line: str, mark: str) -> list[str]:
         return line.split(mark)
 
 
-def _decoded(lines: list[bytes], path: str, first_row: int) -> list[str]:
+def _decode(lines: list[bytes], path: str, first_row: int) -> list[str]:
     data = b"\n".join(lines)
     try:
         return data.decode().split("\n")
@@ -98,7 +99,7 @@ def _decoded(lines: list[bytes], path: str, first_row: int) -> list[str]:
 
 
 class _Rows:
-    """polars parses the rows. It would misread an irregular one, so those are rewritten first."""
+    """Parses rows with polars. It would misread an irregular row, so those are rewritten first."""
 
     def __init__(self, path: str, mark: str, width: int, row: int, reads_escapes: bool) -> None:
         self._path, self._mark, self._width = path, mark, width
@@ -113,8 +114,8 @@ class _Rows:
         for block in blocks:
             if not (block := block[:-1] if block and not block[-1] else block):
                 continue
-            lines = unfinished + _decoded(block, self._path, self._row)
-            rows, unfinished = self._regular(lines)
+            lines = unfinished + _decode(block, self._path, self._row)
+            rows, unfinished = self._regular_rows(lines)
             if chunk := self._parse(rows):
                 yield chunk
             if sum(map(len, unfinished)) > MAX_LINE_BYTES:
@@ -125,8 +126,8 @@ class _Rows:
                 'file cut short? Write a quote inside a quoted cell as "".'
             )
 
-    def _regular(self, lines: list[str]) -> tuple[list[str], list[str]]:
-        """Rows with the header's number of cells, and the lines of a last row that goes on."""
+    def _regular_rows(self, lines: list[str]) -> tuple[list[str], list[str]]:
+        """Returns rows with the header's number of cells, and the lines of an unfinished row."""
         text = pl.Series(lines, dtype=pl.String)
         marks = text.str.replace_all(_QUOTED, "").str.count_matches(self._mark, literal=True)
         regular = (marks == self._width - 1) & text.str.contains(self._well_quoted)
@@ -136,8 +137,8 @@ class _Rows:
             if place < done:
                 continue
             rows += lines[done:place]
-            if cells := self._unescaped(lines[place]):
-                rows.append(self._rewritten(cells, self._row + len(rows)))
+            if cells := self._split_escaped(lines[place]):
+                rows.append(self._rewrite_row(cells, self._row + len(rows)))
                 done = place + 1
                 continue
             following = (lines[at] + "\n" for at in range(place, len(lines)))
@@ -147,14 +148,14 @@ class _Rows:
             except csv.Error as error:
                 if "end of data" in str(error):
                     return rows, lines[place:]
-                cells, done = self._loosely(lines[place]), place + 1
+                cells, done = self._split_loosely(lines[place]), place + 1
             if done > place + 1:
                 self._warn_if_rows(lines[place:done], self._row + len(rows))
-            rows.append(self._rewritten(cells, self._row + len(rows)))
+            rows.append(self._rewrite_row(cells, self._row + len(rows)))
         return rows + lines[done:], []
 
-    def _unescaped(self, line: str) -> list[str] | None:
-        """The cells of a whole row in which a backslash comes before each quote inside a cell."""
+    def _split_escaped(self, line: str) -> list[str] | None:
+        """Splits a row that has a backslash before each quote in a cell, or else returns None."""
         if not self._reads_escapes or '\\"' not in line:
             return None
         cell = f'({_ESCAPED}|[^"{self._mark}]*)[{self._mark}]'
@@ -166,7 +167,7 @@ class _Rows:
         ]
 
     def _warn_if_rows(self, lines: list[str], row: int) -> None:
-        """In a file that quotes nothing, a text that starts with a quote takes in later rows."""
+        """Warns of a quoted cell whose lines look like rows, as after a stray opening quote."""
         if not self._warned and all(line.count(self._mark) == self._width - 1 for line in lines):
             self._warned = True
             log.warning(
@@ -175,13 +176,13 @@ class _Rows:
                 *(self._path, row, len(lines)),
             )
 
-    def _loosely(self, line: str) -> list[str]:
-        """A line with more after a closing quote: spaces, or text that merely starts with one."""
+    def _split_loosely(self, line: str) -> list[str]:
+        """Splits a line that has spaces or text after a closing quote."""
         cell = f" *({_QUOTED}) *(?:[{self._mark}]|$)|([^{self._mark}]*)(?:[{self._mark}]|$)"
         cells = [q[1:-1].replace('""', '"') if q else bare for q, bare in re.findall(cell, line)]
         return cells if line.endswith(self._mark) else cells[:-1]
 
-    def _rewritten(self, cells: list[str], row: int) -> str:
+    def _rewrite_row(self, cells: list[str], row: int) -> str:
         if not "".join(cells).strip():
             return self._mark * (self._width - 1)
         if len(cells) < self._width or "".join(cells[self._width :]).strip():

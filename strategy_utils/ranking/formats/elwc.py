@@ -1,4 +1,4 @@
-"""TF-Ranking's ExampleListWithContext (ELWC) records, parsed many at a time."""
+"""Parses TF-Ranking's ExampleListWithContext (ELWC) records, many at a time."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _ONE_FLOAT = b"\x12\x08\x12\x06\n\x04"
 
 @dataclasses.dataclass
 class _Entries:
-    """Documents whose features are still serialised, as one entry (a name and a value) each."""
+    """Holds documents whose features are still serialised, as one entry (name and value) each."""
 
     places: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # Record, example.
     counts: list[int] = dataclasses.field(default_factory=list)
@@ -37,7 +37,7 @@ class _Entries:
 
 
 def read_elwc(file: InputFile, columns: ColumnLayout) -> Iterator[DocumentBlock]:
-    """The documents of a TFRecord file, each with the features of its list's context."""
+    """Yields the documents of a TFRecord file, each with the features of its list's context."""
     decoder = _Decoder(file.path, columns)
     documents, empty = _Entries(), []
     for number, record in read_records(file):
@@ -52,12 +52,12 @@ def read_elwc(file: InputFile, columns: ColumnLayout) -> Iterator[DocumentBlock]
                 empty.append(number)
             context = examples.context
             for place, example in enumerate(examples.examples, 1):
-                both = context + example  # Joining serialised messages merges them.
-                entries = protos.Example.FromString(both).features.entries[:]
+                with_context = context + example  # Joining serialised messages merges them.
+                entries = protos.Example.FromString(with_context).features.entries[:]
                 documents.places.append((number, place))
                 documents.counts.append(len(entries))
                 documents.entries += entries
-                documents.size += len(both) + 1
+                documents.size += len(with_context) + 1
                 if documents.size >= BLOCK_BYTES:
                     yield decoder.block(documents)
                     documents = _Entries()
@@ -112,12 +112,12 @@ class _Decoder:
         values = np.where(one_float, entries["value"].to_numpy()[owners], all_values[picks])
 
         def numbers(name: str | None) -> np.ndarray:
-            own = slots == self._roles[name] if name else np.empty(0, np.int64)
-            given = rows[own]
-            if (twice := given[1:][given[1:] == given[:-1]]).size:
+            is_selected = slots == self._roles[name] if name else np.empty(0, np.int64)
+            given_rows = rows[is_selected]
+            if (twice := given_rows[1:][given_rows[1:] == given_rows[:-1]]).size:
                 raise InputError(f"{where(twice[0])}: {name!r} is given twice.")
             column = np.full(len(documents.places), np.nan)
-            column[given] = values[own]
+            column[given_rows] = values[is_selected]
             return column
 
         def strings(name: str | None) -> list[bytes]:
@@ -141,7 +141,7 @@ class _Decoder:
         )
 
     def _decode(self, serialized: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """The slots and values of one entry."""
+        """Returns the slots and values of one entry."""
         entry = protos.Entry.FromString(serialized)
         name, feature = entry.name, tf.train.Feature.FromString(entry.feature)
         kind = feature.WhichOneof("kind")
@@ -165,7 +165,7 @@ class _Decoder:
         return slots, np.array(values[:], np.float64)
 
     def _keep_string(self, name: str, kind: str, values: list[bytes] | list[int]) -> int:
-        """Several values, such as the tokens of a text, are joined as in a table's cell."""
+        """Stores an entry's text, and returns its index. Values are joined as in a table's cell."""
         if kind == "float_list":
             raise ValueError(f"{name!r} holds floats. Store ids and words as bytes or int64.")
         if len(values) > 1 and name in (*self._schema.categorical_columns, self._schema.id_column):
@@ -183,7 +183,7 @@ class _Decoder:
 
 
 def _distinguish(entries: list[bytes]) -> pl.DataFrame:
-    """For each entry: whether it is one float, that float, and the first entry of its kind."""
+    """Returns, for each entry: if it is one float, that float, and the first entry of its kind."""
     entry = pl.col("entry")
     name_length = entry.bin.size().cast(pl.Int64) - 12
     one_float = (

@@ -1,4 +1,4 @@
-"""Parquet files and DataFrames, as chunks of typed cells."""
+"""Reads Parquet files and DataFrames as chunks of typed cells."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _ROWS_TO_DECODE = 1 << 18
 
 @contextlib.contextmanager
 def open_parquet(file: InputFile) -> Iterator[InputTable]:
-    """A remote or gzipped file is copied first, because Parquet is read from its end."""
+    """Opens a Parquet file. A remote or gzipped one is copied first, as it is read from its end."""
     with contextlib.ExitStack() as stack:
         path = file.path
         if file.gzipped or not os.path.isfile(path):
@@ -40,7 +40,7 @@ def open_parquet(file: InputFile) -> Iterator[InputTable]:
 
 
 def read_frame(frame: DataFrame) -> InputTable:
-    """A DataFrame of polars or pandas. Rows count from 0, and pandas's index is no column."""
+    """Opens a DataFrame of polars or pandas. Rows count from 0; pandas's index is no column."""
     if isinstance(frame, pl.LazyFrame):
         frame = frame.collect()
     if isinstance(frame, pl.DataFrame):
@@ -56,7 +56,7 @@ def read_frame(frame: DataFrame) -> InputTable:
 
 
 def _from_pandas(column: DataFrame) -> pl.Series:
-    """One column. polars's own conversion needs pyarrow."""
+    """Converts one column from pandas, because polars's own conversion needs pyarrow."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return pl.Series(column.to_numpy())
     values = column.astype(object).where(column.notna(), None).tolist()

@@ -1,4 +1,4 @@
-"""Finding and opening the files that a user names, local or remote, gzipped or not."""
+"""Finds and opens the files that a user names, local or remote, gzipped or not."""
 
 import contextlib
 import dataclasses
@@ -38,7 +38,7 @@ _GZIP_HEADER = re.compile(rb"\x1f\x8b\x08.{5}[\x00\x02\x04]", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class InputFile:
-    """An open file. `stream` gives its bytes decompressed, and `head` is the first few of them."""
+    """Holds an open file. `stream` gives its bytes decompressed, and `head` the first few."""
 
     path: str
     stream: IO[bytes]
@@ -47,23 +47,23 @@ class InputFile:
 
     @property
     def is_tfrecord(self) -> bool:
-        """Whether it starts with a record's length: eight bytes, of which the last four are 0."""
+        """Returns whether the file starts with a record's length: 8 bytes, the last four 0."""
         return self.head[4:8] == bytes(4) and not self.packing
 
     @property
     def packing(self) -> str | None:
-        """The kind of archive or compression that it has, other than gzip, as a message says it."""
+        """Returns words for the file's archive or compression, other than gzip, or None."""
         kinds = (kind for mark, kind in _PACKINGS.items() if re.match(mark, self.head, re.DOTALL))
         return next(kinds, None)
 
 
 def is_pattern(source: object) -> TypeGuard[Path]:
-    """Whether an input names files, rather than being a DataFrame."""
+    """Returns whether an input names files, rather than being a DataFrame."""
     return isinstance(source, (str, os.PathLike))
 
 
 def find_files(patterns: str) -> list[str]:
-    """The data files of comma-separated globs and folders: in the order given, each sorted."""
+    """Returns the data files of comma-separated globs and folders, in order, each one's sorted."""
     paths: dict[str, str] = {}
     for pattern in [patterns] if _is_local_file(patterns) else patterns.split(","):
         if pattern := os.path.expanduser(pattern.strip()):
@@ -79,19 +79,18 @@ def find_files(patterns: str) -> list[str]:
 
 
 def side_file_names(path: str, *suffixes: str) -> list[str]:
-    """Where the side files of `path` may be. By default, those of every kind."""
+    """Returns the paths that side files of `path` may have, by default those of every kind."""
     stems = dict.fromkeys([path, path.removesuffix(".gz")])
     suffixes = suffixes or (".query", ".group", ".weight", ".position")
     return [stem + suffix + end for suffix in suffixes for stem in stems for end in ("", ".gz")]
 
 
 def side_file(path: str, *suffixes: str) -> str | None:
-    """The first of those that exists."""
+    """Returns the first side file of `path` that exists with one of `suffixes`, or None."""
     return next(filter(exists, side_file_names(path, *suffixes)), None)
 
 
 def exists(path: str) -> bool:
-    """Whether there is a file at `path`."""
     if _has_scheme(path):
         with _reading(path):
             return _remote(lambda gfile: gfile.exists(path))
@@ -140,7 +139,7 @@ def _match(pattern: str) -> list[str]:
 
 
 def _files_in(path: str) -> list[str]:
-    """Every file below a folder, or else `path` itself."""
+    """Returns every file below a folder, or else `path` itself."""
     with _reading(path):
         if _has_scheme(path) and _remote(lambda gfile: gfile.isdir(path)):
             tree = _remote(lambda gfile: list(gfile.walk(path)))
@@ -178,7 +177,7 @@ def _remote(operation: Callable[[ModuleType], Any]) -> Any:
 
 
 class _RemoteFile(io.RawIOBase):
-    """A `GFile` with the interface that Python's buffers and decoders expect."""
+    """Gives a `GFile` the interface that Python's buffers and decoders expect."""
 
     def __init__(self, path: str) -> None:
         self._file = _remote(lambda gfile: gfile.GFile(path, "rb"))

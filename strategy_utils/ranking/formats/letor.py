@@ -1,4 +1,4 @@
-"""LETOR/SVMlight text, `label qid:Q index:value ... # comment`, and LightGBM's form of it."""
+"""Parses LETOR/SVMlight text, `label qid:Q index:value ... # comment`, and LightGBM's form."""
 
 import functools
 import itertools
@@ -22,7 +22,7 @@ _LINES_THAT_MAKE_A_PATTERN = 10
 
 
 def read_letor(path: str, lines: LineBlocks, columns: ColumnLayout) -> Iterator[DocumentBlock]:
-    """The documents of a text file."""
+    """Yields the documents of a text file."""
     if columns.schema.strings:
         raise InputError(
             f"{path} is LETOR text, which cannot hold the column {columns.schema.strings[0]!r}. "
@@ -95,7 +95,7 @@ class _LetorFile:
         )
 
     def _choose_form(self, qid: bytes, line: bytes) -> None:
-        """The first document decides whether lines have a qid."""
+        """Records whether the first document has a qid, and refuses a later one that differs."""
         if self._has_qids is not None:
             has = "has a qid:, but those" if qid else "has no qid: after the label, but those"
             raise ValueError(f"the line {has} before it {'do not' if qid else 'do'}.")
@@ -108,7 +108,10 @@ class _LetorFile:
         self._has_qids = bool(qid)
 
     def _looks_cut(self, counts: np.ndarray, unfinished: bool) -> bool:
-        """A cut between two pairs leaves a valid line: only the other lines can give it away."""
+        """Returns whether the last line seems cut short.
+
+        A cut between two pairs leaves a valid line, so only the other lines can give it away.
+        """
         self._documents += len(counts)
         self._pair_counts.update((counts[:-1] if unfinished else counts).tolist())
         if not unfinished or counts[-1] >= min(self._pair_counts, default=0):
@@ -126,7 +129,7 @@ class _LetorFile:
 
 
 def _split(line: bytes) -> tuple[float, bytes, bytes, bytes] | None:
-    """A line's label (or NaN), qid (or b""), features and document id, if it has a document."""
+    """Returns a line's label (or NaN), qid (or b""), features and id, or None without any."""
     body, hash_sign, comment = line.partition(b"#")
     if not (fields := body.split(None, 1)):
         return None

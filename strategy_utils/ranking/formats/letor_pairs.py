@@ -1,4 +1,4 @@
-"""Parsing the `index:value` pairs of many lines at once."""
+"""Parses the `index:value` pairs of many lines at once."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _PAIR_A_LINE = bytes.maketrans(b" \t\v\f", b"\n\n\n\n")
 def parse_pairs(
     lines: list[bytes], where: Callable[[int], str]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The number of pairs in each line, and all their indices and values (NaN if missing)."""
+    """Returns each line's number of pairs, and all their indices and values (NaN if missing)."""
     counts = np.array([line.count(b":") for line in lines])
     text = b" ".join(filter(None, lines))
     pairs = _as_table(text, counts.sum())
@@ -36,13 +36,13 @@ def parse_pairs(
 
 
 def quote_token(token: bytes) -> str:
-    """The start of `token`, for a message."""
+    """Returns the start of `token`, for a message."""
     start = token[:40].decode(errors="replace")
     return repr(start + "..." if len(token) > 40 else start)
 
 
 def _as_table(text: bytes, count: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """With a pair on each line, pairs are a two-column table for a columnar CSV parser."""
+    """Parses the pairs as a two-column CSV table, one a line. Returns None if that fails."""
     try:
         table = pl.read_csv(
             b"index:value\n" + text.translate(_PAIR_A_LINE),

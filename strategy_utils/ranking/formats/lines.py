@@ -1,4 +1,4 @@
-"""A text file as blocks of lines, whatever its byte-order mark and line ends."""
+"""Reads a text file as blocks of lines, whatever its byte-order mark and line ends."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""The ways in which programs write a list of tags into one cell, as regular expressions.
+"""Describes, as regular expressions, the ways in which programs write a list into one cell.
 
 An export matches them with TensorFlow and the readers with polars, so they use only what both have.
 """
@@ -21,7 +21,7 @@ _LITERAL = rf"{_NUMPY_TYPE}(?:null|NULL|None|nan|NaN|<NA>|{_QUOTED}|{_SCALAR})\)
 
 
 class Notation(NamedTuple):
-    """One way to write a list.
+    """Describes one way to write a list.
 
     Attributes:
       opening: What comes before the first item.
@@ -41,7 +41,7 @@ class Notation(NamedTuple):
 
     @property
     def cell(self) -> str:
-        """The pattern of a whole cell. Its first group holds the items."""
+        """Returns the pattern of a whole cell. Its first group holds the items."""
         first, further = f"(?:{self.item})", f"(?:(?:{self.separator})(?:{self.item}))"
         items = f"{first}(?:{further}+,?|,)" if self.needs_comma else f"(?:{first}{further}*,?)?"
         return f"(?s)^(?:{self.opening}){_GAP}*({items}){_GAP}*(?:{self.closing})$"
@@ -84,13 +84,13 @@ OPENING = r"^\s*(?:[\[({]|array\(|set\(|shape: )"
 
 
 def join_tags(tags: Sequence[bytes], is_verbatim: bool) -> bytes:
-    """The cell in which bars divide `tags`, and which is in no notation."""
+    """Joins `tags` with bars, into a cell that no notation takes for a list."""
     cell = b"|".join(re.sub(TAG_SEPARATORS.encode(), b" ", tag) for tag in tags)
     return b"|" + cell if not is_verbatim and re.match(OPENING.encode(), cell) else cell
 
 
 def classify(cells: Sequence[bytes]) -> pl.DataFrame:
-    """For each distinct "cell" that starts as a list does: "is_list", "is_empty", "is_broken"."""
+    """Tabulates "is_list", "is_empty" and "is_broken" of each distinct cell that opens a list."""
     distinct = list(filter(re.compile(OPENING.encode()).match, dict.fromkeys(cells)))
     columns = {"cell": distinct, "text": [cell.decode(errors="replace") for cell in distinct]}
     text = pl.col("text").str.strip_chars()

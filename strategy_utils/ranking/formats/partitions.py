@@ -1,4 +1,4 @@
-"""Hive's partition folders, as in `country=fr/part-0.parquet`: columns that are in the path."""
+"""Reads columns from Hive's partition folders, as in `country=fr/part-0.parquet`."""
 
 import re
 import urllib.parse
@@ -12,7 +12,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def with_partitions(table: InputTable, columns: ColumnLayout) -> InputTable:
-    """`table` with those of its path's columns that a role names, or that the model takes."""
+    """Adds to `table` those of its path's columns that a role names, or that the model takes."""
     schema, header = columns.schema, set(map(columns.schema.key, table.header))
     wanted = {schema.key(name) for _, name in schema.roles}
     if columns.fixed:
@@ -28,5 +28,7 @@ def with_partitions(table: InputTable, columns: ColumnLayout) -> InputTable:
                 f"The partition column {name!r} is left out. To use it, give it a role, such as "
                 f"--categorical_columns={name}.",
             )
-    chunks = (Chunk(own.frame.with_columns(*added.values()), own.rows) for own in table.chunks)
+    chunks = (
+        Chunk(chunk.frame.with_columns(*added.values()), chunk.rows) for chunk in table.chunks
+    )
     return InputTable(table.name, [*table.header, *added], chunks)

@@ -1,4 +1,4 @@
-"""The layout of ExampleListWithContext (ELWC) and tf.Example, with inner messages left as bytes.
+"""Declares ExampleListWithContext (ELWC) and tf.Example, with inner messages left as bytes.
 
 These have the field numbers of TensorFlow's own, so neither tensorflow-ranking nor
 tensorflow-serving-api is needed.

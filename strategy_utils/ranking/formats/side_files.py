@@ -1,4 +1,4 @@
-"""LightGBM's and XGBoost's side files: the size of each list in turn, weights and positions."""
+"""Reads LightGBM's and XGBoost's side files of list sizes, weights and positions."""
 
 import array
 import itertools
@@ -29,12 +29,12 @@ class SideFile:
 
     @classmethod
     def beside(cls, data_path: str) -> "SideFile | None":
-        """The `.query` or `.group` file of `data_path`, if it has one."""
+        """Opens the `.query` or `.group` file of `data_path`, if it has one."""
         path = input_files.side_file(data_path, ".query", ".group")
         return cls(path, data_path) if path else None
 
     def take(self, count: int) -> list[QueryKey]:
-        """The queries of the next `count` documents, or fewer if the sizes run out."""
+        """Returns the queries of the next `count` documents, or fewer if the sizes run out."""
         self._documents += count
         return list(itertools.islice(self._queries, count))
 
@@ -48,7 +48,7 @@ class SideFile:
 
 
 def read_weights(path: str, owners: np.ndarray) -> np.ndarray:
-    """A weight for each document, whose queries are `owners`.
+    """Reads a weight for each document, whose queries are `owners`.
 
     The file has one for each document, as LightGBM's do, or for each list, as XGBoost's do.
     """
@@ -66,7 +66,7 @@ def read_weights(path: str, owners: np.ndarray) -> np.ndarray:
 
 
 def read_positions(path: str, documents: int) -> np.ndarray:
-    """The position at which each of a file's `documents` was shown."""
+    """Reads the position at which each of a file's `documents` was shown."""
     values, lines = read_numbers(path)
     if len(values) != documents:
         raise InputError(
@@ -76,7 +76,7 @@ def read_positions(path: str, documents: int) -> np.ndarray:
 
 
 def read_numbers(path: str) -> tuple[np.ndarray, Sequence[int]]:
-    """A file of one number a line: the numbers, with NaN for anything else, and their lines."""
+    """Reads one number a line. Returns the numbers, NaN for other text, and their line numbers."""
     values, lines = array.array("d"), array.array("i")
     for number, token in _tokens(path):
         lines.append(number)

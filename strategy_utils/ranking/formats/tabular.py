@@ -1,4 +1,4 @@
-"""A table with a header and a document a row: giving each column its role, by name."""
+"""Parses a table with a header and a document a row, giving each column its role by name."""
 
 import dataclasses
 import difflib
@@ -26,7 +26,7 @@ _LIST_WITHOUT_QUERY = 1000  # Rows, when they are only to be scored.
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows, with the columns in the header's order, and each row's number."""
+    """Holds consecutive rows, with the columns in the header's order, and each row's number."""
 
     frame: pl.DataFrame
     rows: np.ndarray
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class InputTable:
-    """An open table of any format."""
+    """Represents an open table of any format."""
 
     name: str
     header: list[str]
@@ -42,7 +42,7 @@ class InputTable:
 
 
 def read_table(table: InputTable, columns: ColumnLayout) -> Iterator[DocumentBlock]:
-    """The documents of `table`."""
+    """Yields the documents of `table`."""
     reader = _TableParser(table, columns)
     return map(reader.block, table.chunks)
 
@@ -71,16 +71,18 @@ class _TableParser:
         for name, _ in self._schema.named:
             if columns.fixed and self._key(name) not in self._places:
                 raise self._absent(name, "the training data has")
-        taken = {self._key(name) for _, name in self._schema.roles}
-        taken -= {self._key(name) for name, _ in self._schema.named if columns.fixed}
-        others = [table.header[p].strip() for name, p in self._places.items() if name not in taken]
+        with_role = {self._key(name) for _, name in self._schema.roles}
+        with_role -= {self._key(name) for name, _ in self._schema.named if columns.fixed}
+        others = [
+            table.header[p].strip() for name, p in self._places.items() if name not in with_role
+        ]
         for name in list(filter(_INDEX_OF_PANDAS.fullmatch, others)):
             columns.warn_once(name, f"{table.name}: {name!r} is pandas's index, and is left out.")
             others.remove(name)
         self._numeric = sorted(columns.admit_table(table.name, others), key=natural_order)
 
     def block(self, chunk: Chunk) -> DocumentBlock:
-        """The documents of one chunk."""
+        """Returns the documents of one chunk."""
         schema, count = self._schema, chunk.frame.height
 
         def where(row: int) -> str:
@@ -94,9 +96,11 @@ class _TableParser:
             return cells(name).required() if name and self._key(name) in self._places else None
 
         def strings(name: str) -> list[bytes]:
-            if (own := cells(name)).holds_numbers:
+            if (column := cells(name)).holds_numbers:
                 self._columns.typed_as_numbers.add(name)
-            return own.tags(schema.is_verbatim) if name in schema.tag_columns else own.strings()
+            return (
+                column.tags(schema.is_verbatim) if name in schema.tag_columns else column.strings()
+            )
 
         self._warn_of_unnamed(chunk.frame)
         queries: list[QueryKey]
@@ -109,11 +113,13 @@ class _TableParser:
         for name in self._numeric:
             matrix = cells(name).features(is_known=self._columns.fixed)
             try:
-                own = self._columns.slots_of_column(name, matrix.shape[1]) if matrix.size else None
+                column_slots = (
+                    self._columns.slots_of_column(name, matrix.shape[1]) if matrix.size else None
+                )
             except ValueError as cause:
                 raise InputError(f"{where(0)}: {cause}") from None
-            if own is not None:
-                slots.append(own)
+            if column_slots is not None:
+                slots.append(column_slots)
                 values.append(matrix)
         row_slots = np.concatenate(slots)
         return DocumentBlock(
@@ -138,26 +144,29 @@ class _TableParser:
     def _absent(self, name: str, source: str) -> InputError:
         header = [name.strip() for name in self._table.header]
         nearest = difflib.get_close_matches(name, header, n=1)
-        some = join_first([repr(name[:40]) for name in header], 12)
+        examples = join_first([repr(name[:40]) for name in header], 12)
         return InputError(
             f"{self._table.name} has no column {name!r}, which {source}. "
             + (f"Did you mean {nearest[0]!r}? " if nearest else "")
-            + f"Its header has {some}. Add or rename the column, or name another."
+            + f"Its header has {examples}. Add or rename the column, or name another."
         )
 
 
 class _Cells:
-    """One column of a chunk."""
+    """Converts one column of a chunk to text or numbers, with errors that name the row."""
 
     def __init__(self, cells: pl.Series, name: str, where: Callable[[int], str]) -> None:
         self._cells, self._name, self._where = cells, name, where
 
     def strings(self) -> list[bytes]:
-        """As text. The items of a list are joined by spaces, and a missing value is empty."""
+        """Returns the cells as text.
+
+        A list's items are joined by spaces; a missing one is empty.
+        """
         return self._text().cast(pl.Binary).to_list()
 
     def tags(self, is_verbatim: bool) -> list[bytes]:
-        """As text in which bars divide the items of a list, and nothing divides an item."""
+        """Returns the cells as text, with bars between a list's items and no separator in one."""
         cells = self._cells
         if isinstance(cells.dtype, (pl.List, pl.Array)) and not cells.dtype.inner.is_nested():
             whole = pl.element().str.replace_all(TAG_SEPARATORS, " ")
@@ -168,11 +177,11 @@ class _Cells:
 
     @property
     def holds_numbers(self) -> bool:
-        """Whether its type is numeric, and it is not all missing."""
+        """Returns whether the column's type is numeric, and it is not all missing."""
         return self._cells.dtype.is_numeric() and (self._text() != "").any()
 
     def keys(self, warn_once: Callable[[str, str], None]) -> list[bytes]:
-        """As query ids."""
+        """Returns the cells as query ids, and refuses an empty one."""
         text = self._text()
         if (text == "").any():
             raise self._error((text == "").arg_max(), "the cell is empty. Each row needs a query.")
@@ -188,14 +197,14 @@ class _Cells:
         return text.cast(pl.Binary).to_list()
 
     def required(self) -> np.ndarray:
-        """As numbers, none of them missing."""
+        """Returns the cells as numbers, and refuses a missing one."""
         values = self._numbers(self._cells, "Every row needs a number here.")
         if (missing := np.isnan(values)).any():
             raise self._error(missing.argmax(), "the value is missing. Every row needs one here.")
         return values
 
     def features(self, is_known: bool) -> np.ndarray:
-        """As [rows, width], with NaN where missing. The width of only missing lists is 0."""
+        """Returns the cells as [rows, width], NaN where missing. Lists all missing have width 0."""
         advice = (
             "The training data has numbers in this column."
             if is_known

@@ -1,4 +1,4 @@
-"""The records of a TFRecord file, from TensorFlow's reader."""
+"""Reads the records of a TFRecord file with TensorFlow's reader."""
 
 import inspect
 import io

@@ -1,1 +1,1 @@
-"""The network, with its batches, losses and metrics."""
+"""Defines the network, with its batches, losses and metrics."""

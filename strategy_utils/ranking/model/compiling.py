@@ -1,4 +1,4 @@
-"""The ranker with its optimizer, loss and metrics."""
+"""Builds the ranker, and compiles it with its optimizer, loss and metrics."""
 
 from collections.abc import Callable, Sequence
 
@@ -26,7 +26,7 @@ def build_model(
     in_blocks: bool = False,
     metrics: Sequence[str] = METRICS,
 ) -> Ranker:
-    """The compiled ranker for training on `lists`. `static` is the form for a TPU."""
+    """Returns the compiled ranker for training on `lists`. `static` fixes shapes, for a TPU."""
     precision = {"off": "float32", "on": "float16" if devices.count_gpus() else "bfloat16"}.get(
         settings.mixed_precision, settings.mixed_precision
     )
@@ -49,7 +49,7 @@ def build_model(
 
 
 def _learning_rate(settings: Settings, queries: int) -> float | Callable[[tf.Tensor], tf.Tensor]:
-    """In the nth stage it is 1/n of the first, whatever the number of epochs.
+    """Returns a schedule whose nth stage has 1/n of the first rate, or else the constant rate.
 
     At a constant rate the weights follow the noise of the last few batches. Noisy labels, such as
     clicks, hide that from validation, so the seed would decide how good the exported epoch is.

@@ -1,4 +1,4 @@
-"""`Lists` as batches for `fit` and `evaluate`."""
+"""Serves `Lists` as batches for `fit` and `evaluate`."""
 
 import functools
 
@@ -19,9 +19,10 @@ _AS_UNSEEN = 0.1
 
 
 class ListBatches(Source):
-    """Each batch depends on its number alone, so resuming anywhere costs nothing.
+    """Makes each batch from its number alone, so that resuming anywhere costs nothing.
 
     A batch is `(inputs, labels)`, all numeric. In training, weights join the labels on a last axis.
+    With `static`, every batch is padded to one length, for a TPU.
 
     - `rows` are the features, ragged so that lists need no padding; zeros after the last one make
       up one of `ROW_COUNTS`. `valid` tells documents from padding.
@@ -34,7 +35,6 @@ class ListBatches(Source):
     def __init__(
         self, lists: Lists, settings: Settings, training: bool, static: bool = False
     ) -> None:
-        """`static` pads every batch to one length, for a TPU."""
         self._lists, self._settings, self._training = lists, settings, training
         self._size = settings.batch_size(len(lists)) if training else settings.valid_batch_size
         self._list_size = settings.list_size if training else None
@@ -53,7 +53,7 @@ class ListBatches(Source):
         if self._weights is not None:
             self._types["weights"] = tf.float32
         self._per_pass = -(-len(lists) // self._size)
-        self._order = functools.lru_cache(2)(self._shuffled)
+        self._order = functools.lru_cache(2)(self._order_of_pass)
         read = tf.function(self._dataset, [tf.TensorSpec([], tf.int64)] * 2, autograph=False)
         self._read = read.get_concrete_function()  # Calling `read` would warn of retracing.
         self.length = self._start_of(1)
@@ -108,7 +108,7 @@ class ListBatches(Source):
         read = tf.autograph.experimental.do_not_convert(read)
         return tf.data.Dataset.range(start, stop).map(read).prefetch(2)
 
-    def _shuffled(self, lap: int) -> np.ndarray:
+    def _order_of_pass(self, lap: int) -> np.ndarray:
         if not self._training:
             return np.arange(len(self._lists))
         return np.random.default_rng([self._settings.seed, 1, lap]).permutation(len(self._lists))
@@ -122,7 +122,7 @@ class ListBatches(Source):
         random = np.random.default_rng([self._settings.seed, 2, int(number)])
         documents = lists.documents(queries, self._list_size, random, self._pad_to)
         labels, valid = gather_padded(lists.labels, documents, -1), documents >= 0
-        rows = lists.features(documents, None if self._pad_to else _rounded_up)
+        rows = lists.features(documents, None if self._pad_to else _round_up_rows)
         parts = {
             "rows": rows.astype(np.float32, copy=False),
             "labels": self._settings.labels(labels),
@@ -145,12 +145,12 @@ class ListBatches(Source):
         return [parts[name] for name in self._types]
 
 
-def _rounded_up(count: int) -> int:
+def _round_up_rows(count: int) -> int:
     return int(ROW_COUNTS[np.searchsorted(ROW_COUNTS, count)])
 
 
 def synthetic_lists(queries: int, seed: int, width: int) -> Lists:
-    """Lists of 10 to 30 documents whose labels, 0 to 4, follow one noisy linear rule."""
+    """Generates lists of 10 to 30 documents whose labels, 0 to 4, follow one noisy linear rule."""
     rule = np.random.default_rng(0).normal(size=width)
     random = np.random.default_rng([3, seed])
     sizes = random.integers(10, 31, queries)

@@ -1,4 +1,4 @@
-"""The ranker's learned look-ups: embeddings of categories and words, and the bias of a position."""
+"""Defines the ranker's embeddings of categories and words, and its position bias."""
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ POSITION_SCALE = 10.0  # The bias must learn faster than the network, which woul
 
 
 def mean_pool(vectors: tf.Tensor, bags: tf.Tensor, rows: Count, columns: int) -> tf.Tensor:
-    """The mean vector of each cell, [rows, columns * WIDTH].
+    """Returns the mean vector of each cell, [rows, columns * WIDTH].
 
     Args:
       vectors: [tokens, WIDTH].
@@ -27,7 +27,7 @@ def mean_pool(vectors: tf.Tensor, bags: tf.Tensor, rows: Count, columns: int) ->
 
 
 def embedding_table(rows: int, static: bool) -> Layer:
-    """A layer from ids to vectors. They start at zero, so a value counts only once it is seen."""
+    """Returns a layer from ids to vectors, which start at zero so that unseen ids add nothing."""
     if rows < SHARDED_FROM or static:
         return _Table((rows, WIDTH))
     layer = ShardedEmbedding(rows, WIDTH, embeddings_initializer="zeros")
@@ -36,12 +36,12 @@ def embedding_table(rows: int, static: bool) -> Layer:
 
 
 def position_bias() -> Layer:
-    """A layer from the position at which a document was shown to what that adds to its score."""
+    """Returns a layer that maps a document's shown position to an offset for its score."""
     return _Table((LAST_POSITION + 1,), POSITION_SCALE)
 
 
 class _Table(tf.keras.layers.Layer):
-    """Its gradient is dense: Keras's optimizers square a sparse one before summing repeats.
+    """Looks rows up with a dense gradient, as Keras squares a sparse one before summing repeats.
 
     Checkpoints hold the name of this class.
     """

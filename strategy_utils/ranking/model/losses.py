@@ -1,4 +1,4 @@
-"""Ranking losses, under TF-Ranking's names.
+"""Defines ranking losses, under TF-Ranking's names.
 
 Each takes labels, scores and optionally weights of shape [lists, length], and returns one value for
 each list. A negative label marks padding. The value is TF-Ranking's on that list alone, without its
@@ -47,19 +47,21 @@ QUADRATIC = (
 
 
 def labels_and_weights(y_true: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """A batch's target is [lists, length], or with weights [lists, length, 2]."""
+    """Splits a target of [lists, length, 2] into labels and weights. One of rank 2 has none."""
     return (y_true[:, :, 0], y_true[:, :, 1]) if y_true.shape.rank == 3 else (y_true, None)
 
 
 def softmax(labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
-    """-sum_i w_i y_i log softmax(s)_i"""
+    """Returns -sum_i w_i y_i log softmax(s)_i for each list."""
     valid = labels >= 0
     log_shares = tf.nn.log_softmax(tf.where(valid, scores, _LOWEST))
-    return -tf.reduce_sum(tf.where(valid, _weighted(labels, weights) * log_shares, 0.0), axis=1)
+    return -tf.reduce_sum(
+        tf.where(valid, _apply_weights(labels, weights) * log_shares, 0.0), axis=1
+    )
 
 
 def _pairwise(cost: Callable[[tf.Tensor], tf.Tensor]) -> Loss:
-    """(1/n) sum over pairs with y_i > y_j of w_i cost(s_i - s_j)"""
+    """Returns the loss (1/n) sum of w_i cost(s_i - s_j) over the pairs with y_i > y_j."""
 
     def costs(y: tf.Tensor, s: tf.Tensor, labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
         ordered = (y[:, :, None] > labels[:, None, :]) & (labels >= 0)[:, None, :]
@@ -72,20 +74,20 @@ def _pairwise(cost: Callable[[tf.Tensor], tf.Tensor]) -> Loss:
         in_blocks: bool = False,
     ) -> tf.Tensor:
         sums = _over_pairs(costs, labels, tf.where(labels >= 0, scores, 0.0), in_blocks)
-        return _mean(_weighted(sums, weights), labels >= 0)
+        return _mean(_apply_weights(sums, weights), labels >= 0)
 
     return loss
 
 
 def _pointwise(cost: Loss) -> Loss:
-    """(1/n) sum_i w_i cost(y_i, s_i)"""
+    """Returns the loss (1/n) sum_i w_i cost(y_i, s_i)."""
     return lambda labels, scores, weights=None: _mean(
-        _weighted(cost(labels, tf.where(labels >= 0, scores, 0.0)), weights), labels >= 0
+        _apply_weights(cost(labels, tf.where(labels >= 0, scores, 0.0)), weights), labels >= 0
     )
 
 
 def _over_pairs(sums: PairSums, labels: tf.Tensor, scores: tf.Tensor, in_blocks: bool) -> tf.Tensor:
-    """`sums` for every document. Padding must follow the documents."""
+    """Computes `sums` for every document, in blocks if need be. Padding must come last."""
     if not in_blocks:
         return sums(labels, scores, labels, scores)
     one_by_one = functools.partial(tf.map_fn, parallel_iterations=1, fn_output_signature=tf.float32)
@@ -108,12 +110,12 @@ def _over_pairs(sums: PairSums, labels: tf.Tensor, scores: tf.Tensor, in_blocks:
     )
 
 
-def _weighted(values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+def _apply_weights(values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
     return values if weights is None else values * weights
 
 
 def _list_weights(labels: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor | None:
-    """sum_i w_i y_i / sum_i y_i"""
+    """Returns each list's weight, sum_i w_i y_i / sum_i y_i."""
     if weights is None:
         return None
     labels = tf.maximum(labels, 0.0)
@@ -126,7 +128,7 @@ def _mean(values: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
 
 
 def list_mle(labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
-    """-log P(the order of the labels) under Plackett-Luce. Equal labels keep their input order."""
+    """Returns -log P(the labels' order) under Plackett-Luce. Ties keep their input order."""
     weights = _list_weights(labels, weights)
     labels, order = tf.math.top_k(labels, tf.shape(labels)[1])
     valid = labels >= 0
@@ -135,13 +137,15 @@ def list_mle(labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = N
     scores -= tf.stop_gradient(tf.reduce_max(scores, axis=1, keepdims=True))
     remaining = tf.cumsum(tf.exp(scores), axis=1, reverse=True)
     terms = tf.math.log(tf.maximum(remaining, 1e-300)) - scores
-    return _weighted(tf.cast(tf.reduce_sum(tf.where(valid, terms, 0.0), 1), tf.float32), weights)
+    return _apply_weights(
+        tf.cast(tf.reduce_sum(tf.where(valid, terms, 0.0), 1), tf.float32), weights
+    )
 
 
 def approx_ndcg(
     labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = None, in_blocks: bool = False
 ) -> tf.Tensor:
-    """-NDCG with rank_i = 1/2 + sum_j sigmoid((s_j - s_i) / 0.1)"""
+    """Returns -NDCG, with the smooth rank_i = 1/2 + sum_j sigmoid((s_j - s_i) / 0.1)."""
 
     def above(_: tf.Tensor, s: tf.Tensor, labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
         chances = tf.sigmoid(scores[:, None, :] - s[:, :, None])
@@ -153,11 +157,11 @@ def approx_ndcg(
     places = tf.range(1, tf.shape(labels)[1] + 1, dtype=tf.float32)
     ideal = tf.reduce_sum(tf.sort(gains, direction="DESCENDING") / tf.math.log1p(places), axis=1)
     ndcg = tf.math.divide_no_nan(tf.reduce_sum(gains / tf.math.log1p(ranks), axis=1), ideal)
-    return _weighted(-ndcg, _list_weights(labels, weights))
+    return _apply_weights(-ndcg, _list_weights(labels, weights))
 
 
 def relative_gains(labels: tf.Tensor) -> tf.Tensor:
-    """2^label - 1, scaled for each list so that no sum overflows. Padding gains 0."""
+    """Returns 2^label - 1, scaled for each list so that no sum overflows. Padding gains 0."""
     labels = tf.maximum(labels, 0.0)
     top = tf.reduce_max(labels, axis=1, keepdims=True)
     return tf.where(labels > 0, 2.0 ** (labels - top) - 2.0**-top, 0.0)
@@ -176,7 +180,7 @@ LOSSES: dict[str, Loss] = {
 
 
 def get_loss(key: str, in_blocks: bool = False) -> Loss:
-    """One of `LOSSES`, or any other of TF-Ranking's where that is installed.
+    """Returns one of `LOSSES`, or any other of TF-Ranking's where that is installed.
 
     With `in_blocks`, one of `LOSSES` holds at most `PAIRS_AT_ONCE` pairs in memory.
     """
@@ -192,12 +196,12 @@ def get_loss(key: str, in_blocks: bool = False) -> Loss:
             f'--loss={key} needs tensorflow-ranking (pip install ".[ranking]", on Python 3.11). '
             f"Without it: {', '.join(LOSSES)}."
         ) from None
-    theirs = tfr.keras.losses.get(key, reduction="none")
+    tfr_loss = tfr.keras.losses.get(key, reduction="none")
 
     def one_list(parts: tuple[tf.Tensor, ...]) -> tf.Tensor:
         labels, scores, *weights = (tf.boolean_mask(part, parts[0] >= 0)[None] for part in parts)
         scores = scores[..., None] if key == "ordinal_loss" else scores
-        return tf.reduce_mean(theirs(labels, scores, *weights))
+        return tf.reduce_mean(tfr_loss(labels, scores, *weights))
 
     # List by list, because several of them depend on the amount of padding.
     return lambda *parts: tf.map_fn(

@@ -1,4 +1,4 @@
-"""Ranking metrics: NDCG, MRR and MAP."""
+"""Computes the ranking metrics NDCG, MRR and MAP."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _BATCH_CELLS = 1 << 20
 
 
 def metrics_for(labels: np.ndarray) -> tuple[str, ...]:
-    """Those that mean something. MRR and MAP count relevant documents, which fractions are not."""
+    """Returns the metrics that suit these labels. MRR and MAP need whole grades."""
     if (labels == np.rint(labels)).all():
         return METRICS
     return tuple(name for name in METRICS if name.startswith("ndcg"))
@@ -24,7 +24,7 @@ def metrics_for(labels: np.ndarray) -> tuple[str, ...]:
 def measure(
     labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = None
 ) -> dict[str, tf.Tensor]:
-    """Each of `METRICS` for each list, from labels and scores of shape [lists, length].
+    """Computes each of `METRICS` for each list, from labels and scores of shape [lists, length].
 
     A negative label marks padding. A document is relevant from label 1 up, and a list with nothing
     relevant counts 0. Each value is the mean over every order of the documents with equal scores.
@@ -48,7 +48,7 @@ def measure(
         return gains[:, :top], tf.reduce_max(relevant / ranks, 1), counted * tf.cumsum(relevant, 1)
 
     def with_ties() -> tuple[tf.Tensor, ...]:
-        """For each rank: where its run of equal scores starts and stops, and what the run holds."""
+        """Averages over the orders of each run of equal scores, from its bounds and its sums."""
         start, stop = (tf.searchsorted(-descending, -descending, s) for s in ("left", "right"))
         sums = tf.cumsum(tf.stack([relative_gains(ranked) * weights, relevant, counted], 2), 1)
         sums = tf.pad(sums, [[0, 0], [1, 0], [0, 0]])
@@ -63,12 +63,12 @@ def measure(
     # Both give the expected gains at the top, the reciprocal rank, and at each rank the number of
     # relevant documents so far if that one is relevant. The first takes half the time.
     is_tied = (descending[:, 1:] == descending[:, :-1]) & (ranked[:, 1:] >= 0)
-    found, reciprocal_rank, hits = tf.cond(tf.reduce_any(is_tied), with_ties, without_ties)
+    top_gains, reciprocal_rank, hits = tf.cond(tf.reduce_any(is_tied), with_ties, without_ties)
     discounts = 1 / tf.math.log1p(ranks[:top])
-    found, ideal = found * discounts, gains[:, top:] * discounts
+    top_gains, ideal = top_gains * discounts, gains[:, top:] * discounts
     values = {
         f"ndcg_{k}": tf.math.divide_no_nan(
-            tf.reduce_sum(found[:, :k], 1), tf.reduce_sum(ideal[:, :k], 1)
+            tf.reduce_sum(top_gains[:, :k], 1), tf.reduce_sum(ideal[:, :k], 1)
         )
         for k in (1, 5, 10)
     }
@@ -80,7 +80,7 @@ def measure(
 def measure_lists(
     labels: np.ndarray, scores: np.ndarray, sizes: np.ndarray, weights: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
-    """`measure` of lists that lie end to end, with scores of any precision.
+    """Applies `measure` to lists that lie end to end, with scores of any precision.
 
     It gives the `metrics_for` these labels. As in TF-Ranking, a document of weight 0 is left out.
     """
@@ -93,14 +93,18 @@ def measure_lists(
         queries = by_size[done : done + max(_BATCH_CELLS // len(places), 1)]
         valid = places < sizes[queries, None]
         documents = np.where(valid, starts[queries, None] + places, 0)
-        own = scores[documents]
-        if own.dtype != np.float32:  # Rounding would make ties.
-            own = np.unique(own, return_inverse=True)[1].reshape(own.shape).astype(np.float32)
+        batch_scores = scores[documents]
+        if batch_scores.dtype != np.float32:  # Rounding would make ties.
+            batch_scores = (
+                np.unique(batch_scores, return_inverse=True)[1]
+                .reshape(batch_scores.shape)
+                .astype(np.float32)
+            )
         padded = np.where(valid, labels[documents], -1).astype(np.float32)
-        own_weights = None if weights is None else tf.constant(weights[documents], tf.float32)
-        measured = measure(tf.constant(padded), tf.constant(own), own_weights)
-        for name, each in values.items():
-            each[queries] = measured[name]
+        batch_weights = None if weights is None else tf.constant(weights[documents], tf.float32)
+        measured = measure(tf.constant(padded), tf.constant(batch_scores), batch_weights)
+        for name, per_list in values.items():
+            per_list[queries] = measured[name]
         done += len(queries)
     return values
 
@@ -108,7 +112,9 @@ def measure_lists(
 def list_weights(
     metric: str, labels: np.ndarray, sizes: np.ndarray, weights: np.ndarray | None
 ) -> np.ndarray | None:
-    """TF-Ranking's weight of each list in the mean of `metric`: that of its relevant documents.
+    """Returns each list's weight in the mean of `metric`, from its relevant documents' weights.
+
+    This follows TF-Ranking.
 
     A list with nothing relevant gets the mean of the others.
     """
@@ -116,14 +122,14 @@ def list_weights(
         return None
     starts, labels = np.cumsum(sizes) - sizes, np.where(weights > 0, labels, 0).astype(float)
     relevance = 2**labels - 1 if metric.startswith("ndcg") else (labels >= 1).astype(float)
-    total, weighted = (np.add.reduceat(own, starts) for own in (relevance, relevance * weights))
-    own = weighted / np.where(total > 0, total, 1)
-    typical = own[total > 0].mean() if total.any() else 1.0
-    return np.where((total == 0) & (np.maximum.reduceat(weights, starts) > 0), typical, own)
+    total, weighted = (np.add.reduceat(part, starts) for part in (relevance, relevance * weights))
+    per_list = weighted / np.where(total > 0, total, 1)
+    typical = per_list[total > 0].mean() if total.any() else 1.0
+    return np.where((total == 0) & (np.maximum.reduceat(weights, starts) > 0), typical, per_list)
 
 
 def data_counts(lists: Lists) -> dict[str, int]:
-    """What a report says of the data that its metrics are of."""
+    """Returns the numbers of queries and documents that a report gives beside its metrics."""
     without = int((np.maximum.reduceat(lists.labels, lists.starts) == 0).sum())
     return {
         "queries": len(lists),
@@ -134,7 +140,7 @@ def data_counts(lists: Lists) -> dict[str, int]:
 
 @per_example
 class RankingMetrics(tf.keras.metrics.Metric):
-    """The means of `measure` over lists. One metric, so that each list is sorted once.
+    """Averages `measure` over lists. It is one metric, so that each list is sorted once.
 
     Its sums are float64, as ten million lists need, unless `dtype` says otherwise for a TPU.
     """

@@ -1,4 +1,4 @@
-"""The ranker: a feed-forward network that scores each document by itself."""
+"""Defines the ranker, a feed-forward network that scores each document by itself."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ _MASKS = 1024
 
 
 def feed_forward(rows: tf.Tensor, layers: Sequence[Callable[[tf.Tensor], tf.Tensor]]) -> tf.Tensor:
-    """The forward pass, in training and in an export: a score for each row."""
+    """Returns a score for each row. Training and exports share this forward pass."""
     for number, layer in enumerate(layers):
         rows = layer(tf.nn.relu(rows) if number else rows)
     return tf.cast(tf.reshape(rows, [-1]), tf.float32)
@@ -40,7 +40,7 @@ class Ranker(tf.keras.Model):
         token_offsets: Sequence[int] = (0,),
         has_positions: bool = False,
     ) -> None:
-        """`width` counts the numeric inputs. `token_offsets` are those of `Lists`."""
+        """Builds the layers for `width` numeric inputs, and the `token_offsets` of `Lists`."""
         super().__init__(name="ranker")
         random = np.random.default_rng([settings.seed, 0])
         self.width, self.compute_type, self.static = width, compute_type, static
@@ -67,7 +67,7 @@ class Ranker(tf.keras.Model):
             count = tf.shape(places)[0]
             size = tf.gather(ROW_COUNTS, tf.searchsorted(ROW_COUNTS, [count])[0])
             scores = self._score(
-                self._with_embeddings(_resized(inputs["rows"].values, size), inputs),
+                self._with_embeddings(_resize_rows(inputs["rows"].values, size), inputs),
                 tf.range(size) < count,
                 tf.concat([tf.gather(noise, places[:, 0]), tf.zeros([size - count], tf.int64)], 0),
                 training,
@@ -105,11 +105,11 @@ class Ranker(tf.keras.Model):
         return feed_forward(tf.cast(rows, self.compute_type), layers)
 
     def snapshot(self) -> list[np.ndarray]:
-        """Every weight, with the embeddings whole wherever their rows are. Every task calls it."""
+        """Returns every weight, with sharded embeddings made whole. Every task must call it."""
         return [array for layer in self._parts() for array in layer.get_weights()]
 
     def restore(self, snapshot: list[np.ndarray]) -> None:
-        """The inverse of `snapshot`."""
+        """Sets every weight from the result of `snapshot`."""
         arrays = iter(snapshot)
         for layer in self._parts():
             count = len(layer.weights) if isinstance(layer, _Block) else 1
@@ -119,23 +119,23 @@ class Ranker(tf.keras.Model):
         return [*self.blocks, *filter(None, [self.position_bias, self.embedding])]
 
     def network_weights(self) -> list[Variable]:
-        """The variables of the dense layers and their BatchNorm, the first kernel first."""
+        """Returns the variables of the dense layers and their BatchNorm, layer by layer."""
         names = ("kernel", "bias", "gain", "mean", "variance")
         return [getattr(block, n) for block in self.blocks for n in names if hasattr(block, n)]
 
     def inference_weights(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each layer's kernel and bias for inference, with BatchNorm multiplied in."""
+        """Returns each layer's kernel and bias for inference, with BatchNorm multiplied in."""
         return [block.inference_weights() for block in self.blocks]
 
 
-def _resized(rows: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """Cut, or padded with zeros. Only padding copies."""
+def _resize_rows(rows: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Cuts `rows` to `size`, or pads them with zeros. Only padding copies."""
     rows = rows[:size]
     return tf.pad(rows, [[0, size - tf.shape(rows)[0]], [0, 0]])
 
 
 class _Block(tf.keras.layers.Layer):
-    """Dense, then for a hidden layer BatchNorm and dropout, up to the ReLU.
+    """Applies a dense layer and, if it is hidden, BatchNorm and dropout, but not the ReLU.
 
     Checkpoints hold the name of this class.
     """
@@ -178,7 +178,7 @@ class _Block(tf.keras.layers.Layer):
         )
 
     def apply(self, rows: tf.Tensor, valid: tf.Tensor, noise: tf.Tensor | None) -> tf.Tensor:
-        """`noise` is given in training. Rows that are not `valid` are zero, as BatchNorm needs."""
+        """Applies the block, in training if given `noise`. BatchNorm needs invalid rows to be 0."""
         dtype = rows.dtype
         boost = self.boost if self.hidden and noise is not None else 1.0
         if self.normalises:
@@ -189,13 +189,13 @@ class _Block(tf.keras.layers.Layer):
         else:
             rows = dense(self.kernel * boost, self.bias * boost, rows)
         if self.hidden and noise is not None and (self.rate or self.normalises):
-            mixed = tf.bitwise.right_shift(noise * self.multiplier, 22)  # Its last ten bits are.
+            mixed = tf.bitwise.right_shift(noise * self.multiplier, 22)  # Its low ten bits pick.
             choice = tf.where(valid, tf.bitwise.bitwise_and(mixed, _MASKS - 1), _MASKS)
             rows += tf.gather(tf.cast(self.masks, dtype), choice)
         return rows
 
     def _moments(self, rows: tf.Tensor, valid: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The mean and variance of the real documents of all replicas. Moves the stored ones."""
+        """Returns the mean and variance of all replicas' documents, and updates the moving ones."""
         count = tf.reduce_sum(tf.cast(valid, tf.float32), keepdims=True)
         sums = [count, *_sums_and_squares(rows)]
         total = tf.distribute.get_replica_context().all_reduce("SUM", tf.concat(sums, 0))
@@ -206,7 +206,7 @@ class _Block(tf.keras.layers.Layer):
         return mean, variance
 
     def _affine(self, mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """BatchNorm as a factor and a shift for each unit."""
+        """Returns batchNorm as a factor and a shift for each unit."""
         factor = tf.math.rsqrt(variance + _EPSILON) * self.gain
         return factor, self.bias - mean * factor
 
@@ -219,7 +219,10 @@ class _Block(tf.keras.layers.Layer):
 
 @tf.custom_gradient
 def _sums_and_squares(rows: tf.Tensor) -> Nest:
-    """Of each column. TensorFlow's own gradient would first copy both to the size of `rows`."""
+    """Returns each column's sum and sum of squares.
+
+    TensorFlow's own gradient would first copy both to the size of `rows`.
+    """
 
     def gradient(of_sums: tf.Tensor, of_squares: tf.Tensor) -> tf.Tensor:
         return tf.nn.bias_add(rows * (2 * of_squares), of_sums)
@@ -228,5 +231,5 @@ def _sums_and_squares(rows: tf.Tensor) -> Nest:
 
 
 def value_of(weight: Variable) -> np.ndarray:
-    """A variable of any Keras and any strategy, as an array."""
+    """Returns a variable of any Keras and any strategy, as an array."""
     return tf.convert_to_tensor(weight).numpy()

@@ -1,1 +1,1 @@
-"""Exports: writing one, parsing its requests, and opening one again."""
+"""Writes exports, parses their requests, and opens them again."""

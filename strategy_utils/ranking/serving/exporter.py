@@ -1,4 +1,4 @@
-"""The ranker as a SavedModel of core TensorFlow ops, with its preprocessing inside."""
+"""Saves the ranker as a SavedModel of core TensorFlow ops, with its preprocessing inside."""
 
 import collections
 import functools
@@ -36,7 +36,7 @@ class Exporter:
     def __init__(
         self, weights: ExportWeights, scaling: Scaling, features: FeatureSet, notes: Json
     ) -> None:
-        """`notes` go into ranker.json."""
+        """Builds the module and its signatures. `notes` go into ranker.json."""
         layers, table, _ = weights
         self._schema = schema = features.schema
         self._features, self._scaling = features, scaling
@@ -100,7 +100,7 @@ class Exporter:
             file.write(archive.getvalue())
 
     def score(self, numbers: np.ndarray, cells: list[tf.Tensor]) -> tf.Tensor:
-        """What an export of the present weights would give."""
+        """Returns the scores that an export of the present weights would give."""
         return self._module.score(numbers, cells)
 
     def _score(self, numbers: tf.Tensor, cells: list[tf.Tensor]) -> tf.Tensor:
@@ -161,7 +161,7 @@ class Exporter:
 
 
 def input_names(columns: list[str]) -> list[str]:
-    """The columns' own names, as far as a signature allows: its inputs are ASCII identifiers.
+    """Returns a signature input's name for each column: its own, made an ASCII identifier.
 
     Where underscores would leave nothing of a name, or the same of two, code points stand in.
     TensorFlow cannot save two inputs that differ only in letter case, so the later gets a `_`.
@@ -191,7 +191,7 @@ def _concrete(function: Callable[..., Nest], *specs: Spec) -> Callable[..., Nest
 
 
 def _traced_once(function: Callable[..., tf.Tensor], *specs: Spec) -> Callable[..., tf.Tensor]:
-    """Saving traces a `tf.function` anew, which would put its graph into the export twice."""
+    """Wraps a concrete function, or saving would trace it anew and export its graph twice."""
     concrete = _concrete(function, *specs)
     return tf.function(lambda *inputs: concrete(*inputs), specs, autograph=False)
 

@@ -1,4 +1,4 @@
-"""Parsers for a SavedModel's signatures: core TensorFlow operations that match `read_lists`.
+"""Parses a SavedModel's requests, by core TensorFlow operations that match `read_lists`.
 
 `tf.io.parse_example` needs each feature's kind beforehand, and hides the names that it was not
 asked for. These take a number as float or int64 alike, and notice a misspelt name.
@@ -18,14 +18,14 @@ _KINDS = {"bytes_list": tf.string, "float_list": tf.float32, "int64_list": tf.in
 
 
 class Documents(NamedTuple):
-    """Raw features: float64 [N, columns], and cells [N] for each of the schema's `strings`."""
+    """Holds raw features: float64 [N, columns], and cells [N] for each of the `strings`."""
 
     numbers: tf.Tensor
     cells: list[tf.Tensor]
 
 
 def split_lists(serialized: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The [N] tf.Examples of [B] ELWCs with their contexts, their places [N, 2], and the mask."""
+    """Splits [B] ELWCs into [N] tf.Examples with their contexts, their places [N, 2] and a mask."""
     counts, (examples, context) = _decode(serialized, "ExampleList", ["examples", "context"])
     mask = tf.sequence_mask(counts[:, 0])
     places = tf.where(mask)
@@ -34,39 +34,39 @@ def split_lists(serialized: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
 def features_in(schema: Schema, columns: np.ndarray) -> dict[str, int]:
-    """The name and width of each numeric feature that is among `columns`."""
+    """Returns the name and width of each numeric feature that is among `columns`."""
     chosen = set(columns.tolist())
     return {name: len(span) for name, span in schema.spans.items() if span[0] in chosen}
 
 
 def parse_documents(serialized: tf.Tensor, schema: Schema, columns: np.ndarray) -> Documents:
-    """The numeric `columns` and the strings of [N] tf.Examples."""
+    """Parses the numeric `columns` and the strings of [N] tf.Examples."""
     widths = features_in(schema, columns)
-    found, defaults = _by_name(serialized, widths, schema)
+    by_name, defaults = _by_name(serialized, widths, schema)
     names, sizes = np.array(list(widths), object), np.array(list(widths.values()), np.int64)
     blocks = [tf.zeros([tf.size(serialized), 0], tf.float64)]
     for width in np.unique(sizes).tolist():  # Features of one width are decoded together.
-        own = np.flatnonzero(sizes == width)
-        features, fallbacks = (tf.gather(part, own, axis=1) for part in (found, defaults))
-        blocks.append(_numbers(features, fallbacks, names[own].tolist(), width))
+        indices = np.flatnonzero(sizes == width)
+        features, fallbacks = (tf.gather(part, indices, axis=1) for part in (by_name, defaults))
+        blocks.append(_numbers(features, fallbacks, names[indices].tolist(), width))
     order = np.argsort(np.argsort(np.repeat(sizes, sizes), kind="stable"))
-    cells = _cells(found[:, len(widths) :], schema) if schema.strings else []
+    cells = _cells(by_name[:, len(widths) :], schema) if schema.strings else []
     return Documents(check_finite(tf.gather(tf.concat(blocks, 1), order, axis=1)), cells)
 
 
 def check_finite(numbers: tf.Tensor) -> tf.Tensor:
-    """As float64. An infinity is an error."""
+    """Returns `numbers` as float64, and asserts that none is infinite."""
     numbers = tf.cast(numbers, tf.float64)
-    return _unless(numbers[tf.math.is_inf(numbers)], "A feature is infinite:", numbers)
+    return _assert_empty(numbers[tf.math.is_inf(numbers)], "A feature is infinite:", numbers)
 
 
 def _by_name(
     serialized: tf.Tensor, widths: dict[str, int], schema: Schema
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """For each example, and each of `widths` and then of the schema's `strings`: two tensors.
+    """Returns two tensors of [examples, names], for the names in `widths` and then `strings`.
 
-    The first is its serialised `Feature`, or "" if that is absent or is a single float. The second
-    is that float, or else what stands for no value.
+    The first holds the serialised `Feature`, or "" if that is absent or a single float. The second
+    holds that float, or else what stands for no value.
     """
     count, expected = tf.size(serialized), [*widths, *schema.strings]
     entries, owners = serialized, tf.range(count)
@@ -89,13 +89,13 @@ def _by_name(
     named = dict(schema.named)
     absent = np.array([np.nan if name in named else 0.0 for name in expected])
     with tf.control_dependencies([check]):
-        floats = tf.cast(_picked(floats, lasts, 0.0), tf.float64)
-        defaults = tf.where(_picked(is_float, lasts, False), floats, absent)
-        return _picked(features, lasts, ""), defaults
+        floats = tf.cast(_gather_or_default(floats, lasts, 0.0), tf.float64)
+        defaults = tf.where(_gather_or_default(is_float, lasts, False), floats, absent)
+        return _gather_or_default(features, lasts, ""), defaults
 
 
 def _single_floats(entries: tf.Tensor, widths: dict[str, int]) -> tuple[tf.Tensor, tf.Tensor]:
-    """For each entry that is a single float: its place in `widths`, and that float. Others get -1.
+    """Returns each entry's place in `widths` and its value if it is one float, or else place -1.
 
     Decoding every entry is slow. Such an entry is known by all its bytes but the float's four.
     """
@@ -106,10 +106,10 @@ def _single_floats(entries: tf.Tensor, widths: dict[str, int]) -> tuple[tf.Tenso
         if width == 1
     }
     cuts = tf.maximum(tf.strings.length(entries) - 4, 0)
-    found = _places(tf.strings.substr(entries, tf.zeros_like(cuts), cuts), list(heads))
+    head_places = _places(tf.strings.substr(entries, tf.zeros_like(cuts), cuts), list(heads))
     tails = tf.strings.substr(entries, cuts, tf.fill(tf.shape(cuts), 4))
     floats = tf.io.decode_raw(tails, tf.float32, fixed_length=4)[:, 0]
-    return _picked(tf.constant(list(heads.values()), tf.int32), found, -1), floats
+    return _gather_or_default(tf.constant(list(heads.values()), tf.int32), head_places, -1), floats
 
 
 def _check_names(
@@ -121,9 +121,9 @@ def _check_names(
       names, owners: The name and the example of some entries, among which are all the unknown.
       lacks: Whether each example lacks each of `expected`.
     """
-    known = [*expected, *dict(schema.features), schema.label, *schema.left_out]
-    known += [name for _, name in schema.roles]
-    is_unknown = _places(names, list(dict.fromkeys(known))) < 0
+    accepted = [*expected, *dict(schema.features), schema.label, *schema.left_out]
+    accepted += [name for _, name in schema.roles]
+    is_unknown = _places(names, list(dict.fromkeys(accepted))) < 0
     is_suspect = is_unknown & tf.gather(tf.reduce_any(lacks, 1), owners)
     if schema.selected:
         is_suspect &= ~tf.strings.regex_full_match(names, re.escape(schema.prefix) + r"\d+")
@@ -142,36 +142,36 @@ def _check_names(
 
 
 def _places(strings: tf.Tensor, choices: Sequence[str | bytes]) -> tf.Tensor:
-    """The place of each of `strings` among distinct `choices`, or -1."""
+    """Returns the place of each of `strings` among distinct `choices`, or -1."""
     places = tf.unique(tf.concat([tf.constant(choices, tf.string), strings], 0)).idx[len(choices) :]
     return tf.where(places < len(choices), places, -1)
 
 
-def _picked(values: tf.Tensor, places: tf.Tensor, default: str | float) -> tf.Tensor:
-    """`values` at `places`, and `default` at -1."""
+def _gather_or_default(values: tf.Tensor, places: tf.Tensor, default: str | float) -> tf.Tensor:
+    """Returns `values` at `places`, and `default` where a place is -1."""
     return tf.gather(tf.concat([tf.constant([default], values.dtype), values], 0), places + 1)
 
 
 def _numbers(features: tf.Tensor, defaults: tf.Tensor, names: list[str], width: int) -> tf.Tensor:
-    """[N, len(names) * width] from [N, len(names)]. An empty list leaves its default."""
+    """Decodes [N, names] features into [N, names * width]. An empty list leaves its default."""
     places = tf.where(features != "")
     counts, (_, floats, integers) = _values(tf.gather_nd(features, places))
-    given = counts[1] + counts[2]
-    is_wrong = (counts[0] > 0) | ((given != 0) & (given != width))
+    lengths = counts[1] + counts[2]
+    is_wrong = (counts[0] > 0) | ((lengths != 0) & (lengths != width))
     wrong = tf.gather(names, tf.gather_nd(places[:, 1], tf.where(is_wrong)))
     floats, integers = (
         tf.pad(tf.cast(part, tf.float64), [[0, 0], [0, width]])[:, :width]
         for part in (floats, integers)
     )
     rows = tf.tile(defaults[:, :, None], [1, 1, width])
-    values = tf.where(given[:, None] > 0, floats + integers, tf.gather_nd(rows, places))
+    values = tf.where(lengths[:, None] > 0, floats + integers, tf.gather_nd(rows, places))
     rows = tf.tensor_scatter_nd_update(rows, places, values)
     rows = tf.reshape(rows, [tf.shape(features)[0], len(names) * width])
-    return _unless(wrong, f"These features must each hold {width} float or int64:", rows)
+    return _assert_empty(wrong, f"These features must each hold {width} float or int64:", rows)
 
 
 def _cells(features: tf.Tensor, schema: Schema) -> list[tf.Tensor]:
-    """[N] for each of the schema's `strings`. Several values are joined as in a table's cell."""
+    """Returns cells [N] for each of the schema's `strings`. Values are joined as in a table."""
     names = list(schema.strings)
     is_tags = [name in schema.tag_columns for name in names]
     counts, (words, _, integers) = _values(tf.reshape(features, [-1]))
@@ -192,21 +192,23 @@ def _cells(features: tf.Tensor, schema: Schema) -> list[tf.Tensor]:
     as_tags = tf.where(tf.reshape(counts[0] > 1, tf.shape(features)), "|" + as_tags, as_tags)
     wrong = tf.gather(names, tf.where(counts[1] > 0)[:, 0] % len(names))
     message = "These features must hold bytes or int64, not floats:"
-    return tf.unstack(_unless(wrong, message, tf.where(is_tags, as_tags, as_words)), len(names), 1)
+    return tf.unstack(
+        _assert_empty(wrong, message, tf.where(is_tags, as_tags, as_words)), len(names), 1
+    )
 
 
 def _values(features: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """For each of `_KINDS`, how many values each of [N] `Feature`s has, and those, padded."""
+    """Returns, for each of `_KINDS`, the value counts and padded values of [N] `Feature`s."""
     counts, values = [], []
     for kind, lists in zip(_KINDS, _decode(features, "Feature", list(_KINDS))[1], strict=True):
-        count, (own,) = _decode(lists[:, 0], kind, ["value"], _KINDS[kind])
+        count, (of_kind,) = _decode(lists[:, 0], kind, ["value"], _KINDS[kind])
         counts.append(count[:, 0])
-        values.append(own)
+        values.append(of_kind)
     return counts, values
 
 
-def _unless(wrong: tf.Tensor, message: str, result: tf.Tensor) -> tf.Tensor:
-    """`result`, if `wrong` is empty."""
+def _assert_empty(wrong: tf.Tensor, message: str, result: tf.Tensor) -> tf.Tensor:
+    """Returns `result`, after an assertion that fails with `message` if `wrong` holds anything."""
     with tf.control_dependencies([tf.debugging.Assert(tf.size(wrong) == 0, [message, wrong])]):
         return tf.identity(result)
 
@@ -214,7 +216,7 @@ def _unless(wrong: tf.Tensor, message: str, result: tf.Tensor) -> tf.Tensor:
 def _decode(
     serialized: tf.Tensor, message: str, fields: list[str], dtype: tf.DType = tf.string
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Of [N] messages: each field's count [N, fields], and its values [N, at least 1]."""
+    """Decodes [N] messages into each field's count [N, fields] and values [N, at least 1]."""
     counts, values = tf.io.decode_proto(
         tf.concat([serialized, [""]], 0),  # With no message, the values would have no column.
         message_type=f"{protos.PACKAGE}.{message}",
@@ -222,4 +224,4 @@ def _decode(
         output_types=[dtype] * len(fields),
         descriptor_source=b"bytes://" + protos.DESCRIPTORS,
     )
-    return counts[:-1], [own[:-1] for own in values]
+    return counts[:-1], [of_field[:-1] for of_field in values]

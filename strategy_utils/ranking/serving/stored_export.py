@@ -1,4 +1,4 @@
-"""Opening an export. One of an earlier format is translated here, and nowhere else."""
+"""Opens an export. One of an earlier format is translated here, and nowhere else."""
 
 import io
 import json
@@ -22,14 +22,14 @@ STATE = os.path.join("assets.extra", "state.npz")
 
 
 class StoredExport:
-    """A run's best export if it has one, or else its latest. `model_dir` may also be an export.
+    """Opens a run's best export, or else its latest. `model_dir` may also be an export.
 
     Attributes:
       description: Its ranker.json, in the present format.
       schema: What to read data into.
       columns: The numeric columns that the model takes.
       has_binary_labels: Whether it was trained with `--convert_labels_to_binary`.
-      score: From float64 [documents, len(columns)], and [documents] for each of its `strings`.
+      score: Scores float64 [documents, len(columns)], with cells [documents] for each of `strings`.
     """
 
     score: Callable[[np.ndarray, list[tf.Tensor]], tf.Tensor]
@@ -59,23 +59,23 @@ class StoredExport:
         self.has_binary_labels = self.description["settings"]["convert_labels_to_binary"]
 
     def check(self, lists: Lists, what: str) -> None:
-        """Warns of columns far dirtier than in training, and refuses one of the wrong type."""
+        """Warns of far more missing or unseen values than in training, and refuses a wrong type."""
         training = self.description["profile"]
         profile.check_against(training, lists, lambda cells: self._model.unseen(cells), what)
 
     def state(self) -> dict[str, np.ndarray] | None:
-        """That of its `ExportWeights`, which format 1 lacks."""
+        """Returns the state that `--init_from` needs, or None for format 1, which lacks it."""
         if not tf.io.gfile.exists(path := os.path.join(self.folder, STATE)):
             return None
         with tf.io.gfile.GFile(path, "rb") as file:
             return dict(np.load(io.BytesIO(file.read())))
 
     def embeddings(self) -> np.ndarray:
-        """Those of all its vocabularies, end to end."""
+        """Returns the embeddings of all the vocabularies, end to end."""
         return self._model.table.numpy() if self.schema.strings else np.empty(0)
 
     def _translate_format_1(self, model_dir: str) -> None:
-        """It takes every column, scores only through signatures, and left settings to its run."""
+        """Adapts format 1, which takes every column, has only signatures, and holds no settings."""
 
         def score(numbers: np.ndarray, cells: list[tf.Tensor]) -> tf.Tensor:
             distinct, twins = np.unique(numbers, axis=0, return_inverse=True)  # So that they tie.
@@ -89,7 +89,7 @@ class StoredExport:
         self.score = score
 
     def _translate_format_2(self) -> None:
-        """It takes float32 with 0 for a missing value, and knows no accents and no profile."""
+        """Adapts format 2, which takes float32 with 0 for a blank, and has no stored profile."""
         description, narrow_score = self.description, self.score
         settings = Settings().to_json() | description["settings"]
         width = len(description["columns"]) + len(matching.FEATURES) * len(description["matches"])
