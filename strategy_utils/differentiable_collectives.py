@@ -91,7 +91,7 @@ def all_sum_gradients(
 
 def gather(group: Group, rows: RowRange, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns each tensor with all replicas' rows, given that this replica holds `rows`."""
-    return all_sum(group, [_place_rows(rows, part) for part in parts])
+    return all_sum(group, [_place(rows, part) for part in parts])
 
 
 def all_concat(group: Group, parts: Sequence[tf.Tensor], batch: RowRange | None) -> list[tf.Tensor]:
@@ -100,9 +100,7 @@ def all_concat(group: Group, parts: Sequence[tf.Tensor], batch: RowRange | None)
     A replica with no rows of `batch` contributes nothing.
     """
     ranges, padded = row_ranges(group, parts, batch)
-    return all_sum(
-        group, [_place_rows(rows, part) for rows, part in zip(ranges, padded, strict=True)]
-    )
+    return all_sum(group, [_place(rows, part) for rows, part in zip(ranges, padded, strict=True)])
 
 
 def row_ranges(
@@ -125,6 +123,6 @@ def row_ranges(
     return ranges, padded
 
 
-def _place_rows(rows: RowRange, part: tf.Tensor) -> tf.Tensor:
+def _place(rows: RowRange, part: tf.Tensor) -> tf.Tensor:
     shape = [rows.total if rows.is_even else None, *part.shape[1:]]
     return tf.ensure_shape(rows.place(part, factor=1), shape)

@@ -40,14 +40,14 @@ class Scratch:
                 tf.io.gfile.makedirs(parent)
             self._is_local = not is_chief or storage.is_mounted_bucket(parent)
             self.folder = (
-                tempfile.mkdtemp("", "strategy_utils-") if self._is_local else self._create_folder()
+                tempfile.mkdtemp("", "strategy_utils-") if self._is_local else self._new_folder()
             )
             storage.write(os.path.join(self.folder, _UNFINISHED), [b"\n"])
         except storage.ERRORS as error:
             cause = storage.cause_of(error)
             raise UsageError(f"{name} cannot be written in {parent}: {cause}") from None
 
-    def _create_folder(self) -> str:
+    def _new_folder(self) -> str:
         """Creates the folder, and removes killed jobs' folders, unless they hold a kept result."""
         for other in self._sibling_paths("partial"):
             if _is_abandoned(other, _WRITING_SECONDS) and _UNFINISHED in storage.names_in(other):
@@ -60,7 +60,7 @@ class Scratch:
     def move_into_place(self) -> None:
         """Replaces an earlier result. If that fails or is refused, the new one is kept."""
         target, marker = os.path.join(self._parent, self._name), f"{self.folder}/{_UNFINISHED}"
-        kept_note = f"The new result is kept in {self.folder}."
+        note = f"The new result is kept in {self.folder}."
         if storage.size_of(marker) is None:
             raise StrategyUtilsError(
                 f"{target} was not written, because {self.folder} was removed in the meantime, and "
@@ -76,16 +76,14 @@ class Scratch:
                         raise UsageError(
                             f"{old} is not an earlier result: it holds {lost}, which output_path "
                             f"would delete. Give a path of its own, such as {old}/export, or "
-                            f"remove that first. {kept_note}"
+                            f"remove that first. {note}"
                         )
                     _write_manifest(new)
                 backup = os.path.join(self._parent, f".{self._name}.replaced")
                 storage.move_contents(self.folder, self._parent, backup, by_copying=self._is_local)
         except storage.ERRORS as error:
             cause = storage.cause_of(error)
-            raise StrategyUtilsError(
-                f"{target} could not be written: {cause}. {kept_note}"
-            ) from error
+            raise StrategyUtilsError(f"{target} could not be written: {cause}. {note}") from error
         self._holds_result = False
 
     def close(self) -> None:

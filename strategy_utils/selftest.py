@@ -24,7 +24,7 @@ from strategy_utils.startup.one_machine import default_strategy
 from strategy_utils.strategies import strategy_scope
 
 keras, layers = tf.keras, tf.keras.layers
-_ALL_REDUCE_VALUES = 1 << 22
+_TIMED_VALUES = 1 << 22
 _WIDE = 16  # Narrower rows travel as a sum, and would not try the gather.
 _IDS = 64
 
@@ -73,7 +73,7 @@ def run(strategy: tf.distribute.Strategy | None, timeout: float) -> bool:
         devices = sorted({d.device_type for d in tf.config.list_logical_devices()})
         print(f"{name}, {distribute.replica_count(strategy)} replica(s), {' and '.join(devices)}")
         Console().print(table)
-        print(f"All-reduce of {_ALL_REDUCE_VALUES >> 18} MiB{_back_end(strategy)}: {speed}")
+        print(f"All-reduce of {_TIMED_VALUES >> 18} MiB{_back_end(strategy)}: {speed}")
     return passed
 
 
@@ -91,12 +91,10 @@ def _differences(strategy: tf.distribute.Strategy | None) -> Iterator[tuple[str,
     def outcome(
         case: str, epochs: int = 2, is_reference: bool = False, **saving: Any
     ) -> np.ndarray:
-        hidden_layers, loss = _CASES[case]
+        hidden, loss = _CASES[case]
         with strategy_scope(None if is_reference else strategy):
             scaling = [] if "Embedding" in case else [layers.Rescaling(8 / _IDS)]
-            model = keras.Sequential(
-                [keras.Input((3,)), *scaling, *hidden_layers(), layers.Dense(1)]
-            )
+            model = keras.Sequential([keras.Input((3,)), *scaling, *hidden(), layers.Dense(1)])
             model.compile(
                 keras.optimizers.SGD(0.1 if "Embedding" in case else 0.01), loss, jit_compile=False
             )
@@ -149,7 +147,7 @@ def _all_reduce_speed(strategy: tf.distribute.Strategy | None) -> str:
     @do_not_convert
     def add(seed: tf.Tensor) -> tf.Tensor:
         values = tf.distribute.get_replica_context().all_reduce(
-            "SUM", tf.fill([_ALL_REDUCE_VALUES], seed)
+            "SUM", tf.fill([_TIMED_VALUES], seed)
         )
         return values[0]
 
@@ -161,4 +159,4 @@ def _all_reduce_speed(strategy: tf.distribute.Strategy | None) -> str:
             step(tf.constant(1.0)).numpy()
             seconds.append(time.perf_counter() - start)
     median = np.median(seconds[1:])
-    return f"{median * 1000:.1f} ms, {4 * _ALL_REDUCE_VALUES / median / 1e9:.2f} GB/s"
+    return f"{median * 1000:.1f} ms, {4 * _TIMED_VALUES / median / 1e9:.2f} GB/s"

@@ -119,10 +119,8 @@ def run_trial(
             raise KeyboardInterrupt if launcher.signals[0] == signal.SIGINT else Preempted
         if code:
             lines = list(filter(None, launcher.failure.tail)) if launcher.failure else []
-            errors = [
-                line for line in lines if re.search(r"Error:|^strategy-utils ", line)
-            ] or lines
-            return {"error": errors[-1].strip()[:400] if errors else f"exit code {code}"}
+            why = [line for line in lines if re.search(r"Error:|^strategy-utils ", line)] or lines
+            return {"error": why[-1].strip()[:400] if why else f"exit code {code}"}
         if not os.path.exists(output):
             raise UsageError(_NOT_OURS.format("ended without calling strategy_utils.fit"))
         record = read_record(output)

@@ -70,10 +70,8 @@ def _time_steps(
     logs = {name: value for name, value in loop.logs.items() if isinstance(value, float)}
     reading = _input_seconds(loop, min(count, 100))
     with loop.runner.session():
-        seconds_alone = {
-            "input": reading,
-            "computing": _computing_seconds(loop, batch, min(count, 20)),
-        }
+        computing = _computing_seconds(loop, batch, min(count, 20))
+    seconds_alone = {"input": reading, "computing": computing}
     seconds_by_rank = job.communicator.all_gather_object("timing", seconds_alone)
     record = {
         **labels,

@@ -16,7 +16,7 @@ from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.startup.names import short_name
 
-_DEFAULT_STRATEGIES = ["off", "mirrored", "multi_worker_mirrored", "parameter_server"]
+_DEFAULTS = ["off", "mirrored", "multi_worker_mirrored", "parameter_server"]
 _BUILT_IN_COMMAND = [sys.executable, "-m", "strategy_utils", "train"]
 
 
@@ -34,7 +34,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add(
         "--strategies",
-        help=f"separated by commas (default: {','.join(_DEFAULT_STRATEGIES)}, and a local TPU)",
+        help=f"separated by commas (default: {','.join(_DEFAULTS)}, and a local TPU)",
     )
     add("--workers", type=_numbers, help="worker or mirrored device counts (2, and every GPU)")
     add("--repeats", type=at_least(1), default=3, help="runs of each (3)")
@@ -56,7 +56,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _candidates(args: argparse.Namespace, gpus: int) -> list[Candidate]:
-    names = [*_DEFAULT_STRATEGIES, "tpu"] if glob.glob("/dev/accel[0-9]*") else _DEFAULT_STRATEGIES
+    names = [*_DEFAULTS, "tpu"] if glob.glob("/dev/accel[0-9]*") else _DEFAULTS
     if args.strategies is not None:
         names = [short_name(name.strip()) for name in args.strategies.split(",") if name]
     if "auto" in names:
@@ -108,33 +108,23 @@ class _Runs:
         """Runs the candidates in turns, so that drift in the machine's speed affects all alike."""
         args = self._args
         records: dict[Candidate, list[dict[str, Any]]] = defaultdict(list)
-        for repeat, candidate in itertools.product(range(args.repeats), candidates):
-            if any("error" in record for record in records[candidate]):
+        for repeat, setup in itertools.product(range(args.repeats), candidates):
+            if any("error" in record for record in records[setup]):
                 continue
             log.info(
-                "Run %d of %d: %s x%d",
-                repeat + 1,
-                args.repeats,
-                candidate.strategy,
-                candidate.workers,
+                "Run %d of %d: %s x%d", repeat + 1, args.repeats, setup.strategy, setup.workers
             )
-            record = run_trial(
-                self.command(candidate), candidate, args.steps, args.timeout, self.gpus > 0
-            )
-            if candidate.strategy in results.ONE_DEVICE:
+            record = run_trial(self.command(setup), setup, args.steps, args.timeout, self.gpus > 0)
+            if setup.strategy in results.ONE_DEVICE:
                 self.gpus = record.get("gpus", self.gpus)
-            records[candidate].append(record)
-        for candidate in candidates:
-            row = results.summarise(
-                candidate.strategy, candidate.workers, records[candidate], "here"
-            )
-            self.rows[candidate] = {**row, "xla": candidate.xla, "onednn": candidate.onednn}
+            records[setup].append(record)
+        for setup in candidates:
+            row = results.summarise(setup.strategy, setup.workers, records[setup], "here")
+            self.rows[setup] = {**row, "xla": setup.xla, "onednn": setup.onednn}
 
     def fastest(self) -> Candidate | None:
-        ran = (candidate for candidate, row in self.rows.items() if not row["error"])
-        return max(
-            ran, key=lambda candidate: self.rows[candidate]["examples_per_second"], default=None
-        )
+        ran = (setup for setup, row in self.rows.items() if not row["error"])
+        return max(ran, key=lambda setup: self.rows[setup]["examples_per_second"], default=None)
 
 
 def main(argv: list[str]) -> int:

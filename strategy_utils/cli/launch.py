@@ -7,7 +7,6 @@ from strategy_utils.launcher.supervisor import MAX_LOCAL_TASKS, Launcher
 
 
 def main(argv: list[str]) -> int:
-    """Runs the command after `--` as a local cluster."""
     parser = argparse.ArgumentParser(
         prog="strategy-utils launch",
         usage="%(prog)s --workers N [flags] -- CMD...",

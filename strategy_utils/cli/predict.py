@@ -8,7 +8,6 @@ from strategy_utils.errors import UsageError
 
 
 def main(argv: list[str]) -> int:
-    """Scores files with the export in `--model_dir`."""
     values = flags.FlagValues()
     required = {
         "model_dir": "The --model_dir of a finished `train`, or one of its exports.",

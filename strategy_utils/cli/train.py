@@ -10,7 +10,6 @@ _DESCRIPTION = "Trains, evaluates and exports a ranker. Without input flags it u
 
 
 def main(argv: list[str]) -> int:
-    """Checks the flags, joins the cluster if there is one, and trains."""
     values = flags.FlagValues()
     define_settings(values)
     define_flags(values)

@@ -42,11 +42,9 @@ def find_cluster(
     cluster = _from_tf_config(environ) or _from_sagemaker(environ) or _from_scheduler(environ)
     # Index 0 passes, because programs that define the flag themselves often default to it.
     if index and (cluster is None or cluster.me.index != index):
-        discovered = (
-            f"{cluster.source} makes this task {cluster.me.name}" if cluster else "no cluster"
-        )
+        place = f"{cluster.source} makes this task {cluster.me.name}" if cluster else "no cluster"
         raise UsageError(
-            f"--task_index={index} needs --worker_hosts (found otherwise: {discovered})."
+            f"--task_index={index} needs --worker_hosts (found otherwise: {place})."
             " Pass both flags or neither."
         )
     return cluster

@@ -90,7 +90,6 @@ def bind_to_loopback(server: socket.socket) -> None:
 
 
 def can_bind_to_loopback() -> bool:
-    """Returns whether this system lets this user call `bind_to_loopback`."""
     with socket.socket() as trial, contextlib.suppress(OSError, AttributeError):
         bind_to_loopback(trial)
         return True

@@ -30,7 +30,7 @@ _LOCAL_ADVICE = (
     "Every task must be running on this machine. For several machines, set MASTER_ADDR to an "
     "address of this one that is not loopback. --startup_timeout allows more time."
 )
-_addresses_by_cluster: dict[Cluster, list[str]] = {}  # The tasks meet only once.
+_address_cache: dict[Cluster, list[str]] = {}  # The tasks meet only once.
 
 
 class _Greeting(NamedTuple):
@@ -53,13 +53,13 @@ def with_addresses(cluster: Cluster, timeout: float) -> Cluster:
     """Returns the cluster with its addresses. If it has none, every task calls this and waits."""
     if cluster.meeting_point is None:
         return cluster
-    if cluster not in _addresses_by_cluster:
+    if cluster not in _address_cache:
         with _own_port(cluster, cluster.meeting_point) as held:
             meet = _gather_on_chief if cluster.is_chief else _report_to_chief
-            _addresses_by_cluster[cluster] = meet(
+            _address_cache[cluster] = meet(
                 cluster, cluster.meeting_point, held.getsockname()[1], timeout
             )
-    jobs = {"worker": _addresses_by_cluster[cluster]}
+    jobs = {"worker": _address_cache[cluster]}
     return Cluster.from_dict(
         jobs, "worker", cluster.me.index, cluster.source, cluster.gpus_assigned
     )
@@ -128,10 +128,7 @@ class _Lobby:
             self._accept()
 
     def close(self) -> None:
-        for connection in [
-            *self._unknown,
-            *(arrival.connection for arrival in self.arrived.values()),
-        ]:
+        for connection in [*self._unknown, *(task.connection for task in self.arrived.values())]:
             connection.close()
         self._selector.close()
 

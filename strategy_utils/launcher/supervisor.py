@@ -22,7 +22,6 @@ _output_lock = threading.Lock()
 
 
 def print_labelled(name: str, line: str, is_error: bool) -> None:
-    """Prints a task's line under its name."""
     with _output_lock:
         print(f"[{name}] {line}", file=sys.stderr if is_error else sys.stdout, flush=True)
 

@@ -136,7 +136,6 @@ class Schema:
 
     @classmethod
     def from_json(cls, fields: Json) -> "Schema":
-        """Rebuilds a schema from the result of `to_json`."""
         return cls(**{name: _nested(value, tuple) for name, value in fields.items()})
 
 

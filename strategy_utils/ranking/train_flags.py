@@ -10,8 +10,6 @@ from strategy_utils.ranking.settings import Settings
 
 
 class _TupleParser(flags.ArgumentParser):
-    """Parses items separated by commas."""
-
     def __init__(self, kind: type) -> None:
         self._kind = kind
 
@@ -50,7 +48,6 @@ def define_settings(values: flags.FlagValues) -> None:
 
 
 def settings_from(values: flags.FlagValues) -> Settings:
-    """Returns the settings that parsed flags give."""
     given = {field.name: values[field.name].value for field in dataclasses.fields(Settings)}
     return Settings(**given | {"optimizer": given["optimizer"].lower()})
 

@@ -56,7 +56,7 @@ class _ListsInMemory:
         self.numbers = np.concatenate([lists.rows(*span, export.columns) for span in spans])
         cells = [lists.cells(*span) for span in spans]
         self.cells = {
-            name: np.concatenate([of_list[name] for of_list in cells]) for name in lists.strings
+            name: np.concatenate([part[name] for part in cells]) for name in lists.strings
         }
         documents = np.concatenate([np.arange(start, start + size) for start, size in spans])
         self._labels = labels[documents]

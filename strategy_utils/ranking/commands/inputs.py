@@ -67,20 +67,16 @@ class TrainingInputs:
         if "valid" in self.lists or not fraction:
             return False
         hashes = (hashlib.sha256(name.encode()).digest()[:4] for name in train.query_ids)
-        is_held_out = np.frombuffer(b"".join(hashes), ">u4") < fraction * 2**32
+        held = np.frombuffer(b"".join(hashes), ">u4") < fraction * 2**32
         is_useful = has_order(self._settings.labels(train.labels), train.starts)
         if len(train) * fraction < _FEWEST_HELD_OUT or not (
-            is_useful[is_held_out].any() and is_useful[~is_held_out].any()
+            is_useful[held].any() and is_useful[~held].any()
         ):
             log.info("There are too few queries to hold any out, so the last epoch is exported.")
             return False
-        log.info(
-            "%d of %d training queries are held out for validation.",
-            is_held_out.sum(),
-            len(is_held_out),
-        )
-        self._held_out = is_held_out
-        parts = {"train": train.select(~is_held_out), "valid": train.select(is_held_out)}
+        log.info("%d of %d training queries are held out for validation.", held.sum(), len(held))
+        self._held_out = held
+        parts = {"train": train.select(~held), "valid": train.select(held)}
         self.lists = parts | {name: lists for name, lists in self.lists.items() if name == "test"}
         return True
 
@@ -129,10 +125,8 @@ class TrainingInputs:
                 self._sources["valid"], schema=unweighted, side_files=side_files
             )
         if "test" in self._sources:
-            test_schema = unweighted.without("position_column")
-            data["test"] = self._read_lists(
-                self._sources["test"], schema=test_schema, side_files=()
-            )
+            plain = unweighted.without("position_column")
+            data["test"] = self._read_lists(self._sources["test"], schema=plain, side_files=())
             if not data["test"].labels.any():
                 log.warning("Every label of the test data is 0, so nothing in it is relevant.")
         for name, lists in data.items():

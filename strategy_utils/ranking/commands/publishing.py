@@ -55,7 +55,6 @@ def decide(settings: Settings, inputs: TrainingInputs, model: Exporter, state: S
 
 
 def describe_comparison(verdict: Json) -> str:
-    """Returns the figures of a comparison, as a sentence."""
     change = verdict["difference"]
     interval = ""
     if change["low"] is not None:
@@ -79,8 +78,8 @@ def _comparison(
     metric = settings.best_metric if settings.best_metric in metrics_for(labels) else "ndcg_10"
     old_scores = score_lists(export, inputs.in_columns_of(part, export.schema))
     new, old = (
-        measure_lists(labels, scores + _position_offsets(model_state, lists), lists.sizes)[metric]
-        for scores, model_state in (
+        measure_lists(labels, scores + _position_offsets(arrays, lists), lists.sizes)[metric]
+        for scores, arrays in (
             (score_lists(model, lists), state),
             (old_scores, export.state() or {}),
         )

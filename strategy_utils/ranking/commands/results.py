@@ -86,11 +86,9 @@ class Results:
 
 def _print(report: Json, model_dir: str) -> None:
     for part in ("valid", "test"):
-        if metrics := report.get(part):
-            print(
-                f"{part}: "
-                + ", ".join(f"{key} {metrics[key]:.4f}" for key in METRICS if key in metrics)
-            )
+        if means := report.get(part):
+            figures = (f"{key} {means[key]:.4f}" for key in METRICS if key in means)
+            print(f"{part}: {', '.join(figures)}")
     print(f"Model: {os.path.join(model_dir, report['model'])}")
     if version := report.get("serving", {}).get("version"):
         if "against" in report["serving"]:

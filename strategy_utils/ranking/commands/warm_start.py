@@ -84,11 +84,8 @@ class WarmStart:
             tuple(map(tuple, description["matches"])),
         )
         self._scaling = Scaling.from_json(description["scaling"], state["mean"], state["factor"])
-        query_columns = {schema.key(query) for query, _ in self.features.matches}
-        if (
-            settings.query_text_column
-            and schema.key(settings.query_text_column) not in query_columns
-        ):
+        matched = {schema.key(query) for query, _ in self.features.matches}
+        if settings.query_text_column and schema.key(settings.query_text_column) not in matched:
             raise UsageError(
                 f"--init_from={source} does not match {settings.query_text_column!r} against the "
                 "documents. Leave out --query_text_column, or train without --init_from."
@@ -147,10 +144,7 @@ class WarmStart:
         if model.embedding:
             pairs = zip(self.features.vocabularies, features.vocabularies, strict=True)
             rows = [np.pad(np.arange(old.rows), (0, new.rows - old.rows)) for old, new in pairs]
-            places = [
-                table_rows + start
-                for table_rows, start in zip(rows, self.features.offsets, strict=False)
-            ]
+            places = [ids + start for ids, start in zip(rows, self.features.offsets, strict=False)]
             model.embedding.set_weights([self._table[np.concatenate(places)]])
 
     def _merge_settings(self, settings: Settings, stored: Json, given: Collection[str]) -> Settings:

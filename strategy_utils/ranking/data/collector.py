@@ -67,7 +67,6 @@ class Collector:
 
     @property
     def documents(self) -> int:
-        """Returns how many documents have been added."""
         return len(self._labels)
 
     def owners(self, start: int) -> np.ndarray:

@@ -162,15 +162,13 @@ class Lists:
         features = np.empty((rows, self._width), self.dtype)
         end, is_whole = 0, len(self.stored) == self._width
         for row, (start, last, count) in enumerate(zip(starts, lasts, counts, strict=True)):
-            list_rows = features[end : end + (count if packed_to else documents.shape[1])]
-            end += len(list_rows)
+            block = features[end : end + (count if packed_to else documents.shape[1])]
+            end += len(block)
             if is_whole and last - start < count:
-                self.spool.read_into(list_rows[:count], start * self._row_bytes)
+                self.spool.read_into(block[:count], start * self._row_bytes)
             else:
-                list_rows[:count] = self.rows(start, last - start + 1)[
-                    documents[row, :count] - start
-                ]
-            list_rows[count:] = 0
+                block[:count] = self.rows(start, last - start + 1)[documents[row, :count] - start]
+            block[count:] = 0
         features[end:] = 0
         return features if packed_to else features.reshape(*documents.shape, self._width)
 

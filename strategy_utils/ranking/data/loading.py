@@ -112,13 +112,13 @@ def _collect_files(
                 log.info("Reading %s: %s documents so far.", place, f"{collector.documents:,}")
         schema = columns.schema
         if ".weight" in side_files and (
-            side_file := _find_side_file(path, ".weight", schema.weight_column)
+            file := _find_side_file(path, ".weight", schema.weight_column)
         ):
-            collector.add_weights(read_weights(side_file, collector.owners(before)))
+            collector.add_weights(read_weights(file, collector.owners(before)))
         if ".position" in side_files and (
-            side_file := _find_side_file(path, ".position", schema.position_column)
+            file := _find_side_file(path, ".position", schema.position_column)
         ):
-            collector.add_positions(read_positions(side_file, collector.documents - before))
+            collector.add_positions(read_positions(file, collector.documents - before))
         collector.end_file(path)
         if collector.documents == before and len(paths) > 1:
             log.warning("%s has no documents.", path)

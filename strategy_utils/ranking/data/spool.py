@@ -95,7 +95,6 @@ class RaggedSpool:
         return self._offsets.read_into(np.empty(len(self) + 1, np.int64), 0)
 
     def select(self, kept: np.ndarray) -> "RaggedSpool":
-        """Returns the rows for which `kept` is true."""
         result = RaggedSpool()
         for start in range(0, len(kept), _ROWS_AT_ONCE):
             mask = kept[start : start + _ROWS_AT_ONCE]
@@ -105,7 +104,6 @@ class RaggedSpool:
         return result
 
     def reorder(self, order: np.ndarray) -> "RaggedSpool":
-        """Returns the rows in the given order."""
         if not self._data.size:
             return self
         offsets, result = self.offsets(), RaggedSpool()

@@ -104,11 +104,9 @@ class Encoder(tf.Module):
             matched = matching.match(tokens[query], tokens[document], idf, mean_length)
             parts.append(tf.cast(matched, tf.float64))
         ids, owners = [tf.zeros([0], tf.int32)], [tf.zeros([0], tf.int64)]
-        for column_tokens, table, offset in zip(
-            tokens, self.tables, features.offsets, strict=False
-        ):
-            ids.append(table.lookup(column_tokens.values) + int(offset))
-            owners.append(rows_of(column_tokens))
+        for column, table, offset in zip(tokens, self.tables, features.offsets, strict=False):
+            ids.append(table.lookup(column.values) + int(offset))
+            owners.append(rows_of(column))
         return tf.concat(parts, 1), tf.concat(ids, 0), tf.concat(owners, 0)
 
     def unseen(self, cells: list[tf.Tensor]) -> tf.Tensor:

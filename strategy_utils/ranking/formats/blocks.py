@@ -44,7 +44,6 @@ class DocumentBlock:
     strings: dict[str, list[bytes]] = dataclasses.field(default_factory=dict)
 
     def error(self, row: int | np.integer, cause: str) -> InputError:
-        """Returns the error for a problem in the document at `row`."""
         return InputError(f"{self.where(int(row))}: {cause}")
 
 

@@ -273,12 +273,10 @@ class ColumnLayout:
         if highest > last and not schema.selected:
             if self.fixed:
                 bad = np.argmax(slots > last)
-                features = (
-                    f"features {schema.first_index} to {last}" if schema.count else "only names"
-                )
+                span = f"features {schema.first_index} to {last}" if schema.count else "only names"
                 raise block.error(
                     block.rows[bad],
-                    f"the model never saw feature {slots[bad]}: its training data has {features}. "
+                    f"the model never saw feature {slots[bad]}: its training data has {span}. "
                     "Remove the feature, or train with num_features.",
                 )
             if highest > MAX_FEATURES:
@@ -317,7 +315,6 @@ class ColumnLayout:
         return f"feature {next(names, slot)}"
 
     def warn_once(self, topic: str, message: str) -> None:
-        """Logs the first message on each topic."""
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s", message)

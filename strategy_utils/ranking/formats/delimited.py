@@ -47,7 +47,7 @@ def read_delimited(path: str, blocks: LineBlocks, schema: Schema) -> InputTable:
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         place, _, cells = candidate
-        return _count_schema_columns(cells, schema), len(cells) > 1, -place, len(cells)
+        return _count_known(cells, schema), len(cells) > 1, -place, len(cells)
 
     place, mark, header = max(candidates, key=merit)
     if any(line.strip(f" {mark}".encode()) for line in lines[:place]):
@@ -63,18 +63,18 @@ def refuse_spaces(path: str, lines: list[bytes], schema: Schema) -> None:
     top = [line.decode(errors="replace") for line in lines[:_HEADER_WITHIN]]
     if re.search(f"[#{_SEPARATORS}]", top[0]) or any(map(_LETOR.search, lines[:2])):
         return
-    with_separators = max(
-        _count_schema_columns(_cells(line, mark), schema) for line in top for mark in _SEPARATORS
+    separated = max(
+        _count_known(_cells(line, mark), schema) for line in top for mark in _SEPARATORS
     )
     is_quoted = re.fullmatch(r'"[^"]*"( "[^"]*")+', top[0])
-    if _count_schema_columns(_cells(top[0], " "), schema) + bool(is_quoted) > with_separators:
+    if _count_known(_cells(top[0], " "), schema) + bool(is_quoted) > separated:
         raise InputError(
             f"{path} has spaces between its cells, as R's write.table leaves them. Separate them "
             "with commas or tabs, as write.csv(row.names = FALSE) does."
         )
 
 
-def _count_schema_columns(cells: list[str], schema: Schema) -> int:
+def _count_known(cells: list[str], schema: Schema) -> int:
     names = (*dict(schema.named), *(name for _, name in schema.roles))
     return len(set(map(fold_name, names)) & set(map(fold_name, cells)))
 

@@ -22,7 +22,6 @@ _LINES_THAT_MAKE_A_PATTERN = 10
 
 
 def read_letor(path: str, lines: LineBlocks, columns: ColumnLayout) -> Iterator[DocumentBlock]:
-    """Yields the documents of a text file."""
     if columns.schema.strings:
         raise InputError(
             f"{path} is LETOR text, which cannot hold the column {columns.schema.strings[0]!r}. "

@@ -28,7 +28,5 @@ def with_partitions(table: InputTable, columns: ColumnLayout) -> InputTable:
                 f"The partition column {name!r} is left out. To use it, give it a role, such as "
                 f"--categorical_columns={name}.",
             )
-    chunks = (
-        Chunk(chunk.frame.with_columns(*added.values()), chunk.rows) for chunk in table.chunks
-    )
+    chunks = (Chunk(part.frame.with_columns(*added.values()), part.rows) for part in table.chunks)
     return InputTable(table.name, [*table.header, *added], chunks)

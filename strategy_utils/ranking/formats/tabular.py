@@ -34,15 +34,12 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class InputTable:
-    """Represents an open table of any format."""
-
     name: str
     header: list[str]
     chunks: Iterator[Chunk]
 
 
 def read_table(table: InputTable, columns: ColumnLayout) -> Iterator[DocumentBlock]:
-    """Yields the documents of `table`."""
     reader = _TableParser(table, columns)
     return map(reader.block, table.chunks)
 
@@ -71,18 +68,15 @@ class _TableParser:
         for name, _ in self._schema.named:
             if columns.fixed and self._key(name) not in self._places:
                 raise self._absent(name, "the training data has")
-        with_role = {self._key(name) for _, name in self._schema.roles}
-        with_role -= {self._key(name) for name, _ in self._schema.named if columns.fixed}
-        others = [
-            table.header[p].strip() for name, p in self._places.items() if name not in with_role
-        ]
+        taken = {self._key(name) for _, name in self._schema.roles}
+        taken -= {self._key(name) for name, _ in self._schema.named if columns.fixed}
+        others = [table.header[p].strip() for name, p in self._places.items() if name not in taken]
         for name in list(filter(_INDEX_OF_PANDAS.fullmatch, others)):
             columns.warn_once(name, f"{table.name}: {name!r} is pandas's index, and is left out.")
             others.remove(name)
         self._numeric = sorted(columns.admit_table(table.name, others), key=natural_order)
 
     def block(self, chunk: Chunk) -> DocumentBlock:
-        """Returns the documents of one chunk."""
         schema, count = self._schema, chunk.frame.height
 
         def where(row: int) -> str:
@@ -113,13 +107,13 @@ class _TableParser:
         for name in self._numeric:
             matrix = cells(name).features(is_known=self._columns.fixed)
             try:
-                column_slots = (
+                places = (
                     self._columns.slots_of_column(name, matrix.shape[1]) if matrix.size else None
                 )
             except ValueError as cause:
                 raise InputError(f"{where(0)}: {cause}") from None
-            if column_slots is not None:
-                slots.append(column_slots)
+            if places is not None:
+                slots.append(places)
                 values.append(matrix)
         row_slots = np.concatenate(slots)
         return DocumentBlock(

@@ -55,9 +55,7 @@ def softmax(labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = No
     """Returns -sum_i w_i y_i log softmax(s)_i for each list."""
     valid = labels >= 0
     log_shares = tf.nn.log_softmax(tf.where(valid, scores, _LOWEST))
-    return -tf.reduce_sum(
-        tf.where(valid, _apply_weights(labels, weights) * log_shares, 0.0), axis=1
-    )
+    return -tf.reduce_sum(tf.where(valid, _weigh(labels, weights) * log_shares, 0.0), axis=1)
 
 
 def _pairwise(cost: Callable[[tf.Tensor], tf.Tensor]) -> Loss:
@@ -74,7 +72,7 @@ def _pairwise(cost: Callable[[tf.Tensor], tf.Tensor]) -> Loss:
         in_blocks: bool = False,
     ) -> tf.Tensor:
         sums = _over_pairs(costs, labels, tf.where(labels >= 0, scores, 0.0), in_blocks)
-        return _mean(_apply_weights(sums, weights), labels >= 0)
+        return _mean(_weigh(sums, weights), labels >= 0)
 
     return loss
 
@@ -82,7 +80,7 @@ def _pairwise(cost: Callable[[tf.Tensor], tf.Tensor]) -> Loss:
 def _pointwise(cost: Loss) -> Loss:
     """Returns the loss (1/n) sum_i w_i cost(y_i, s_i)."""
     return lambda labels, scores, weights=None: _mean(
-        _apply_weights(cost(labels, tf.where(labels >= 0, scores, 0.0)), weights), labels >= 0
+        _weigh(cost(labels, tf.where(labels >= 0, scores, 0.0)), weights), labels >= 0
     )
 
 
@@ -110,7 +108,7 @@ def _over_pairs(sums: PairSums, labels: tf.Tensor, scores: tf.Tensor, in_blocks:
     )
 
 
-def _apply_weights(values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+def _weigh(values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
     return values if weights is None else values * weights
 
 
@@ -137,9 +135,7 @@ def list_mle(labels: tf.Tensor, scores: tf.Tensor, weights: tf.Tensor | None = N
     scores -= tf.stop_gradient(tf.reduce_max(scores, axis=1, keepdims=True))
     remaining = tf.cumsum(tf.exp(scores), axis=1, reverse=True)
     terms = tf.math.log(tf.maximum(remaining, 1e-300)) - scores
-    return _apply_weights(
-        tf.cast(tf.reduce_sum(tf.where(valid, terms, 0.0), 1), tf.float32), weights
-    )
+    return _weigh(tf.cast(tf.reduce_sum(tf.where(valid, terms, 0.0), 1), tf.float32), weights)
 
 
 def approx_ndcg(
@@ -157,7 +153,7 @@ def approx_ndcg(
     places = tf.range(1, tf.shape(labels)[1] + 1, dtype=tf.float32)
     ideal = tf.reduce_sum(tf.sort(gains, direction="DESCENDING") / tf.math.log1p(places), axis=1)
     ndcg = tf.math.divide_no_nan(tf.reduce_sum(gains / tf.math.log1p(ranks), axis=1), ideal)
-    return _apply_weights(-ndcg, _list_weights(labels, weights))
+    return _weigh(-ndcg, _list_weights(labels, weights))
 
 
 def relative_gains(labels: tf.Tensor) -> tf.Tensor:

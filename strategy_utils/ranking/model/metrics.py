@@ -93,16 +93,12 @@ def measure_lists(
         queries = by_size[done : done + max(_BATCH_CELLS // len(places), 1)]
         valid = places < sizes[queries, None]
         documents = np.where(valid, starts[queries, None] + places, 0)
-        batch_scores = scores[documents]
-        if batch_scores.dtype != np.float32:  # Rounding would make ties.
-            batch_scores = (
-                np.unique(batch_scores, return_inverse=True)[1]
-                .reshape(batch_scores.shape)
-                .astype(np.float32)
-            )
+        keys = scores[documents]
+        if keys.dtype != np.float32:  # Rounding would make ties.
+            keys = np.unique(keys, return_inverse=True)[1].reshape(keys.shape).astype(np.float32)
         padded = np.where(valid, labels[documents], -1).astype(np.float32)
         batch_weights = None if weights is None else tf.constant(weights[documents], tf.float32)
-        measured = measure(tf.constant(padded), tf.constant(batch_scores), batch_weights)
+        measured = measure(tf.constant(padded), tf.constant(keys), batch_weights)
         for name, per_list in values.items():
             per_list[queries] = measured[name]
         done += len(queries)
