@@ -75,6 +75,7 @@ def refuse_spaces(path: str, lines: list[bytes], schema: Schema) -> None:
 
 
 def _count_known(cells: list[str], schema: Schema) -> int:
+    """Returns how many of the schema's columns are among `cells`."""
     names = (*dict(schema.named), *(name for _, name in schema.roles))
     return len(set(map(fold_name, names)) & set(map(fold_name, cells)))
 
