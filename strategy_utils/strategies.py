@@ -74,7 +74,7 @@ def get_strategy(
     True
     """
     name = short_name(strategy)
-    micro_batch_rows = micro_batch_sizes.parsed(micro_batch_size)
+    micro_batch_rows = micro_batch_sizes.parse(micro_batch_size)
     options = DeviceOptions(num_gpus, num_cpu_devices, all_reduce_alg or None, micro_batch_rows)
     if name == "off":
         options.refuse_micro_batches(
@@ -97,7 +97,7 @@ def get_strategy(
     )
     if chosen:
         micro_batch_sizes.set_for(chosen, micro_batch_rows)
-    replica_count.follow(chosen)
+    replica_count.track_uses(chosen)
     own_loops.run_under(chosen)
     job_of(chosen).health.stalls.timeout = stall_timeout or None
     return chosen

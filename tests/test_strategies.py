@@ -141,7 +141,7 @@ def test_a_one_machine_job_may_have_an_evaluator(name, monkeypatch, caplog):
         assert su.is_chief(strategy) == (role == "chief")
     assert peers.probe(job_of(strategy).context.cluster.chief) == peers.STARTING
     assert "train alone" not in caplog.text
-    joining._held.close()
+    joining._listeners.close()
 
 
 def test_an_unused_gpu_gives_one_warning(monkeypatch, caplog):

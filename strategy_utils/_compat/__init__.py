@@ -1,1 +1,1 @@
-"""Reading the private names of TensorFlow and Keras, and hiding how their releases differ."""
+"""Reads the private names of TensorFlow and Keras, and hides how their releases differ."""

@@ -1,4 +1,4 @@
-"""The private names that tell the size of a device's allocator."""
+"""Reads the size of a device's allocator through TensorFlow's private names."""
 
 from strategy_utils._compat.versions import private, private_import
 

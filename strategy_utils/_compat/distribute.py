@@ -11,12 +11,12 @@ _group_keys: dict[tuple[str, ...], int] = {}
 
 
 def replica_count(strategy: tf.distribute.Strategy | None) -> int:
-    """The true count, also while a step is made to see 1."""
+    """Returns the true number of replicas, even inside a step, where the strategy reports 1."""
     return private(strategy.extended, "_num_replicas_in_sync") if strategy else 1
 
 
 def local_replicas(strategy: tf.distribute.Strategy | None) -> range:
-    """The numbers of this task's replicas."""
+    """Returns the job-wide numbers of this task's replicas."""
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return range(replica_count(strategy))
     count = len(strategy.extended.worker_devices)
@@ -33,7 +33,7 @@ def reduction_of(strategy: tf.distribute.Strategy) -> tf.distribute.CrossDeviceO
 
 
 def has_own_reduction(strategy: tf.distribute.Strategy) -> bool:
-    """Whether the strategy sums with something other than collective ops."""
+    """Tells whether the strategy sums with something other than collective ops."""
     collective = private_import(
         "tensorflow.python.distribute.cross_device_ops", "CollectiveAllReduce"
     )
@@ -41,14 +41,14 @@ def has_own_reduction(strategy: tf.distribute.Strategy) -> bool:
 
 
 def collective_group(strategy: tf.distribute.Strategy, place: int) -> tuple[int, tf.Tensor, str]:
-    """For this task's replica at `place`: the group's key, its ordering token, and the hint."""
-    extended, own = strategy.extended, has_own_reduction(strategy)
-    reduction = private(extended, "_collective_ops" if own else "_cross_device_ops")
+    """Returns the group key, ordering token and communication hint of the local replica `place`."""
+    extended, is_custom = strategy.extended, has_own_reduction(strategy)
+    reduction = private(extended, "_collective_ops" if is_custom else "_cross_device_ops")
     launcher = private(reduction, "_launchers")[place]
     key = private(launcher, "_group_key")
     if isinstance(strategy, tf.distribute.MirroredStrategy):  # Each would call its group 1.
         key = _group_keys.setdefault(extended.worker_devices, 1_800_000_000 + len(_group_keys))
-    hint = "ring" if own else private(launcher, "_options").implementation.value.lower()
+    hint = "ring" if is_custom else private(launcher, "_options").implementation.value.lower()
     return key, private(launcher, "_ordering_token").handle, hint
 
 
@@ -56,7 +56,7 @@ def collective_group(strategy: tf.distribute.Strategy, place: int) -> tuple[int,
 
 
 def place_of(context: tf.distribute.ReplicaContext) -> int:
-    """The replica's place among this task's. Not on a TPU, where all share one trace."""
+    """Returns the replica's index within this task. It cannot be used in a TPU's shared trace."""
     return private(context, "_replica_id")
 
 
@@ -72,7 +72,7 @@ def is_distributed(variable: Variable) -> bool:
 
 
 def partitions_of(variable: Variable) -> list[Variable]:
-    """The parts of a variable that Keras 2's partitioner has divided, or else the variable.
+    """Returns the shards of a variable that Keras 2's partitioner has divided, or the variable.
 
     Asking a distributed variable for an attribute that it lacks would be a collective.
     """
@@ -81,12 +81,12 @@ def partitions_of(variable: Variable) -> list[Variable]:
 
 
 def copies_of(variable: Variable) -> tuple[Variable, ...]:
-    """This task's copies."""
+    """Returns this task's copies of a variable, one for each local replica if it is distributed."""
     return private(variable, "_values") if is_distributed(variable) else (variable,)
 
 
 def local_copy(variable: Variable) -> Variable:
-    """The current replica's copy. In a TPU's computation, the variable itself stands for it."""
+    """Returns the current replica's copy, or in a TPU's computation the variable itself."""
     on_tpu = private_import("tensorflow.python.distribute.tpu_util", "enclosing_tpu_context")()
     if on_tpu is not None or not is_distributed(variable):
         return variable
@@ -94,12 +94,12 @@ def local_copy(variable: Variable) -> Variable:
 
 
 def container_of(copy: Variable) -> Variable:
-    """The distributed variable of which this is a copy, or else the variable itself."""
+    """Returns the distributed variable that `copy` belongs to, or else `copy` itself."""
     return private_import("tensorflow.python.distribute.distribute_utils", "value_container")(copy)
 
 
 def handles_of(variable: Variable) -> list[tf.Tensor]:
-    """Every resource through which a graph may reach the variable."""
+    """Returns every resource handle through which a graph may reach the variable."""
     packed = private(variable, "_packed_var") if is_distributed(variable) else None
     return [copy.handle for copy in copies_of(variable)] + (
         [packed.packed_handle] if packed is not None else []
@@ -111,12 +111,12 @@ def aggregation(variable: Variable) -> tf.VariableAggregation:
 
 
 def declared_aggregation(variable: Variable) -> tf.VariableAggregation:
-    """The one that the variable was made with, whatever has been set since."""
+    """Returns the aggregation that the variable was created with, whatever has been set since."""
     return copies_of(variable)[0].aggregation
 
 
 def read_without_copy(copy: Variable) -> tf.Tensor:
-    """After one sparse update, TensorFlow's own read copies the whole variable."""
+    """Reads a variable in place. After one sparse update, TensorFlow's own read would copy it."""
     return private(copy, "_read_variable_op")(no_copy=True)
 
 

@@ -1,4 +1,4 @@
-"""Private names for reading what a graph holds: its nodes, its constants and its lookup tables."""
+"""Reads a graph's nodes, constants and lookup tables through TensorFlow's private names."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -13,13 +13,13 @@ Node = Any  # A `NodeDef`.
 
 
 def nodes_of(definition: tf.compat.v1.GraphDef) -> list[Node]:
-    """Those of the graph and of all its functions."""
+    """Returns the nodes of a graph and of all its functions."""
     bodies = (definition.node, *(function.node_def for function in definition.library.function))
     return [node for body in bodies for node in body]
 
 
 def nodes_called_by(graph: tf.Graph, node: Node) -> Iterator[Node]:
-    """Those of the functions that a node of the graph runs, such as a loop's body."""
+    """Yields the nodes of the functions that `node` runs, such as a loop's body, at any depth."""
     for _, attribute in sorted(node.attr.items()):
         for called in (attribute.func, *attribute.list.func):
             if called.name and (function := private(graph, "_get_function")(called.name)):
@@ -29,19 +29,19 @@ def nodes_called_by(graph: tf.Graph, node: Node) -> Iterator[Node]:
 
 
 def value_of(node: Node) -> np.ndarray | None:
-    """That of a constant which holds numbers or strings."""
+    """Returns the value of a constant that holds numbers or strings, or None for any other node."""
     if node.op != "Const" or tf.as_dtype(node.attr["dtype"].type) in (tf.resource, tf.variant):
         return None
     return np.asarray(tf.make_ndarray(node.attr["value"].tensor))
 
 
 def eager_captures(graph: tf.Graph) -> Iterable[tuple[tf.Tensor, tf.Tensor]]:
-    """Each tensor that the graph takes from outside, and the placeholder that stands for it."""
+    """Returns each eager tensor that the graph captures, with the placeholder for it."""
     return [(outer, inner) for outer, inner in graph.captures if not tf.is_symbolic_tensor(outer)]
 
 
 def table_entries(handle: tf.Tensor, nodes: Iterable[Node]) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """The keys and values, in any order, if the resource is a table that one of `nodes` reads."""
+    """Returns a lookup table's keys and values, in any order, if one of `nodes` reads it."""
     kinds = {
         (n.attr["Tin"].type, n.attr["Tout"].type) for n in nodes if n.op == "LookupTableFindV2"
     }

@@ -1,4 +1,4 @@
-"""The ops on which some tensors of a graph depend, within its calls, branches and loops too."""
+"""Finds the ops on which tensors of a graph depend, inside calls, branches and loops too."""
 
 import collections
 import functools
@@ -28,11 +28,13 @@ class Site(NamedTuple):
 
 
 class Slice:
-    """Grows backwards from the tensors and variables that are added. It passes over a random op's
-    seed, and over what only runs first, as an assertion or a print does."""
+    """The backward slice of a graph: the ops that the added tensors and variables depend on.
+
+    It leaves out the seeds of random ops, and control dependencies such as assertions and prints.
+    """
 
     def __init__(self, graph: tf.Graph, written: list[Variable], follows_shapes: bool) -> None:
-        """`written` are the variables that the graph changes. Reading one leads to its writes."""
+        """Starts an empty slice. A read of one of the `written` variables leads to its writes."""
         self._graph, self._follows_shapes = graph, follows_shapes
         self._sites: set[Site] = set()
         self._seen: set[tuple[int, Callers]] = set()
@@ -104,12 +106,12 @@ class Slice:
             names = [argument.name for argument in op.op_def.input_arg]
             if len(names) == len(inputs):
                 inputs = [x for x, name in zip(inputs, names, strict=True) if name not in _SEEDS]
-        self._waiting += [(each, site.callers) for each in inputs]
+        self._waiting += [(tensor, site.callers) for tensor in inputs]
 
     def _add_writes(self, variable: Variable | None) -> None:
         for site in self._writes.pop(id(variable), ()):
             self._add_op(site)
-            self._waiting += [(each, site.callers) for each in site.op.outputs]
+            self._waiting += [(tensor, site.callers) for tensor in site.op.outputs]
             for depth, caller in enumerate(site.callers):
                 self._enter(caller, site.callers[:depth])
 

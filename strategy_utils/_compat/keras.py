@@ -11,17 +11,17 @@ from typing import Any
 import tensorflow as tf
 
 from strategy_utils._compat.types import AnyTensor, Layer, Metric, Model, Variable
-from strategy_utils._compat.versions import private, supported
+from strategy_utils._compat.versions import private, require_supported
 from strategy_utils.errors import UsageError
 
 WANTS_XLA = "strategy_utils_wants_xla"  # On a model, where Keras has turned `jit_compile` off.
 
 
 def keras_of(model: Model) -> Any:
-    """The `keras` or `tf_keras` module that made the model."""
+    """Returns the `keras` or `tf_keras` module that made the model."""
     for cls in type(model).__mro__:
         if cls.__name__ == "Model" and (keras := keras_package(cls)):
-            return supported(keras)
+            return require_supported(keras)
     raise UsageError(f"Expected a Keras model, got {type(model).__name__}.")
 
 
@@ -32,7 +32,7 @@ def keras_package(defined: Any) -> Any:
 
 
 def is_keras_3(model: Model | None = None) -> bool:
-    """Of the Keras that made the model, or else of `tf.keras`."""
+    """Tells whether the model is Keras 3's, or with no model, whether `tf.keras` is Keras 3."""
     return hasattr(tf.keras if model is None else keras_of(model), "ops")
 
 
@@ -41,7 +41,7 @@ def backend_of(model: Model) -> str:
 
 
 def strategy_of(model: Model) -> tf.distribute.Strategy | None:
-    """The strategy in whose scope the model was made."""
+    """Returns the strategy in whose scope the model was made."""
     return (
         private(model, "_distribute_strategy")
         if is_keras_3(model)
@@ -50,12 +50,12 @@ def strategy_of(model: Model) -> tf.distribute.Strategy | None:
 
 
 def compilation(model: Model) -> Any:
-    """An object that each `compile` replaces, or None before the first."""
+    """Returns an object that each `compile` replaces, or None before the first."""
     return private(model, "_loss_tracker") if is_keras_3(model) else model.compiled_loss
 
 
 def wants_xla(model: Model, method: str = "train_step") -> bool:
-    """By `compile`, or by a `tf.function` on the step, which we call without it."""
+    """Tells whether `compile`, or a `tf.function` on the step, has asked for XLA."""
     step = function_of(model, method)
     if isinstance(step, tf.types.experimental.GenericFunction) and private(step, "_jit_compile"):
         return True
@@ -70,12 +70,12 @@ def steps_per_execution(model: Model) -> int:
 
 
 def function_of(model: Model, method: str) -> Any:
-    """What defines a method: the same object until it is replaced."""
+    """Returns the function behind a model's method, which is one object until it is replaced."""
     return inspect.getattr_static(model, method)
 
 
 def overridden_methods(model: Model, *names: str) -> list[str]:
-    """Those of the methods that are not Keras's own."""
+    """Returns those of the named methods that the model overrides."""
     base = keras_of(model).Model
     return [n for n in names if function_of(model, n) is not inspect.getattr_static(base, n)]
 
@@ -84,12 +84,12 @@ def overridden_methods(model: Model, *names: str) -> list[str]:
 
 
 def layers(model: Model) -> list[Layer]:
-    """The model and every layer in it."""
+    """Returns the model and every layer in it, at any depth."""
     return list(private(model, "_flatten_layers")())
 
 
 def raw(variable: Variable) -> Variable:
-    """The TensorFlow variable inside a Keras 3 or a mixed-precision one."""
+    """Returns the TensorFlow variable inside a Keras 3 or a mixed-precision variable."""
     if type(variable).__name__.startswith("AutoCast"):
         return private(variable, "_variable")
     is_tensorflows = isinstance(variable, tf.Variable) or hasattr(variable, "variables")
@@ -97,20 +97,20 @@ def raw(variable: Variable) -> Variable:
 
 
 def distinct(variables: Iterable[Variable]) -> list[Variable]:
-    """The TensorFlow variables of `variables`, each once."""
+    """Returns the TensorFlow variables inside `variables`, each once."""
     return list({id(raw(v)): raw(v) for v in variables if v is not None}.values())
 
 
 def model_variables(model: Model) -> list[Variable]:
-    """Weights and random state, in an order that freezing a layer does not change."""
+    """Returns the weights and random state, in an order that freezing a layer does not change."""
     if not is_keras_3(model):
-        own = [
+        held = [
             v
             for x in layers(model)
             for v in (*private(x, "_trainable_weights"), *private(x, "_non_trainable_weights"))
         ]
         # `weights` raises before the model is built, and lists vocabularies too.
-        weights = [v for v in own + (model.weights if model.built else []) if hasattr(v, "assign")]
+        weights = [v for v in held + (model.weights if model.built else []) if hasattr(v, "assign")]
     else:
         weights = list(model.variables)
     counted = {id(v) for v in metric_variables(model)}
@@ -122,43 +122,43 @@ def trainable_variables(model: Model) -> list[Variable]:
 
 
 def own_attributes(layer: Layer) -> list[Any]:
-    """The values of a layer's attributes, with containers opened, but not its added losses."""
+    """Returns the values of a layer's attributes, with containers opened, except added losses."""
     values = [value for name, value in vars(layer).items() if name != "_losses"]
     opened = (
         v.values() if isinstance(v, dict) else v if isinstance(v, (list, tuple)) else [v]
         for v in values
     )
-    return [value for each in opened for value in each]
+    return [value for items in opened for value in items]
 
 
 def tables(model: Model) -> list[Variable]:
-    """The weights of the model's embedding layers."""
+    """Returns the weights of the model's embedding layers."""
     kind = keras_of(model).layers.Embedding
-    found = (x for x in layers(model) if isinstance(x, kind) or hasattr(x, "updates_rows_only"))
-    return distinct(weight for layer in found for weight in layer.weights)
+    kept = (x for x in layers(model) if isinstance(x, kind) or hasattr(x, "updates_rows_only"))
+    return distinct(weight for layer in kept for weight in layer.weights)
 
 
 def seed_generators(model: Model) -> list[Any]:
-    found = [
+    generators = [
         g
         for layer in layers(model)
         if is_keras_3(model)
         for g in private(layer, "_seed_generators")
     ]
-    return list({id(generator): generator for generator in found}.values())
+    return list({id(generator): generator for generator in generators}.values())
 
 
 def added_losses(model: Model) -> list[list[tf.Tensor]]:
-    """The lists that `add_loss` fills, where the replicas' threads share them."""
+    """Returns the lists that `add_loss` fills, which on Keras 3 the replicas' threads share."""
     return [private(layer, "_losses") for layer in layers(model)] if is_keras_3(model) else []
 
 
 def metrics(model: Model) -> list[Metric]:
-    """The model's metrics, with Keras 3's group of compiled metrics opened."""
-    found: list[Any] = []
+    """Returns the model's metrics, with Keras 3's container of compiled metrics opened."""
+    flat: list[Any] = []
     for metric in model.metrics:
-        found += metric.metrics if type(metric).__name__ == "CompileMetrics" else [metric]
-    return list({id(metric): metric for metric in found}.values())
+        flat += metric.metrics if type(metric).__name__ == "CompileMetrics" else [metric]
+    return list({id(metric): metric for metric in flat}.values())
 
 
 def metric_variables(model: Model) -> list[Variable]:
@@ -170,7 +170,7 @@ def mask_of(tensor: AnyTensor) -> AnyTensor:
 
 
 def mapped_with_mask(function: Callable[[AnyTensor], AnyTensor], tensor: AnyTensor) -> AnyTensor:
-    """`function` of a tensor, and of its mask."""
+    """Applies `function` to a tensor and to its Keras mask."""
     mask = mask_of(tensor)
     return with_mask(function(tensor), None if mask is None else function(mask))
 
@@ -182,10 +182,10 @@ def with_mask(tensor: AnyTensor, mask: AnyTensor) -> AnyTensor:
 
 
 def configured_limit(model: Model, name: str) -> int | None:
-    """`max_epochs` or `max_steps_per_epoch`, in the releases that have them."""
+    """Returns Keras's `max_epochs` or `max_steps_per_epoch`, in the releases that have them."""
     return getattr(keras_of(model).config, name, lambda: None)()
 
 
 def all_variables(model: Model) -> list[Variable]:
-    """Its weights and its metrics' state."""
+    """Returns the model's weights, its random state and its metrics' variables."""
     return model_variables(model) + metric_variables(model)

@@ -10,7 +10,7 @@ from strategy_utils._compat.versions import private
 
 
 def in_order(callbacks: Any) -> Any:
-    """The `CallbackList`, made to call its hooks in order, on this thread."""
+    """Makes a `CallbackList` call its hooks in order on this thread, and returns it."""
     for name in ("_async_train", "_async_test", "_async_predict", "_check_timing"):
         if name in vars(callbacks):  # Keras 2 would compare a hook with the time of many steps.
             setattr(callbacks, name, False)

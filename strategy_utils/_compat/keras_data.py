@@ -1,4 +1,4 @@
-"""The kinds of input that only Keras's own adapters know."""
+"""Recognises and converts the kinds of input that only Keras's own adapters know."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ def py_dataset_length(x: Any) -> int | None:
 
 
 def is_foreign_dataset(x: Any) -> bool:
-    """Whether it is one of PyTorch's or Grain's loaders, or of Keras 3's own adapters."""
+    """Tells whether `x` is a loader of PyTorch's or Grain's, or a data adapter of Keras 3's."""
     classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(x).__mro__}
     is_grain = any(package == "grain" for package, _ in classes)
     return is_grain or bool(classes & {("torch", "DataLoader"), ("keras", "DataAdapter")})
@@ -31,7 +31,6 @@ def begin_pass_of(x: Any) -> Callable[[int], None]:
 
 
 def foreign_dataset(x: Any) -> tf.data.Dataset:
-    """What Keras 3 makes of such a loader."""
-    return private_import("keras.src.trainers.data_adapters", "get_data_adapter")(
-        x
-    ).get_tf_dataset()
+    """Returns the `tf.data.Dataset` that Keras 3 makes of a PyTorch or Grain loader."""
+    get_adapter = private_import("keras.src.trainers.data_adapters", "get_data_adapter")
+    return get_adapter(x).get_tf_dataset()

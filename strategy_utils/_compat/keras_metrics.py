@@ -27,7 +27,7 @@ def has_own_reset(model: Model) -> bool:
 
 
 def flat_logs(logs: Logs) -> Logs:
-    """A metric may give a dictionary of values."""
+    """Flattens the logs, in which a metric may have given a dictionary of values."""
     flat = {}
     for name, value in logs.items():
         flat.update(flat_logs(value) if isinstance(value, dict) else {name: value})
@@ -35,20 +35,20 @@ def flat_logs(logs: Logs) -> Logs:
 
 
 def output_loss_trackers(model: Model) -> list[Metric]:
-    """Keras 3's means of each output's loss, which weight a batch only if its size is static."""
+    """Returns Keras 3's mean of each output's loss. These weight a batch only by a static size."""
     compiled = private(model, "_compile_loss") if is_keras_3(model) else None
     return list(compiled.metrics) if compiled else []
 
 
 def per_example_loss_trackers(model: Model) -> list[Metric]:
-    """Keras 2's loss means, which weight each value of an unreduced loss by its batch's size."""
+    """Returns Keras 2's loss means, which weight an unreduced loss's values by the batch size."""
     return [] if is_keras_3(model) or not model.compiled_loss else model.compiled_loss.metrics
 
 
 def metric_function(
     model: Model, metric: Metric
 ) -> Callable[[AnyTensor, AnyTensor], AnyTensor] | None:
-    """The function whose mean the metric is, if it is no more than that."""
+    """Returns the function whose mean the metric is, or None if the metric does more than that."""
     wrapper = keras_of(model).metrics.MeanMetricWrapper
     if type(metric).update_state is not wrapper.update_state:
         return None
@@ -66,19 +66,19 @@ def metric_function(
 
 
 def is_plain_tracker(model: Model, metric: Metric) -> bool:
-    """Whether the metric is a `Mean` or `Sum` of the values that it is given."""
+    """Tells whether the metric is a `Mean` or `Sum` of the values that it is given."""
     kinds = keras_of(model).metrics
     return type(metric).update_state in (kinds.Mean.update_state, kinds.Sum.update_state)
 
 
 def wrapped_function(loss_or_metric: Loss | Metric) -> Any:
-    """The function that Keras has made into this loss or metric, if any."""
-    own = getattr(loss_or_metric, "__dict__", {})
-    return own.get("fn", own.get("_fn"))
+    """Returns the function that Keras has wrapped in this loss or metric, or None."""
+    attributes = getattr(loss_or_metric, "__dict__", {})
+    return attributes.get("fn", attributes.get("_fn"))
 
 
 def metrics_in_order(model: Model, logs: Logs) -> Any:
-    """What `Model.evaluate` returns without `return_dict`."""
+    """Returns the logs in the form that `Model.evaluate` gives without `return_dict`."""
     if is_keras_3(model):
         return private(model, "_flatten_metrics_in_order")(logs)
     names = [name for name in model.metrics_names if name in logs]

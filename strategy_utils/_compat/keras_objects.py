@@ -1,4 +1,4 @@
-"""The Keras objects of this process, for a step that has no model to list those that it uses."""
+"""Finds the Keras objects in this process, for a custom step, which has no model to list them."""
 
 import gc
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _OWN_VARIABLES = (
 
 
 class LiveObjects(NamedTuple):
-    """Every layer and optimizer of Keras's, and one strategy's variables and generators."""
+    """The process's Keras layers and optimizers, and one strategy's variables and generators."""
 
     layers: list[Layer]
     optimizers: list[Optimizer]
@@ -27,16 +27,16 @@ class LiveObjects(NamedTuple):
 
 
 def live_objects(strategy: Strategy) -> LiveObjects:
-    """Returns those that exist now, in no fixed order. Some may be half made, or garbage."""
+    """Returns the objects that exist now, in no fixed order. Some may be half built, or garbage."""
     everything = gc.get_objects()
     kinds = {cls: kind for cls in set(map(type, everything)) if (kind := _kind_of(cls))}
-    found = LiveObjects([], [], [], [])
+    live = LiveObjects([], [], [], [])
     for thing in everything:
         if kind := kinds.get(type(thing)):
-            getattr(found, kind).append(thing)
-    own = [v for v in found.variables if vars(v).get("_distribute_strategy", ...) is strategy]
-    drawing = [g for g in found.generators if vars(g).get("_distribution_strategy") is strategy]
-    return found._replace(variables=own, generators=drawing)
+            getattr(live, kind).append(thing)
+    variables = [v for v in live.variables if vars(v).get("_distribute_strategy", ...) is strategy]
+    generators = [g for g in live.generators if vars(g).get("_distribution_strategy") is strategy]
+    return live._replace(variables=variables, generators=generators)
 
 
 def _kind_of(cls: type) -> str | None:
@@ -56,7 +56,7 @@ def own_variables(layer: Layer) -> list[Variable]:
 
 
 def holder_of(layers: list[Layer], optimizers: list[Optimizer], strategy: Strategy) -> Model:
-    """Returns a model that is never called. It holds these, as if made in the strategy's scope."""
+    """Returns a model of the strategy that only holds the layers and optimizers, and is not run."""
 
     def keras_of(thing: Any) -> Any:
         return next(filter(None, map(keras_package, type(thing).__mro__)))

@@ -1,4 +1,4 @@
-"""Private names for the settings of a compiled model that no `get_config` gives."""
+"""Reads the settings of a compiled model that no `get_config` gives."""
 
 from typing import Any
 
@@ -29,11 +29,11 @@ def without_decay(optimizer: Optimizer, weights: list[Variable]) -> list[int]:
 
 def attribute(thing: Any, name: str) -> Any:
     """Returns what an object has kept of a constructor's argument, or `Ellipsis` if nothing."""
-    held = getattr(thing, "__dict__", {})
-    return held.get(name, held.get(f"_{name}", ...))
+    attributes = getattr(thing, "__dict__", {})
+    return attributes.get(name, attributes.get(f"_{name}", ...))
 
 
 def forget_traces(model: Model) -> None:
-    """Has the model's steps traced again, by Keras and by us, when they are next needed."""
+    """Drops Keras's and this package's traces of the model's steps."""
     model.train_function = model.test_function = model.predict_function = None
     object.__setattr__(model, "strategy_utils_cache", None)

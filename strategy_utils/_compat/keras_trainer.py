@@ -1,4 +1,4 @@
-"""What the methods of Keras 3's trainer do among themselves, which ours must do alike."""
+"""The private conventions among the methods of Keras 3's trainer, which ours must follow."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,13 +12,15 @@ IN_FIT = "_use_cached_eval_dataset"
 
 
 def own_builder(model: Model, mode: str) -> str | None:
-    """The name of the model's own `make_train_function`, or its like for "test" or "predict"."""
+    """Returns the name `make_<mode>_function` if the model overrides that method, or None."""
     return next(iter(overridden_methods(model, f"make_{mode}_function")), None)
 
 
 def stock_function(model: Model, mode: str) -> object:
-    """An object that is replaced whenever Keras 3 would trace its step again: after `quantize`,
-    `make_train_function(force=True)` or `model.train_function = None`. Making it traces nothing."""
+    """Returns Keras 3's step function, without tracing it, to tell when Keras would retrace.
+
+    `quantize`, `make_train_function(force=True)` and `model.train_function = None` each replace it.
+    """
     if not is_keras_3(model) or own_builder(model, mode):
         return None
     getattr(model, f"make_{mode}_function")()
@@ -26,11 +28,11 @@ def stock_function(model: Model, mode: str) -> object:
 
 
 def resets_metrics(stock_method: Callable[..., Any]) -> bool:
-    """Whether this release's `train_on_batch` or `test_on_batch` starts the metrics afresh."""
+    """Tells whether this release's `train_on_batch` or `test_on_batch` resets the metrics first."""
     return "reset_metrics" in stock_method.__code__.co_names
 
 
 def weights_of_classes(y: Nest, class_weight: Mapping[int, float]) -> Nest:
-    """The sample weights that `train_on_batch` makes of `class_weight`."""
+    """Returns the sample weights that `train_on_batch` makes of `class_weight`."""
     module = "keras.src.trainers.data_adapters.data_adapter_utils"
     return private_import(module, "class_weight_to_sample_weights")(y, class_weight)

@@ -11,22 +11,22 @@ from strategy_utils.errors import UsageError
 
 
 def held_by(model: Model, nested: bool = True) -> list[Optimizer]:
-    """The compiled optimizer and any others that the model holds, as a GAN does.
+    """Returns the compiled optimizer and any others that the model holds, as a GAN does.
 
-    `nested`: also those of its layers and of the models in it.
+    With `nested`, the optimizers of its layers and submodels are included.
     """
     holders = layers(model) if nested else [model]
     held = [getattr(model, "optimizer", None), *(v for x in holders for v in own_attributes(x))]
-    found = {id(item): item for item in held if hasattr(type(item), "apply_gradients")}
-    wrapped = {id(part) for item in found.values() for part in parts(item)[1:]}
-    return [item for key, item in found.items() if key not in wrapped]
+    by_id = {id(item): item for item in held if hasattr(type(item), "apply_gradients")}
+    wrapped = {id(part) for item in by_id.values() for part in parts(item)[1:]}
+    return [item for key, item in by_id.items() if key not in wrapped]
 
 
 def in_use(model: Model) -> list[Optimizer]:
-    """The model's own optimizers, then those within it that have been built."""
-    own = held_by(model, nested=False)
-    others = [each for each in held_by(model) if all(each is not other for other in own)]
-    return own + [each for each in others if is_built(each)]
+    """Returns the model's own optimizers, then the built ones of its layers and submodels."""
+    direct = held_by(model, nested=False)
+    others = [x for x in held_by(model) if all(x is not other for other in direct)]
+    return direct + [x for x in others if is_built(x)]
 
 
 def is_built(optimizer: Optimizer) -> bool:
@@ -37,17 +37,17 @@ def is_built(optimizer: Optimizer) -> bool:
 
 
 def inner(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside a loss-scaling one."""
+    """Returns the optimizer inside a loss-scaling one, or else the optimizer itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def parts(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer, then those to which it hands its work, at any depth."""
-    return [optimizer, *(part for each in _wrapped_by(optimizer) for part in parts(each))]
+    """Returns the optimizer, then the optimizers that it wraps, at any depth."""
+    return [optimizer, *(part for wrapped in _wrapped_by(optimizer) for part in parts(wrapped))]
 
 
 def cores(optimizer: Optimizer) -> list[Optimizer]:
-    """Those of its parts that update variables themselves."""
+    """Returns the innermost optimizers, which are those that update variables."""
     return [part for part in parts(optimizer) if not _wrapped_by(part)]
 
 
@@ -58,7 +58,7 @@ def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def variables_of(optimizer: Optimizer) -> list[Variable]:
-    """Slots, counters, the learning rate and the loss scale."""
+    """Returns the optimizer's slots, counters, learning rate and loss scale."""
     core = inner(optimizer)
     listed = core.weights if hasattr(core, "_hyper") else optimizer.variables  # Legacy Keras 2.
     others = [*getattr(core, "_hyper", {}).values(), _rate_of(core)]
@@ -67,13 +67,13 @@ def variables_of(optimizer: Optimizer) -> list[Variable]:
 
 
 def learning_rate(optimizer: Optimizer) -> float | None:
-    """None for a schedule."""
+    """Returns the learning rate as a float, or None for a schedule."""
     rate = _rate_of(inner(optimizer)) if optimizer else None
     return float(rate.numpy()) if rate is not None and hasattr(rate, "assign") else None
 
 
 def loss_scaling_method(optimizer: Optimizer) -> str | None:
-    """The name of the method that scales the loss, on a loss-scaling optimizer."""
+    """Returns the name of the method that scales the loss, or None if the optimizer does not."""
     if inner(optimizer) is optimizer:
         return None
     return "scale_loss" if hasattr(optimizer, "scale_loss") else "get_scaled_loss"
@@ -92,9 +92,8 @@ def finalize_optimizer(model: Model) -> None:
 
 
 def _rate_of(core: Optimizer) -> Any:
-    return (
-        None if hasattr(core, "_hyper") else private(core, "_learning_rate")
-    )  # Legacy Keras 2 has none.
+    is_legacy = hasattr(core, "_hyper")
+    return None if is_legacy else private(core, "_learning_rate")
 
 
 _REGISTERS = ("_variables", "_trainable_variables", "_self_tracked_trackables")
@@ -105,37 +104,37 @@ def is_from_keras_3(optimizer: Optimizer) -> bool:
 
 
 def index_of(optimizer: Optimizer, variable: Variable) -> int | None:
-    """The variable's place in the optimizer's lists of slots, if it was built for it."""
+    """Returns the variable's index in the optimizer's lists of slots, or None if it has none."""
     name = "_trainable_variables_indices" if is_from_keras_3(optimizer) else "_index_dict"
     return vars(optimizer).get(name, {}).get(private(optimizer, "_var_key")(variable))
 
 
 def _slot_lists(optimizer: Optimizer) -> dict[str, list[Variable]]:
-    found = vars(optimizer).items()
-    return {name: v for name, v in found if isinstance(v, list) and name not in _REGISTERS}
+    items = vars(optimizer).items()
+    return {name: v for name, v in items if isinstance(v, list) and name not in _REGISTERS}
 
 
 def slots_of(optimizer: Optimizer, table: Variable) -> dict[str, Variable]:
-    """The optimizer's variables with a row for each of the table's, by their list's name."""
+    """Returns the table's slots that have a row for each of its rows, by their list's name."""
     index = index_of(optimizer, table)
     if index is None:
         return {}
-    found = {name: v[index] for name, v in _slot_lists(optimizer).items() if len(v) > index}
+    slots = {name: v[index] for name, v in _slot_lists(optimizer).items() if len(v) > index}
     if any(kind.__name__ == "Adafactor" for kind in type(optimizer).__mro__):
-        del found["_c"]  # It has a value for each column, and the table may be square.
+        del slots["_c"]  # It has a value for each column, and the table may be square.
     return {
-        n: v for n, v in found.items() if hasattr(v, "assign") and v.shape[:1] == table.shape[:1]
+        n: v for n, v in slots.items() if hasattr(v, "assign") and v.shape[:1] == table.shape[:1]
     }
 
 
 def unlisted_variables(optimizer: Optimizer) -> list[Variable]:
-    """Those that `slots_of` cannot find, as in a dictionary."""
+    """Returns the optimizer's variables that `slots_of` cannot find, as those in a dictionary."""
     listed = {id(v) for values in _slot_lists(optimizer).values() for v in values}
     return [v for v in optimizer.variables if id(v) not in listed]
 
 
 def require_row_updates(optimizer: Optimizer) -> None:
-    """Refuses an optimizer that cannot leave the other rows alone."""
+    """Refuses an optimizer that cannot update some rows of a table without touching the rest."""
     options = ("use_ema", "gradient_accumulation_steps")
     causes = [name for name in options if getattr(optimizer, name, None)]
     if not hasattr(optimizer, "update_step"):

@@ -1,8 +1,8 @@
-"""Pickling TensorFlow's objects."""
+"""Prepares TensorFlow's objects for pickling."""
 
 from typing import Any
 
 
 def without_traces(function: Any) -> Any:
-    """A copy of a `tf.function`, with its options. Only one that has no graphs can be pickled."""
+    """Returns a copy of a `tf.function` that has no traced graphs, and so can be pickled."""
     return function._clone(None)

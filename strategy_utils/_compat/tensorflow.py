@@ -18,12 +18,12 @@ def _runtime(*path: str) -> Any:
 
 
 def has_started() -> bool:
-    """Whether an op has run, after which devices and the cluster are fixed."""
+    """Tells whether an op has run, after which the devices and the cluster are fixed."""
     return _runtime("_context_handle") is not None
 
 
 def session_config() -> tf.compat.v1.ConfigProto:
-    """The devices and threads that this process has chosen."""
+    """Returns the configuration of devices and threads that this process has chosen."""
     return _runtime("config")
 
 
@@ -32,13 +32,13 @@ def abort_collectives(message: str) -> None:
 
 
 def in_collective_op() -> bool:
-    """Whether some thread of the program is in a collective op, as when reading a metric."""
+    """Tells whether any thread is in an eager collective op, as when it reads a metric."""
     frames = sys._current_frames().values()
     return any(frame.f_code.co_filename.endswith("gen_collective_ops.py") for frame in frames)
 
 
 def own_executor(worker: int) -> AbstractContextManager[Any]:
-    """A context in which an op on that worker fails where it is called, and fails no other."""
+    """Returns a context in which an op on that worker fails at its call, and fails no other op."""
     return private_import("tensorflow.python.eager.context", "executor_scope")(_executor(worker))
 
 
@@ -61,7 +61,7 @@ def published(key: str) -> str | None:
 
 
 def has_noted_sigterm() -> bool:
-    """Whether TensorFlow's own handler has taken a SIGTERM on some task of a multi-worker job.
+    """Tells whether TensorFlow's handler has taken a SIGTERM on any task of a multi-worker job.
 
     It asks by setting the key, since reading one that is not there waits.
     """
@@ -79,7 +79,7 @@ def global_seed() -> int | None:
 
 
 def default_seed() -> int:
-    """The global seed that TensorFlow pairs with an op's own seed when none is set."""
+    """Returns the global seed that TensorFlow pairs with an op's own seed when none is set."""
     return private_import("tensorflow.python.framework.random_seed", "DEFAULT_GRAPH_SEED")
 
 
@@ -93,18 +93,16 @@ def do_not_convert(function: Any) -> Any:
 
 
 def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's function, in which `if` and `for` may act on tensors."""
+    """Converts a user's function with AutoGraph, so that `if` and `for` may act on tensors."""
     module = private(tf, "__internal__", "autograph")
     current = module.control_status_ctx()
     return module.tf_convert(function, type(current)(type(current.status).ENABLED))
 
 
-def lifted(tensor: tf.Tensor, unusable: list[tf.Tensor]) -> tf.Tensor | None:
+def compute_now(tensor: tf.Tensor, unusable: list[tf.Tensor]) -> tf.Tensor | None:
     """Computes a tensor of a graph now, unless that needs an argument or an `unusable` capture."""
-    module, excluded = (
-        private_import("tensorflow.python.eager.lift_to_graph"),
-        set(map(id, unusable)),
-    )
+    module = private_import("tensorflow.python.eager.lift_to_graph")
+    excluded = set(map(id, unusable))
     captures = tensor.graph.captures
     sources = [
         x for outer, x in captures if not tf.is_symbolic_tensor(outer) and id(outer) not in excluded
@@ -135,7 +133,7 @@ def flatten_up_to(shallow: Any, nest: Any) -> list[Any]:
 
 
 def graph_of(dataset: tf.data.Dataset) -> tf.Tensor:
-    """The pipeline as a string, from which another task can make it."""
+    """Serialises a dataset's pipeline to a string, from which another task can rebuild it."""
     ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
     return private(dataset, "_as_serialized_graph")(
         strip_device_assignment=True, external_state_policy=ignore
@@ -147,10 +145,10 @@ def resource_of(iterator: tf.data.Iterator) -> tf.Tensor:
 
 
 def is_taped() -> bool:
-    """Whether a `GradientTape` is recording."""
+    """Tells whether a `GradientTape` is recording."""
     return private_import("tensorflow.python.eager.record", "could_possibly_record")()
 
 
 def untaped() -> AbstractContextManager[None]:
-    """A context in which no `GradientTape` records."""
+    """Returns a context in which no `GradientTape` records."""
     return private_import("tensorflow.python.eager.record", "stop_recording")()

@@ -1,4 +1,4 @@
-"""Names for the things of Keras and TensorFlow, whose classes differ between the releases."""
+"""Type aliases for Keras and TensorFlow objects, whose classes differ between releases."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ History = Any
 Variable = Any  # Keras's or TensorFlow's, distributed or not.
 Gradient = Any  # A tensor, `IndexedSlices`, or None for a variable that the loss does not use.
 Strategy = Any  # A `tf.distribute.Strategy`, or None.
-DataIterator = Any  # Of a `tf.data.Dataset`.
+DataIterator = Any  # An iterator of a `tf.data.Dataset`.
 AnyTensor = Any  # Dense, ragged or sparse.
 Nest = Any  # Tuples, lists and dictionaries within each other, as `tf.nest` sees them.
 Spec = Any  # A nest of `tf.TypeSpec`s.

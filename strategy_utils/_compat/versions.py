@@ -1,4 +1,4 @@
-"""The releases in use, the tested ones, and what happens when a private name has moved."""
+"""Checks the versions of TensorFlow and Keras, and reports a private name that has moved."""
 
 import functools
 import importlib
@@ -20,11 +20,11 @@ NEWEST_KERAS_3 = "3.16"
 
 
 class MovedNameError(UsageError):
-    """A private name that this release of TensorFlow or Keras does not have."""
+    """Raised for a private name that this release of TensorFlow or Keras does not have."""
 
 
 def keras_refusal(version: str) -> str | None:
-    """Why this release of Keras cannot work, or None if it can."""
+    """Returns why this release of Keras cannot work, or None if it can."""
     if not Version("3").release <= Version(version).release < Version(OLDEST_KERAS_3).release:
         return None
     return (
@@ -33,8 +33,8 @@ def keras_refusal(version: str) -> str | None:
     )
 
 
-def supported(keras: ModuleType) -> ModuleType:
-    """`keras`, unless it is a release that cannot work."""
+def require_supported(keras: ModuleType) -> ModuleType:
+    """Returns the `keras` module, or raises if its release cannot work."""
     if refusal := keras_refusal(keras.__version__):
         raise UsageError(f"{refusal} Run pip install 'keras>={OLDEST_KERAS_3}'.")
     _note_if_untested(keras.__version__)
@@ -53,22 +53,22 @@ def _note_if_untested(version: str) -> None:
 
 
 def in_use() -> dict[str, str]:
-    """The versions of those of TensorFlow, Keras and tf-keras that have been imported."""
+    """Returns the versions of TensorFlow, Keras and tf-keras, for those that are imported."""
     loaded = [name for name in ("tensorflow", "keras", "tf_keras") if name in sys.modules]
     return {name: sys.modules[name].__version__ for name in loaded}
 
 
-def moved(name: str) -> MovedNameError:
-    """The error for `name`, with the releases in use and the tested ones."""
-    found = ", ".join(f"{package} {version}" for package, version in in_use().items())
+def moved_name_error(name: str) -> MovedNameError:
+    """Returns the error for a missing private name, which lists the used and tested releases."""
+    used = ", ".join(f"{package} {version}" for package, version in in_use().items())
     return MovedNameError(
-        f"strategy_utils needs {name}, which is not there with {found}. It is tested on {TESTED}. "
+        f"strategy_utils needs {name}, which is not there with {used}. It is tested on {TESTED}. "
         "Install one of those, or a newer strategy_utils."
     )
 
 
 def raise_if_moved(error: BaseException | None) -> None:
-    """For a broad `except` around the user's code. Keras and AutoGraph wrap what passes them."""
+    """Raises any `MovedNameError` in the error's chain, where Keras may have wrapped it."""
     while error is not None:
         if isinstance(error, MovedNameError):
             raise error from None
@@ -76,18 +76,20 @@ def raise_if_moved(error: BaseException | None) -> None:
 
 
 def private(owner: Any, *path: str) -> Any:
-    """`owner.a.b`. If absent it is not an `AttributeError`, which some caller might swallow."""
+    """Returns `owner.a.b`, or raises `MovedNameError`: callers may swallow an `AttributeError`."""
     for name in path:
         try:
             owner = getattr(owner, name)
         except AttributeError:
-            raise moved(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+            raise moved_name_error(
+                f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+            ) from None
     return owner
 
 
 def private_import(module: str, *path: str) -> Any:
-    """A name from a private module."""
+    """Returns a private module or a name in it, or raises `MovedNameError`."""
     try:
         return private(importlib.import_module(module), *path)
     except ImportError:
-        raise moved(module) from None
+        raise moved_name_error(module) from None

@@ -1,4 +1,4 @@
-"""Moving into a model's strategy the Keras 3 variables that were made outside its scope.
+"""Moves Keras 3 variables that were made outside a model's strategy scope into that strategy.
 
 Scripts compile, adapt, quantise and load wherever it suits them, and TensorFlow distributes only
 what is made in the scope. A Keras 3 variable wraps a TensorFlow one, so it can be given another.
@@ -26,15 +26,15 @@ from strategy_utils.errors import UsageError
 
 
 def adopt(model: Model) -> None:
-    """Afterwards the model's weights, metrics and optimizers are all its strategy's.
+    """Makes all of the model's weights, metrics and optimizers belong to its strategy.
 
     On a cluster every task calls it, as it would to make a variable.
     """
     strategy = keras_compat.strategy_of(model)
     if strategy is None or not keras_compat.is_keras_3(model):
         return
-    found = [*optimizer_compat.held_by(model), *named_optimizers(model)]
-    optimizers = [part for each in found for part in optimizer_compat.parts(each)]
+    outermost = [*optimizer_compat.held_by(model), *named_optimizers(model)]
+    optimizers = [part for outer in outermost for part in optimizer_compat.parts(outer)]
     with outside_scope():
         for optimizer in optimizers:
             if private(optimizer, "_distribution_strategy") is tf.distribute.get_strategy():
@@ -42,7 +42,7 @@ def adopt(model: Model) -> None:
         for variable in _variables(model, optimizers):
             old = keras_compat.raw(variable)
             if old is not None and strategy_of_variable(old) is None:
-                replace(variable, _value=_distributed(old, strategy))
+                replace(variable, _value=_distribute_variable(old, strategy))
                 old.handle.replaced_weight = variable.path
 
 
@@ -59,25 +59,25 @@ def lent_to(strategy: Strategy, optimizers: list[Optimizer]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(strategy.extended, colocate_vars_with=colocate_vars_with))
-        for part in (part for each in optimizers for part in optimizer_compat.parts(each)):
+        for part in (part for outer in optimizers for part in optimizer_compat.parts(outer)):
             if vars(part).get("_distribution_strategy") is default:
                 stack.enter_context(patched(part, _distribution_strategy=strategy))
         yield
 
 
 def strategy_of_weights(model: Model) -> Strategy:
-    """That of the first weight that has one."""
+    """Returns the strategy of the model's first weight that has one, or None."""
     values = (v for v in map(keras_compat.raw, model.weights) if v is not None)
     return next(filter(None, map(strategy_of_variable, values)), None)
 
 
 def is_replaced(variable: tf.Variable) -> bool:
-    """Tells whether `adopt` has given the Keras variable that held this one another."""
+    """Tells whether `adopt` has replaced this TensorFlow variable with a distributed one."""
     return "replaced_weight" in vars(variable.handle)
 
 
 def require_current_variables(graph: tf.Graph) -> None:
-    """Refuses a step that reaches an adopted variable in the way that it had before."""
+    """Refuses a step that still reads a variable which `adopt` has replaced."""
     for outer, _ in graph.captures:
         if name := getattr(outer, "replaced_weight", None):
             raise UsageError(
@@ -90,7 +90,7 @@ def require_current_variables(graph: tf.Graph) -> None:
 
 @contextlib.contextmanager
 def naming_stray_optimizers() -> Iterator[None]:
-    """Around training: TensorFlow's error for an optimizer that `adopt` could not find."""
+    """Turns TensorFlow's error for an optimizer that `adopt` missed into one that has the fix."""
     try:
         yield
     except RuntimeError as error:
@@ -103,7 +103,7 @@ def naming_stray_optimizers() -> Iterator[None]:
 
 
 def named_optimizers(model: Model) -> list[Optimizer]:
-    """Those that the model's own `train_step` takes from a global variable or from its closure."""
+    """Returns the optimizers that a custom `train_step` takes from its globals or its closure."""
     if not keras_compat.overridden_methods(model, "train_step"):
         return []
     step = inspect.unwrap(graphs.undecorated(model, "train_step"))
@@ -117,21 +117,21 @@ def named_optimizers(model: Model) -> list[Optimizer]:
 
 @functools.cache
 def _global_names(code: types.CodeType) -> list[str]:
-    """`inspect` would count `self.optimizer` as a use of the global `optimizer`."""
-    return [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    """Returns the globals that the code loads. `inspect` would count `self.optimizer` as one."""
+    return [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
 
 
 def _variables(model: Model, optimizers: list[Optimizer]) -> list[Variable]:
-    """Keras's own, in an order that is the same on every task."""
+    """Returns the Keras variables of the model, metrics and optimizers, in a fixed order."""
     metrics = list(model.metrics)
     if compiled := private(model, "_compile_metrics"):  # It lists these only once it is built.
         given = [private(compiled, "_user_metrics"), private(compiled, "_user_weighted_metrics")]
-        metrics += [each for each in tf.nest.flatten(given) if hasattr(each, "variables")]
+        metrics += [metric for metric in tf.nest.flatten(given) if hasattr(metric, "variables")]
     return [variable for owner in (model, *metrics, *optimizers) for variable in owner.variables]
 
 
-def _distributed(old: tf.Variable, strategy: Strategy) -> Variable:
-    """The strategy's variable, with `old`'s value and the key by which optimizers know it.
+def _distribute_variable(old: tf.Variable, strategy: Strategy) -> Variable:
+    """Returns a variable of the strategy, with `old`'s value and its key in optimizers.
 
     Its first copy shares `old`'s memory if they are on one device. Whatever was traced earlier,
     such as a backbone's own `predict`, then goes on seeing the current value.

@@ -1,4 +1,4 @@
-"""Giving BatchNormalization another way to take its moments, for one trace.
+"""Gives BatchNormalization another way to compute its moments, for one trace.
 
 Keras's own way with `synchronized=True` takes three exchanges, loses precision where the mean is
 large, and on Keras 3 is ignored under a mask. In training, Keras 2's fused op cannot be divided.
@@ -20,7 +20,7 @@ Moments = Callable[..., tuple[tf.Tensor, tf.Tensor]]
 
 
 def is_plain(model: Model, layer: Layer) -> bool:
-    """Whether the layer only normalises one axis other than the first, with Keras's own code."""
+    """Tells whether the layer runs Keras's own code, on a single axis that is not the batch's."""
     options = (
         getattr(layer, name, None) for name in ("renorm", "virtual_batch_size", "adjustment")
     )
@@ -33,7 +33,7 @@ def is_plain(model: Model, layer: Layer) -> bool:
 def with_moments(
     model: Model, layer: Layer, moments: Moments, masks: bool = False
 ) -> Iterator[None]:
-    """In the block the layer uses `moments(x, axes)`, or if it takes `masks`, `(x, axes, mask)`."""
+    """Makes the layer use `moments(x, axes)` in the block, or with `masks`, `(x, axes, mask)`."""
     if (
         not layer.built
         or type(layer)._moments is not keras_of(model).layers.BatchNormalization._moments
@@ -62,12 +62,12 @@ def with_moments(
             return stock(x, axes, keep_dims, mask)
         mean, variance = moments(x, list(axes)) if mask is None else moments(x, list(axes), mask)
         if was_fused:  # It also stores the variance with Bessel's correction.
-            own = tf.cast(tf.size(x) // tf.size(mean), variance.dtype)
-            count = tf.distribute.get_replica_context().all_reduce("SUM", own)
+            local_count = tf.cast(tf.size(x) // tf.size(mean), variance.dtype)
+            count = tf.distribute.get_replica_context().all_reduce("SUM", local_count)
             correction[0] = count / tf.maximum(count - 1, 1)
         return mean, variance
 
-    def moved(variable: Variable, value: tf.Tensor, *rest: Any) -> Any:
+    def move_average(variable: Variable, value: tf.Tensor, *rest: Any) -> Any:
         return move(
             variable, value * correction[0] if variable is layer.moving_variance else value, *rest
         )
@@ -80,7 +80,7 @@ def with_moments(
 
     methods = {
         "_moments": of_keras_2,
-        "_assign_moving_average": moved,
+        "_assign_moving_average": move_average,
         "_fused_batch_norm": unfused_in_training,
     }
     with patched(layer, **{name: do_not_convert(f) for name, f in methods.items()}):

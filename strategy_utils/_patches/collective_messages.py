@@ -10,7 +10,7 @@ from strategy_utils._compat.tensorflow import _runtime
 
 
 def send_in_one_piece() -> None:
-    """For a multi-worker strategy that is made after this."""
+    """Stops multi-worker strategies that are made later from cutting their messages into pieces."""
     config = _runtime("_config") or tf.compat.v1.ConfigProto()
     config.experimental.recv_buf_max_chunk = -1
     _runtime()._config = config

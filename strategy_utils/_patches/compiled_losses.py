@@ -1,4 +1,4 @@
-"""Running code around each compiled loss.
+"""Runs code around each compiled loss.
 
 Keras reduces a loss over the rows that it is given, and keeps no hold of the values before that.
 """
@@ -27,12 +27,12 @@ class _WrappedLoss:
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         loss, call, unreduced = self._loss, self._loss.call, [None]
 
-        def watched(*args: Any) -> Any:
+        def recording_call(*args: Any) -> Any:
             unreduced[0] = autograph(call)(*args)
             return unreduced[0]
 
         def run() -> Any:
-            with patched(loss, call=do_not_convert(watched)):
+            with patched(loss, call=do_not_convert(recording_call)):
                 return loss(y_true, y_pred, sample_weight), unreduced[0]
 
         return self._around(loss, run, y_pred, sample_weight)
@@ -41,7 +41,7 @@ class _WrappedLoss:
 def losses_wrapped(
     model: Model, around: Callable[[Any, Any, Any, Any], Any]
 ) -> AbstractContextManager[Any]:
-    """A context in which each compiled loss is `around(loss, run, y_pred, sample_weight)`.
+    """Returns a context in which each compiled loss is `around(loss, run, y_pred, weights)`.
 
     `run()` gives the loss's value, and its values before their reduction.
     """

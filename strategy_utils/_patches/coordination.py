@@ -11,7 +11,7 @@ from strategy_utils._patches.attributes import replace
 
 
 def allow_silence(seconds: float) -> None:
-    """For a multi-worker strategy that is made after this."""
+    """Sets the coordination service's timeout for multi-worker strategies that are made later."""
     configure = _runtime("configure_coordination_service")
     patient = functools.partial(configure, heartbeat_timeout_in_ms=int(seconds * 1000))
     replace(_runtime(), configure_coordination_service=patient)

@@ -18,23 +18,23 @@ from strategy_utils._patches.attributes import replace
 
 
 class _Unseeded(NamedTuple):
-    """Stands in for a seed of None, and says what kind of stage is asking."""
+    """A stand-in for a seed of None, which says what kind of stage is asking."""
 
     kind: str = ""
 
 
 def draw_from(job_seed: int) -> None:
-    """From now on an unseeded `shuffle`, `list_files`, `random` or `sample_from_datasets` has the
-    same seeds in every process with this `job_seed`.
+    """Makes tf.data's unseeded stages get the same seeds in every process with this `job_seed`.
 
-    They follow from the stage's arguments, and from how many like it the process has made. So a
-    shuffle that one task makes alone changes only later ones with the same arguments. Inside a
-    `flat_map` it stays unseeded: with seeds it would have one order in every pass.
+    Those are `shuffle`, `list_files`, `random` and `sample_from_datasets`. The seeds follow from
+    the stage's arguments, and from how many like it the process has made. So a shuffle that one
+    task makes alone changes only later ones with the same arguments. Inside a `flat_map` it stays
+    unseeded: with seeds it would have one order in every pass.
     """
     seeds = private_import("tensorflow.python.data.util.random_seed")
     shuffles = private_import("tensorflow.python.data.ops.shuffle_op")
     stock_seeds, stock_shuffle = private(seeds, "get_seed"), private(shuffles, "_shuffle")
-    made = Counter[str]()
+    counts = Counter[str]()
 
     def is_ours(seed: Any) -> bool:
         return seed is None and global_seed() is None and tf.executing_eagerly()
@@ -43,10 +43,10 @@ def draw_from(job_seed: int) -> None:
         seed = _Unseeded() if is_ours(seed) else seed
         if not isinstance(seed, _Unseeded):
             return stock_seeds(seed)
-        made[seed.kind] += 1
-        digest = hashlib.sha256(f"{job_seed} {seed.kind} {made[seed.kind]}".encode()).digest()
-        own = int.from_bytes(digest[:7])
-        return tf.constant(JOB_SEED_MARK, tf.int64), tf.constant(own, tf.int64)
+        counts[seed.kind] += 1
+        digest = hashlib.sha256(f"{job_seed} {seed.kind} {counts[seed.kind]}".encode()).digest()
+        op_seed = int.from_bytes(digest[:7])
+        return tf.constant(JOB_SEED_MARK, tf.int64), tf.constant(op_seed, tf.int64)
 
     def shuffle(
         data: tf.data.Dataset, buffer_size: Any, seed: Any, reshuffles: Any, **options: Any

@@ -1,4 +1,4 @@
-"""State that TensorFlow keeps for a whole process or thread, where it would hang or mislead us."""
+"""Changes TensorFlow's state of a whole process or thread, where it would hang or mislead."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ from strategy_utils._patches.attributes import replace
 
 
 def never_free_functions() -> None:
-    """Freeing a function waits for every worker, a frozen one too, and holds the GIL meanwhile."""
+    """Stops freeing functions, which would wait for a frozen worker with the GIL held."""
     replace(_runtime(), remove_function=lambda name: None)
 
 
 @contextlib.contextmanager
 def outside_scope() -> Iterator[None]:
-    """Our calls work the same whether or not the user makes them inside the strategy's scope."""
+    """Runs the block outside any strategy's scope, whether or not the user has opened one."""
     graph = tf.compat.v1.get_default_graph()
     scopes = private(graph, "_distribution_strategy_stack")
     creators = private(graph, "_variable_creator_stack")

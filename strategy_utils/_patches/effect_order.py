@@ -1,4 +1,4 @@
-"""Keeping each replica's effects in order, and out of the other replicas' way.
+"""Keeps each replica's stateful ops in order, and independent of the other replicas'.
 
 A function chains all stateful ops that share a resource, and all that have none, in the order of
 their making. Replica 1's first would wait for replica 0's last, which waits for it in a collective.

@@ -1,4 +1,4 @@
-"""Keeping what `compile` was told of XLA.
+"""Remembers the `jit_compile` that `compile` was given.
 
 Keras turns XLA off under a strategy, because its own loop would compile the collectives too.
 """
@@ -22,22 +22,22 @@ _WITHOUT_XLA = (
 )
 
 
-def compile_model(stock: Callable[..., None], model: Model, given: dict[str, Any]) -> None:
-    """`stock(model, **given)`. On one device "auto" then means what it does with no strategy."""
-    asked, wanted = given["jit_compile"], False
+def compile_model(stock: Callable[..., None], model: Model, options: dict[str, Any]) -> None:
+    """Calls Keras's `compile`. On one device, "auto" then means what it does with no strategy."""
+    asked, wanted = options["jit_compile"], False
     strategy: Strategy = strategy_of(model)
     replicas = distribute.replica_count(strategy)
     is_possible = private_import("keras.src.trainers.trainer", "model_supports_jit")
-    if asked is True and replicas > 1 and not given["run_eagerly"] and is_possible(model):
-        given, wanted = {**given, "jit_compile": False}, True
-    elif asked == "auto" and (replicas > 1 or _is_one_device(model)) and not given["run_eagerly"]:
+    if asked is True and replicas > 1 and not options["run_eagerly"] and is_possible(model):
+        options, wanted = {**options, "jit_compile": False}, True
+    elif asked == "auto" and (replicas > 1 or _is_one_device(model)) and not options["run_eagerly"]:
         with patched(model, _distribute_strategy=None), outside_scope():
             on_one_device = private(model, "_resolve_auto_jit_compile")()
         wanted = on_one_device and replicas == 1
         if on_one_device and not wanted and "GPU" in strategy.extended.worker_devices[0]:
             for line in unlogged_messages(model, [_WITHOUT_XLA]):
                 log.info("%s", line)
-    stock(model, **given)
+    stock(model, **options)
     object.__setattr__(model, WANTS_XLA, wanted)
 
 

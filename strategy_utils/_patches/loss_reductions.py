@@ -1,4 +1,4 @@
-"""Letting a loss of Keras 2 take its mean under a strategy.
+"""Lets a Keras 2 loss take its mean under a strategy.
 
 Keras 2 refuses that outside `compile`, since a replica would take the mean of its own rows. In a
 step of ours it takes the whole batch's. The step may make its losses as it runs, so the answer
@@ -13,8 +13,8 @@ from typing import Any
 from strategy_utils._patches.attributes import patched
 
 
-class _Except:
-    """Stands for a module, but for some of its names."""
+class _ModuleProxy:
+    """A proxy for a module, in which some names are replaced."""
 
     def __init__(self, module: Any, **names: Any) -> None:
         vars(self).update(names, _module=module)
@@ -29,6 +29,6 @@ def means_allowed() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in map(sys.modules.get, ("keras.src.losses", "tf_keras.src.losses")):
             if tf := getattr(module, "tf", None):  # Keras 3's has none.
-                distribute = _Except(tf.distribute, has_strategy=lambda: False)
-                stack.enter_context(patched(module, tf=_Except(tf, distribute=distribute)))
+                distribute = _ModuleProxy(tf.distribute, has_strategy=lambda: False)
+                stack.enter_context(patched(module, tf=_ModuleProxy(tf, distribute=distribute)))
         yield

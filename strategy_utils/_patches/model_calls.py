@@ -1,4 +1,4 @@
-"""What holds while a model is called.
+"""Sets up the state that Keras needs while a model is called.
 
 Keras keeps state outside the model's variables, and sets it up only in its own loops and threads.
 """
@@ -18,7 +18,7 @@ _GLOBAL_STATE, _GENERATOR = "keras.src.backend.common.global_state", "global_see
 
 @contextlib.contextmanager
 def as_compiled(model: Model) -> Iterator[None]:
-    """Keras 2 trains the layers that were trainable at `compile`; Keras 3, those that are now."""
+    """Restores each layer's `trainable` from `compile` in the block, as Keras 2's `fit` does."""
     if is_keras_3(model) or compilation(model) is None:
         yield
         return
@@ -32,7 +32,7 @@ def as_compiled(model: Model) -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_global_seeds(model: Model, holder: Any) -> Iterator[None]:
-    """Keras 3's unseeded draws use `holder.seed_generator`, which is made if one happens.
+    """Makes Keras 3's unseeded draws in the block use `holder.seed_generator`, made on demand.
 
     Keras has a global generator for each thread, and so would have another for each replica.
     """
@@ -52,7 +52,7 @@ def own_global_seeds(model: Model, holder: Any) -> Iterator[None]:
 
 
 def _seeded_without_a_draw(kind: type) -> contextlib.AbstractContextManager[None]:
-    """Keras seeds a new global generator with Python's `random`. Stock would make no second one."""
+    """Seeds a second global generator without drawing from `random`, as stock makes only one."""
     state = private_import(_GLOBAL_STATE)
 
     def generator() -> Any:
@@ -70,29 +70,29 @@ class GlobalSeeds:
     The step's is in checkpoints, so it takes the global one's state only when that has moved.
     """
 
-    def __init__(self, own: Any, chiefs: Callable[[Any], Any]) -> None:
-        """`own` is None if the step has none. `chiefs` gives every task the chief's argument."""
-        self._own, self._chiefs, self._seen = own, chiefs, None
+    def __init__(self, generator: Any, from_chief: Callable[[Any], Any]) -> None:
+        """`generator` is the step's, or None. `from_chief` gives every task the chief's value."""
+        self._generator, self._from_chief, self._last_state = generator, from_chief, None
         self.take()
 
     def take(self) -> None:
-        """Before steps."""
-        if self._own is not None:
+        """Copies the global generator's state to the step's, if it has changed since last seen."""
+        if self._generator is not None:
             now = self._global().state.numpy().tolist()
-            if state := self._chiefs(None if now == self._seen else now):
-                self._own.state.assign(state)
-            self._seen = now
+            if state := self._from_chief(None if now == self._last_state else now):
+                self._generator.state.assign(state)
+            self._last_state = now
 
     def give_back(self) -> None:
-        """After them."""
-        if self._own is not None:
-            self._seen = self._own.state.numpy().tolist()
-            self._global().state.assign(self._seen)
+        """Copies the step's generator's state to the global one, after steps have run."""
+        if self._generator is not None:
+            self._last_state = self._generator.state.numpy().tolist()
+            self._global().state.assign(self._last_state)
 
     def _global(self) -> Any:
         state = private_import(_GLOBAL_STATE)
         if state.get_global_attribute(_GENERATOR) is None:  # Stock would have made it by now.
             with outside_scope():
-                state.set_global_attribute(_GENERATOR, type(self._own)(0))
-            state.get_global_attribute(_GENERATOR).state.assign(self._own.state.numpy())
+                state.set_global_attribute(_GENERATOR, type(self._generator)(0))
+            state.get_global_attribute(_GENERATOR).state.assign(self._generator.state.numpy())
         return state.get_global_attribute(_GENERATOR)

@@ -1,5 +1,7 @@
-"""The one hook on a class: the methods with which Keras 3 compiles, trains, evaluates and predicts,
-for the models made in `strategy_scope`. Every other model gets Keras's own."""
+"""Hooks Keras 3's `compile`, `fit`, `evaluate` and `predict` for models made in `strategy_scope`.
+
+This is the only patch of a class. Every other model still gets Keras's own methods.
+"""
 
 import contextlib
 import functools
@@ -13,7 +15,7 @@ import tensorflow as tf
 
 from strategy_utils._compat.keras import strategy_of
 from strategy_utils._compat.types import Model, Strategy
-from strategy_utils._compat.versions import moved
+from strategy_utils._compat.versions import moved_name_error
 from strategy_utils._patches import adoption
 from strategy_utils._patches.attributes import replace
 from strategy_utils._patches.jit_compile import compile_model
@@ -40,7 +42,7 @@ _models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 @contextlib.contextmanager
 def noting_models(strategy: Strategy) -> Iterator[None]:
-    """The models that this thread makes in the block, under this strategy, are ours."""
+    """Registers for dispatch the models that this thread makes in the block, under `strategy`."""
     _strategies.add(strategy)
     before, _open.strategies = _open.strategies, (*_open.strategies, strategy)
     try:
@@ -50,16 +52,18 @@ def noting_models(strategy: Strategy) -> Iterator[None]:
 
 
 def follow_weights(model: Model) -> None:
-    """Before training: a model that was put together outside the scope, from layers that were
-    built in it, is taken as made there. Otherwise each worker would train its copy alone."""
-    if strategy_of(model) is None and (found := adoption.strategy_of_weights(model)) in _strategies:
-        replace(model, _distribute_strategy=found)
+    """Registers a model that was assembled outside the scope from layers built inside it.
+
+    Otherwise each worker would train its own copy alone.
+    """
+    if strategy_of(model) is None and (owner := adoption.strategy_of_weights(model)) in _strategies:
+        replace(model, _distribute_strategy=owner)
         _models.add(model)
 
 
 @functools.cache
 def install(route: Callable[..., Any]) -> bool:
-    """From now on such a model's methods are `route(name, stock, model, *args, **kwargs)`.
+    """Makes the methods of registered models call `route(name, stock, model, *args, **kwargs)`.
 
     Returns whether this is Keras 3 on TensorFlow. If it is not, nothing changes.
     """
@@ -69,7 +73,7 @@ def install(route: Callable[..., Any]) -> bool:
         return False
     owners = [cls for cls in keras.Model.__mro__ if {"make_train_function", *MODES} <= {*vars(cls)}]
     if not owners:
-        raise moved("Keras's trainer class")
+        raise moved_name_error("Keras's trainer class")
     trainer, initialise = owners[0], owners[0].__init__
 
     @functools.wraps(initialise)

@@ -8,7 +8,7 @@ from strategy_utils._compat.types import Callback
 
 @contextlib.contextmanager
 def without_posting(callback: Callback, remote_monitor: type) -> Iterator[None]:
-    """In the block, this callback's `super().on_epoch_end` does nothing."""
+    """Makes the callback's `super().on_epoch_end` do nothing in the block."""
     original = type(callback)
     silent = type(
         remote_monitor.__name__, (remote_monitor,), {"on_epoch_end": lambda *_, **__: None}

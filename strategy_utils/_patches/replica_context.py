@@ -1,4 +1,4 @@
-"""Making a replica look like the only one.
+"""Makes a replica look like the only one.
 
 Keras divides losses by the replica count and lets optimizers sum gradients through `merge_call`,
 which cannot run in a branch or a loop. We do both ourselves, so a step must see one device.
@@ -23,8 +23,10 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def replicas_kept_apart(strategy: tf.distribute.Strategy) -> Iterator[None]:
-    """Around a trace. In a replica the count reads 1, and optimizers sum nothing and update that
-    replica's variables only. They may then branch, as accumulation and loss scaling do."""
+    """Makes each replica that is traced in the block see a count of 1, and update only its copies.
+
+    Optimizers then sum nothing, so they may branch, as accumulation and loss scaling do.
+    """
     extended, count = strategy.extended, replica_count(strategy)
 
     def in_replica() -> bool:
@@ -52,7 +54,7 @@ def replicas_kept_apart(strategy: tf.distribute.Strategy) -> Iterator[None]:
 
 @contextlib.contextmanager
 def presented_alone(context: Any, **methods: Callable[..., Any]) -> Iterator[None]:
-    """On a replica's thread: it calls itself replica 0 of 1, and has these methods."""
+    """Marks this thread as a lone replica in the block, and gives its context these methods."""
     before, _thread.in_replica = getattr(_thread, "in_replica", False), True
     try:
         with patched(context, **{name: do_not_convert(f) for name, f in methods.items()}):
@@ -61,14 +63,14 @@ def presented_alone(context: Any, **methods: Callable[..., Any]) -> Iterator[Non
         _thread.in_replica = before
 
 
-def numbered(context: Any, number: Callable[[], Any]) -> AbstractContextManager[Any]:
-    """A context in which the replica's public number is `number()`. Its variables stay its own."""
+def with_replica_id(context: Any, number: Callable[[], Any]) -> AbstractContextManager[Any]:
+    """Returns a context in which the replica's public id is `number()`. It keeps its variables."""
     shown = property(lambda _: tf.convert_to_tensor(number(), tf.int32))
     return overridden(context, replica_id_in_sync_group=shown)
 
 
 def merging_alone() -> AbstractContextManager[Any]:
-    """A context in which `merge_call` acts on this replica's variables, and combines nothing.
+    """Returns a context in which `merge_call` acts on this replica's variables alone.
 
     It is for code that holds the whole batch, such as `tf.train.ExponentialMovingAverage`'s.
     """
@@ -92,7 +94,7 @@ def merging_alone() -> AbstractContextManager[Any]:
             return result if group else [result]
 
         with (
-            patched(strategy, reduce=_reduced),
+            patched(strategy, reduce=_reduce_locally),
             patched(
                 strategy.extended,
                 update=update,
@@ -107,7 +109,7 @@ def merging_alone() -> AbstractContextManager[Any]:
     return patched(context, merge_call=do_not_convert(merge_call))
 
 
-def _reduced(reduce_op: Any, value: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+def _reduce_locally(reduce_op: Any, value: tf.Tensor, axis: int | None = None) -> tf.Tensor:
     if axis is None:
         return value
     is_mean = str(getattr(reduce_op, "name", reduce_op)).upper() == "MEAN"

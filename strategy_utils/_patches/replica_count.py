@@ -1,4 +1,4 @@
-"""A replica count that knows when a step uses it.
+"""Detects a step that computes with a replica count which the program read earlier.
 
 Inside a step the count reads 1. One that the program read earlier and kept, as `self.n`, would
 scale the step by the number of devices. So the strategy gives a subclass of `int`.
@@ -25,7 +25,7 @@ def _noting_use(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Share(float):
-    """1 / the count."""
+    """The reciprocal of the replica count, which records its uses too."""
 
     __tf_tensor__ = _noting_use(lambda self, dtype=None, name=None: tf.constant(self.real, dtype))
     __mul__ = __rmul__ = _noting_use(float.__mul__)
@@ -48,8 +48,8 @@ class _Count(int):
         return int, (self.real,)
 
 
-def follow(strategy: tf.distribute.Strategy | None) -> None:
-    """From now on `num_replicas_in_sync` is such a number. The strategy alone gets a subclass."""
+def track_uses(strategy: tf.distribute.Strategy | None) -> None:
+    """Makes this strategy's `num_replicas_in_sync` an `int` that records when it is used."""
     count = strategy.num_replicas_in_sync if strategy else 1
     if type(count) is int and count > 1:
         members = {"num_replicas_in_sync": property(lambda self: _Count(replica_count(self)))}
@@ -61,7 +61,7 @@ def follow(strategy: tf.distribute.Strategy | None) -> None:
 
 @contextlib.contextmanager
 def uses() -> Iterator[list[float]]:
-    """A list of each count that this thread computes with in the block."""
+    """Yields a list of the replica counts that this thread computes with in the block."""
     _thread.uses = []
     try:
         yield _thread.uses

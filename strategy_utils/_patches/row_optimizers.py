@@ -1,4 +1,4 @@
-"""Running an optimizer's own update on some rows of a table.
+"""Runs an optimizer's own update on some rows of a table.
 
 Keras's optimizers touch every row in every step, which a table of millions cannot afford.
 """
@@ -28,7 +28,7 @@ class Rows:
 
     @property
     def value(self) -> "Rows":
-        """As for a Keras variable, it follows later assignments."""
+        """The rows themselves, which follow later assignments as a Keras variable's value does."""
         return self
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
@@ -56,10 +56,10 @@ for _name in ("add", "sub", "mul", "truediv", "pow"):
 def update_rows(
     optimizer: Optimizer, table: Variable, gradient: tf.Tensor, rows: Rows, slots: dict[str, Rows]
 ) -> None:
-    """The optimizer's own update, weight decay included, on a table of just these rows."""
-    real = slots_of(optimizer, table)
+    """Runs the optimizer's update, weight decay included, on a table of just these rows."""
+    real_slots = slots_of(optimizer, table)
     lists = {
-        name: [slots[name] if each is real[name] else each for each in vars(optimizer)[name]]
+        name: [slots[name] if slot is real_slots[name] else slot for slot in vars(optimizer)[name]]
         for name in slots
     }
     try:
@@ -95,29 +95,32 @@ def updates_diverted(
     updater: Callable[[Gradient, Variable], Callable[[], None] | None],
     undecayed: Callable[[Variable], bool],
 ) -> AbstractContextManager[Any]:
-    """A context in which, after clipping, `updater(gradient, variable)` may return a function that
-    stands for the update. The optimizer leaves the `undecayed` variables' weight decay to that."""
+    """Returns a context in which `updater(gradient, variable)` may replace a variable's update.
+
+    It is asked after clipping, and returns a function or None. The optimizer leaves the weight
+    decay of the `undecayed` variables to that function.
+    """
     name = "_backend_update_step" if is_from_keras_3(optimizer) else "_internal_apply_gradients"
     update, decay = private(optimizer, name), private(optimizer, "_apply_weight_decay")
 
-    def sorted_out(pairs: Any) -> tuple[list[Any], list[Any]]:
-        found = [(pair, updater(*pair)) for pair in pairs]
-        return [pair for pair, own in found if not own], [own for _, own in found if own]
+    def split_pairs(pairs: Any) -> tuple[list[Any], list[Any]]:
+        choices = [(pair, updater(*pair)) for pair in pairs]
+        return [pair for pair, run in choices if not run], [run for _, run in choices if run]
 
     def update_3(
         gradients: list[Gradient], variables: list[Variable], learning_rate: Variable
     ) -> None:
-        rest, ours = sorted_out(zip(gradients, variables, strict=True))
+        rest, ours = split_pairs(zip(gradients, variables, strict=True))
         update(
             [gradient for gradient, _ in rest], [variable for _, variable in rest], learning_rate
         )
-        for own in ours:
-            own()
+        for run in ours:
+            run()
 
     def update_2(pairs: Any) -> Any:
-        rest, ours = sorted_out(pairs)
-        for own in ours:  # First, because Keras 2's update counts the step.
-            own()
+        rest, ours = split_pairs(pairs)
+        for run in ours:  # First, because Keras 2's update counts the step.
+            run()
         return update(rest)
 
     return patched(

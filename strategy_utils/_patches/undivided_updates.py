@@ -1,4 +1,4 @@
-"""Noticing an optimizer that updates a strategy's variables outside any step of ours.
+"""Warns of an optimizer that updates a strategy's variables outside any divided step.
 
 TensorFlow allows that, and applies one device's update to every copy. Nothing shows that the other
 devices were idle.
@@ -24,8 +24,8 @@ _NOT_DIVIDED = (
 )
 
 
-def report(strategy: tf.distribute.Strategy) -> None:
-    """From now on the first such update is logged. One within `strategy.run` is not such."""
+def warn_once(strategy: tf.distribute.Strategy) -> None:
+    """Makes the strategy log the first optimizer update that runs outside `strategy.run`."""
     extended = strategy.extended
     if "_update" in vars(extended):
         return
@@ -42,6 +42,6 @@ def report(strategy: tf.distribute.Strategy) -> None:
 
 
 def _applies_gradients(frame: FrameType) -> bool:
-    """AutoGraph puts a prefix before the name of a function that it has converted."""
+    """Tells whether a frame is an optimizer's `apply`, under its own name or AutoGraph's for it."""
     is_named_so = frame.f_code.co_name.removeprefix("tf__") in ("apply", "apply_gradients")
     return is_named_so and hasattr(type(frame.f_locals.get("self")), "apply_gradients")

@@ -1,4 +1,4 @@
-"""How a replica reads and writes a distributed variable.
+"""Changes how a replica reads and writes a distributed variable.
 
 TensorFlow combines every write over the replicas, and reads a table whole to take some rows. Our
 steps combine what must be combined themselves.
@@ -22,7 +22,7 @@ from strategy_utils._patches.attributes import patched, replace
 
 @contextlib.contextmanager
 def aggregating(variable: Variable, aggregation: tf.VariableAggregation) -> Iterator[None]:
-    """A context in which a distributed variable combines its copies in another way."""
+    """Gives a distributed variable another aggregation during the block."""
     with (
         patched(variable, _aggregation=aggregation),
         patched(private(variable, "_policy") or variable, _aggregation=aggregation),
@@ -31,12 +31,12 @@ def aggregating(variable: Variable, aggregation: tf.VariableAggregation) -> Iter
 
 
 def set_aggregation(variable: Variable, aggregation: tf.VariableAggregation) -> None:
-    """The same for good."""
+    """Gives a distributed variable another aggregation permanently."""
     replace(private(variable, "_policy") or variable, _aggregation=aggregation)
 
 
 def gathering_locally(variable: Variable) -> AbstractContextManager[Any]:
-    """A context in which `tf.gather` takes rows of the replica's copy, without reading it whole."""
+    """Returns a context in which `tf.gather` reads only the wanted rows of the replica's copy."""
 
     def sparse_read(indices: Any, name: str | None = None) -> tf.Tensor:
         if (copy := local_copy(variable)) is variable:
@@ -47,13 +47,13 @@ def gathering_locally(variable: Variable) -> AbstractContextManager[Any]:
 
 
 def redirected(variable: tf.Variable, other: tf.Variable) -> AbstractContextManager[Any]:
-    """A context in which reads and writes of `variable` go to `other`."""
+    """Returns a context in which reads and writes of `variable` go to `other`."""
     return patched(variable, _handle=other.handle)
 
 
 @contextlib.contextmanager
 def written_locally(variables: Iterable[Variable]) -> Iterator[None]:
-    """Around a trace: a write stays on its replica."""
+    """Makes each write that is traced in the block change only its own replica's copy."""
     with contextlib.ExitStack() as stack:
         for variable in keras_compat.distinct(variables):
             if distribute.is_distributed(variable) and not is_summed_on_read(variable):

@@ -1,4 +1,4 @@
-"""How variables are created.
+"""Changes how a strategy creates variables.
 
 A strategy would partition a table that is already a shard, or broadcast it in one message, and
 Keras would put off making it. A strategy's variables also refuse some of what plain ones allow.
@@ -23,15 +23,17 @@ _plainly_usable: "weakref.WeakSet[Strategy]" = weakref.WeakSet()
 
 
 def unpartitioned(strategy: Strategy) -> AbstractContextManager[Any]:
-    """A context in which a new variable stays in one piece."""
+    """Returns a context in which a parameter-server strategy does not partition new variables."""
     if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
         return contextlib.nullcontext()
     return patched(strategy.extended, _variable_partitioner=None)
 
 
 def create_without_broadcast(strategy: Strategy, then: Callable[[Variable], None]) -> None:
-    """From now on a multi-worker variable that is made eagerly starts from this task's own value,
-    and is given to `then`. TensorFlow would send the chief's in one message of at most 2 GB."""
+    """Makes each eagerly created variable start from this task's own value, and go to `then`.
+
+    TensorFlow would broadcast the chief's value in one message, which holds at most 2 GB.
+    """
     extended = strategy.extended
     original = private(extended, "_create_variable")
 
@@ -44,7 +46,7 @@ def create_without_broadcast(strategy: Strategy, then: Callable[[Variable], None
         return variable
 
     def validate(variable: Variable) -> None:
-        """A sharded table's slots may be made beside it, as when a model is loaded."""
+        """Accepts a sharded table too, whose slots are made beside it when a model is loaded."""
         check(variable if is_distributed(variable) else getattr(variable, "stand_in", variable))
 
     check = private(extended, "_validate_colocate_with_variable")
@@ -54,8 +56,7 @@ def create_without_broadcast(strategy: Strategy, then: Callable[[Variable], None
 
 
 def allow_plain_use(strategy: tf.distribute.Strategy) -> None:
-    """From now on `float(optimizer.learning_rate)` works under the strategy, and so does building
-    an optimizer outside its scope."""
+    """Makes `float(optimizer.learning_rate)` work, and building an optimizer outside the scope."""
     if strategy in _plainly_usable:
         return
     _plainly_usable.add(strategy)
@@ -95,7 +96,7 @@ def _as_number(kind: type) -> type:
 
 @contextlib.contextmanager
 def creating_at_once() -> Iterator[None]:
-    """While Keras 3 infers shapes, it would put off making a weight."""
+    """Makes Keras 3 create weights at once in the block, even while it is inferring shapes."""
     if not hasattr(tf.keras, "ops"):
         yield
         return

@@ -27,7 +27,7 @@ class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # t
     """
 
     def __init__(self, stand_in: Variable, shape: list[int], name: str, trainable: bool) -> None:
-        """`stand_in`: a small variable of the strategy, which optimizers take for this one."""
+        """`stand_in` is a small variable of the strategy, on which optimizers are built."""
         strategy = distribute.strategy_of_variable(stand_in)
         with tf.device(distribute.copies_of(stand_in)[0].device):
             super().__init__(
@@ -46,28 +46,28 @@ class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # t
         raise NotImplementedError
 
     def held_shards(self) -> list[Variable]:
-        """The real variables with the values that this task can reach."""
+        """Returns the real variables that hold the values which this task can reach."""
         raise NotImplementedError
 
     def read_pieces(self) -> Iterator[tf.Tensor]:
-        """Runs of rows, in order. Every task takes them all."""
+        """Yields consecutive blocks of rows. Every task must read them all."""
         raise NotImplementedError
 
     def write_piece(self, start: int, piece: tf.Tensor) -> None:
-        """Every task has the piece, and keeps its own rows."""
+        """Stores this task's rows of a block, which every task must pass."""
         raise NotImplementedError
 
     def for_owners(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-        """At least those of the gradient's rows that this replica holds."""
+        """Returns at least those of the gradient's rows that this replica holds."""
         return gradient
 
     def carrier(self) -> tf.Tensor:
-        """An empty tensor whose gradient, `IndexedSlices`, becomes this variable's."""
+        """Returns an empty tensor whose gradient, an `IndexedSlices`, becomes this variable's."""
         private_import(_VARIABLES, "variable_accessed")(self)
         return tf.custom_gradient(lambda _: (tf.zeros([0], self.dtype), lambda g: g))(self.handle)
 
     def exported_rows(self, ids: tf.Tensor, message: str) -> tf.Tensor:
-        """A plain gather, which works once the graph has been saved and loaded."""
+        """Gathers rows with a plain op, which works once the graph has been saved and loaded."""
         with tf.control_dependencies([tf.debugging.Assert(super().is_initialized(), [message])]):
             return super().sparse_read(ids)
 
@@ -91,7 +91,7 @@ class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # t
 def _build_with_virtual_slots(
     optimizer: Optimizer, variables: list[Variable], build: Callable[[list[Variable]], None]
 ) -> None:
-    """`build(variables)`, after which each virtual one has slots made by its `new_slot`."""
+    """Builds an optimizer on the stand-ins, then replaces their slots with virtual ones."""
     tables = {i: raw(v) for i, v in enumerate(variables) if isinstance(raw(v), VirtualVariable)}
     with contextlib.ExitStack() as stack:
         small = list(variables)
@@ -102,13 +102,13 @@ def _build_with_virtual_slots(
             else:
                 small[i] = table.stand_in
         build(small)
-        found = [
+        small_slots = [
             (core, table, slot)
             for core in cores(optimizer)
             for i, table in tables.items()
             for slot in slots_of(core, small[i]).values()
         ]
-    for core, table, slot in found:
+    for core, table, slot in small_slots:
         whole = table.new_slot(raw(slot))
         if whole is None:
             raise not_by_rows(core, "a slot starts neither as a constant nor as the weights")
@@ -117,8 +117,8 @@ def _build_with_virtual_slots(
         else:
             # New lists, because TensorFlow cannot save one whose items were replaced.
             for name, values in list(vars(core).items()):
-                if isinstance(values, list) and any(each is slot for each in values):
-                    setattr(core, name, [whole if each is slot else each for each in values])
+                if isinstance(values, list) and any(item is slot for item in values):
+                    setattr(core, name, [whole if item is slot else item for item in values])
 
 
 def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:

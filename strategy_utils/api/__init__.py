@@ -1,1 +1,1 @@
-"""What users call to train: `fit`, `evaluate` and `predict`, as functions and as methods."""
+"""The entry points for training, evaluating and predicting, as functions and as methods."""

@@ -1,4 +1,4 @@
-"""`fit`, `restore`, `evaluate` and `predict`."""
+"""The public functions `fit`, `restore`, `evaluate` and `predict`."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ def fit(
     keep_checkpoints: int | None = 3,
     validation_device: str | None = None,
 ) -> History:
-    """`Model.fit` under the strategy that the model was built in. Returns its `History`.
+    """Trains like `Model.fit`, under the model's strategy, and returns its `History`.
 
     Every task calls it. The arguments not listed here are Keras's, and batch sizes are global.
 
@@ -152,14 +152,14 @@ def evaluate(
     *,
     device: str | None = None,
 ) -> float | list[float] | Logs:
-    """`Model.evaluate` under the model's strategy. Every example counts exactly once.
+    """Evaluates like `Model.evaluate`, under the model's strategy. Each example counts once.
 
     Every task calls it, and gets the same result. The arguments not listed here are Keras's.
 
     Args:
       model: A compiled model of Keras 2 or Keras 3.
       x: As for `fit`.
-      device: Such as "CPU". Whole batches run there, and the weights stay where they are.
+      device: Where whole batches run, such as "CPU". The weights stay where they are.
 
     >>> import tensorflow as tf
     >>> layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
@@ -184,7 +184,7 @@ def predict(
     *,
     device: str | None = None,
 ) -> Nest:
-    """`Model.predict` under the model's strategy: every row, in input order, on every task.
+    """Predicts like `Model.predict`, and returns every row, in input order, on every task.
 
     The arguments not listed here are Keras's.
 

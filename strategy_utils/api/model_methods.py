@@ -1,4 +1,4 @@
-"""A model's own methods in `strategy_scope`: ours, with Keras 3's conventions."""
+"""Implements the methods of a Keras 3 model made in `strategy_scope`, with Keras's conventions."""
 
 import inspect
 import itertools
@@ -30,8 +30,11 @@ Method = Callable[..., Any]
 
 
 def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> Any:
-    """The method `name`. Keras's runs instead where the user has written the distribution, and
-    on one device for what we would have to refuse."""
+    """Runs this package's version of the model's method `name`.
+
+    Keras's own runs instead if the user distributes the work by hand, or if on one device the call
+    would have to be refused.
+    """
     bound = inspect.signature(stock).bind(model, *args, **kwargs)
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
@@ -39,8 +42,8 @@ def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> A
     is_in_fit = keywords.pop(keras_trainer.IN_FIT, False)
     if keywords:
         raise UsageError(f"Arguments not recognized: {keywords}")
-    cause, is_one_step = _own_distribution(model, name, given), name.endswith("on_batch")
-    if cause or not is_one_step:  # Our single steps do it only when they trace.
+    cause, is_one_step = _manual_distribution(model, name, given), name.endswith("on_batch")
+    if cause or not is_one_step:  # Our single steps adopt the model only when they trace.
         adoption.adopt(model)
     if cause:
         if _is_on_cluster(model):
@@ -54,17 +57,17 @@ def call(name: str, stock: Method, model: Model, *args: Any, **kwargs: Any) -> A
             return validation.evaluate(given["verbose"], given["callbacks"], given["return_dict"])
         return stock(model, **given, **{keras_trainer.IN_FIT: True})  # The fit is stock's too.
 
-    ours = dict(given)
+    our_arguments = dict(given)
     is_alone = not _is_on_cluster(model) and _replica_count(model) == 1
     for key, value in given.items():
         if is_alone and isinstance(value, Generator):  # Whichever runs gets the first batches.
             head = list(itertools.islice(value, 2))
-            ours[key], given[key] = _chained(head, value), _chained(head, value)
+            our_arguments[key], given[key] = _chained(head, value), _chained(head, value)
     # A single step has no time for one more exchange. The next call learns of a failure.
     communicator = job_of(keras_compat.strategy_of(model)).communicator
     try:
         with communicator.failing_together() if is_one_step else on_every_task(model, name):
-            return _run_ours(name, stock, model, ours)
+            return _run_ours(name, stock, model, our_arguments)
     except UsageError as error:
         if not (error.stock_may_run and is_alone):
             raise
@@ -97,15 +100,15 @@ def _run_stock(name: str, stock: Method, model: Model, given: dict[str, Any], ca
     return stock(model, **given)
 
 
-def _own_distribution(model: Model, name: str, given: dict[str, Any]) -> str | None:
-    """What shows that the user has written it, if anything does."""
+def _manual_distribution(model: Model, name: str, given: dict[str, Any]) -> str | None:
+    """Returns the sign that the user distributes the work by hand, or None."""
     if builder := keras_trainer.own_builder(model, MODES[name]):
         return f"The model has its own {builder}"
     data = [given["x"], given.get("validation_data")]
     if name.endswith("on_batch"):
         data = batches.leaves(given["x"])
     kinds = (tf.distribute.DistributedDataset, tf.distribute.DistributedValues)
-    if any(isinstance(each, kinds) for each in data):
+    if any(isinstance(part, kinds) for part in data):
         return "The data is distributed already"
     return None
 
@@ -124,9 +127,9 @@ def _chained(head: list[Nest], rest: Iterator[Nest]) -> Iterator[Nest]:
 
 
 def _fit(model: Model, **given: Any) -> History:
-    if (most := keras_compat.configured_limit(model, "max_epochs")) and most < given["epochs"]:
-        warnings.warn(f"Limiting epochs to {most}", stacklevel=5)
-        given["epochs"] = most
+    if (limit := keras_compat.configured_limit(model, "max_epochs")) and limit < given["epochs"]:
+        warnings.warn(f"Limiting epochs to {limit}", stacklevel=5)
+        given["epochs"] = limit
     given["steps_per_epoch"] = _steps(model, given["steps_per_epoch"])
     given["validation_steps"] = _steps(model, given["validation_steps"])
     held_out = given["validation_data"]
@@ -156,14 +159,14 @@ def _predict(model: Model, x: Data, batch_size: int | None, steps: int | None, *
 
 
 def _batch_size(x: Data, size: int | None) -> int | None:
-    """Keras ignores it for data that comes in batches."""
+    """Returns `size` for arrays, and None for batched data, where Keras ignores it."""
     return size if size and DataArguments(x).is_arrays else None
 
 
 def _steps(model: Model, steps: int | None) -> int | None:
     steps = steps if steps and steps > 0 else None
-    most = keras_compat.configured_limit(model, "max_steps_per_epoch")
-    if most and (steps is None or most < steps):
-        warnings.warn(f"Limiting steps_per_epoch to {most}", stacklevel=6)
-        return most
+    limit = keras_compat.configured_limit(model, "max_steps_per_epoch")
+    if limit and (steps is None or limit < steps):
+        warnings.warn(f"Limiting steps_per_epoch to {limit}", stacklevel=6)
+        return limit
     return steps

@@ -1,4 +1,4 @@
-"""`train_on_batch`, `test_on_batch` and `predict_on_batch`: one step on one global batch."""
+"""Implements `train_on_batch`, `test_on_batch` and `predict_on_batch` for a global batch."""
 
 from collections.abc import Mapping
 
@@ -41,7 +41,7 @@ def run_step(
     return_dict: bool,
     class_weight: Mapping[int, float] | None = None,
 ) -> float | list[float] | Logs:
-    """For the mode "train" or "test". The step gets all three parts, as it does from Keras."""
+    """Runs a "train" or "test" step. As in Keras, it always gets `(x, y, sample_weight)`."""
     if class_weight is not None:
         if sample_weight is not None:
             raise UsageError("Give class_weight or sample weights, not both.")
@@ -57,10 +57,10 @@ def predict(model: Model, x: Nest) -> Nest:
     return predictions.result()
 
 
-def _run(model: Model, mode: str, given: Nest, resets_metrics: bool) -> Nest:
+def _run(model: Model, mode: str, data: Nest, resets_metrics: bool) -> Nest:
     method, strategy = f"{mode}_step", keras_compat.strategy_of(model)
     with tf.device(HOST):
-        batch = _as_tensors(given)
+        batch = _as_tensors(data)
 
     def build(spec: Spec) -> ModelCall:
         adoption.adopt(model)
@@ -75,15 +75,15 @@ def _run(model: Model, mode: str, given: Nest, resets_metrics: bool) -> Nest:
             "To be divided among replicas, every part of a batch needs the same number of rows, "
             f"and at least one. The shapes are {shapes}."
         )
-    built = traces_of(model, method).single_steps
-    if method not in built:
-        built[method] = SingleSteps(f"{mode}_on_batch", strategy, True, _MISMATCH)
+    steps_by_method = traces_of(model, method).single_steps
+    if method not in steps_by_method:
+        steps_by_method[method] = SingleSteps(f"{mode}_on_batch", strategy, True, _MISMATCH)
     layout = repr(batches.map_parts(kind_of, batch))
-    return built[method].run(layout, batch, build)
+    return steps_by_method[method].run(layout, batch, build)
 
 
 def _as_tensors(value: Nest) -> Nest:
-    """tf.data would take a list of arrays for one tensor, so lists become tuples."""
+    """Converts a nest to tensors. Lists become tuples, which tf.data does not stack."""
     if value is None:
         return None
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""`function`: the step of a loop of the user's own."""
+"""The public `function`, which distributes the step of a custom training loop."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.types import Nest, Spec, Strategy
 from strategy_utils._patches import undivided_updates
-from strategy_utils.api.step_arguments import Arguments, ObjectNumbers, fitted_to
+from strategy_utils.api.step_arguments import Arguments, ObjectNumbers, convert_to_specs
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log, unlogged_messages
 from strategy_utils.runtime import replica
@@ -38,11 +38,11 @@ _strategy: Strategy = None  # None where `function` is plain `tf.function`.
 
 
 def run_under(strategy: Strategy) -> None:
-    """From now on `function` uses this strategy, which `get_strategy` is about to return."""
+    """Makes `function` use the strategy that `get_strategy` is about to return."""
     global _strategy
     _strategy = None if strategy is default_strategy() else strategy
     if is_shared(strategy) and distribute.replica_count(strategy) > 1:
-        undivided_updates.report(strategy)
+        undivided_updates.warn_once(strategy)
 
 
 def function(
@@ -53,7 +53,7 @@ def function(
     reduce_retracing: bool = False,
     **others: Any,
 ) -> Any:
-    """Stands where `tf.function` stood, and divides each call among the strategy's replicas.
+    """Replaces `tf.function` on a step, and divides each call among the strategy's replicas.
 
     Write the step as for one device: it returns, and leaves in every variable, what it would there.
     Tensors and arrays with a first axis are the global batch. Every worker passes the same
@@ -86,7 +86,7 @@ def function(
 
 
 class Function:
-    """What `function` returns. Any attribute that it lacks is that of the plain `tf.function`."""
+    """A step decorated with `function`. Other attributes come from the plain `tf.function`."""
 
     autograph_info__ = None  # AutoGraph leaves it alone, as it does a `tf.function`.
 
@@ -112,7 +112,7 @@ class Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the traces, so that `launch` can send a step to its tasks."""
-        return functools.partial(Function, **self._options), (self._bound(),)
+        return functools.partial(Function, **self._options), (self._target(),)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -134,16 +134,16 @@ class Function:
     def _run(self, strategy: Strategy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Nest:
         options, signature = self._options, self._options["input_signature"]
         if signature is not None:
-            bound = inspect.signature(self._bound()).bind(*args, **kwargs)
+            bound = inspect.signature(self._target()).bind(*args, **kwargs)
             bound.apply_defaults()
-            args, kwargs = fitted_to(signature, bound.args, self._name), {}
+            args, kwargs = convert_to_specs(signature, bound.args, self._name), {}
             signature = tf.nest.flatten(signature)
         arguments = Arguments(args, kwargs, self._numbers, self._name)
         batch = arguments.take_tensors()
 
         def call_step(tensors: list[Any]) -> Nest:
             args, kwargs = arguments.with_tensors(tensors)
-            step = tf_compat.autograph(self._bound()) if options["autograph"] else self._bound()
+            step = tf_compat.autograph(self._target()) if options["autograph"] else self._target()
             return step(*args, **kwargs)
 
         def build(spec: Spec) -> FunctionCall:
@@ -157,5 +157,5 @@ class Function:
             self._steps[strategy] = SingleSteps(self._name, strategy, relaxes, mismatch)
         return self._steps[strategy].run(arguments.layout, batch, build, signature)
 
-    def _bound(self) -> Callable[..., Any]:
+    def _target(self) -> Callable[..., Any]:
         return self._step if self._instance is None else self._step.__get__(self._instance())

@@ -1,4 +1,4 @@
-"""The arguments of a step of the user's own: its tensors, and the rest, which decides its trace."""
+"""Splits the arguments of a custom step into tensors and the values that decide its trace."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _DATA = (tf.data.Dataset, tf.data.Iterator, tf.distribute.DistributedDataset, It
 
 
 class ObjectNumbers:
-    """Numbers variables, models and other objects as they come, which is alike on every task."""
+    """Numbers variables, models and other objects in order of first use, alike on every task."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[int, Any]] = {}
@@ -33,7 +33,7 @@ class ObjectNumbers:
 
 
 class Arguments:
-    """The arguments of one call.
+    """The arguments of one call of a custom step.
 
     Attributes:
         layout: Text that is the same for calls that may share a trace, if their sizes allow it.
@@ -42,10 +42,10 @@ class Arguments:
     def __init__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], numbers: ObjectNumbers, name: str
     ) -> None:
-        given = args, dict(sorted(kwargs.items()))
-        self._values = [_accepted(value, name) for value in tf.nest.flatten(given)]
-        described = [_described(value, numbers) for value in self._values]
-        self._structure = tf.nest.pack_sequence_as(given, described)
+        nest = args, dict(sorted(kwargs.items()))
+        self._values = [_convert_argument(value, name) for value in tf.nest.flatten(nest)]
+        described = [_describe_argument(value, numbers) for value in self._values]
+        self._structure = tf.nest.pack_sequence_as(nest, described)
         self.layout = repr(self._structure)
 
     def take_tensors(self) -> list[AnyTensor]:
@@ -56,12 +56,14 @@ class Arguments:
 
     def with_tensors(self, tensors: list[AnyTensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Returns the positional and keyword arguments, with these in place of those taken."""
-        given = iter(tensors)
-        values = [next(given) if value is _TENSOR else value for value in self._values]
+        remaining = iter(tensors)
+        values = [next(remaining) if value is _TENSOR else value for value in self._values]
         return tf.nest.pack_sequence_as(self._structure, values)
 
 
-def fitted_to(signature: Sequence[Spec], args: tuple[Any, ...], name: str) -> tuple[Any, ...]:
+def convert_to_specs(
+    signature: Sequence[Spec], args: tuple[Any, ...], name: str
+) -> tuple[Any, ...]:
     """Returns the arguments as tensors of the signature's types, or refuses them."""
     signature, tensors = tuple(signature), []
     values = tf_compat.flatten_up_to(signature, args[: len(signature)])
@@ -69,8 +71,8 @@ def fitted_to(signature: Sequence[Spec], args: tuple[Any, ...], name: str) -> tu
         if isinstance(spec, tf.TensorSpec) and not _is_tensor(value):
             value = tf.convert_to_tensor(value, spec.dtype)
         if not spec.is_compatible_with(value):
-            found = tf.type_spec_from_value(value)
-            raise UsageError(f"{name} got {found}, where its input_signature has {spec}.")
+            actual = tf.type_spec_from_value(value)
+            raise UsageError(f"{name} got {actual}, where its input_signature has {spec}.")
         tensors.append(value)
     return tf.nest.pack_sequence_as(signature, tensors)
 
@@ -84,7 +86,7 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, (tf.Tensor, tf.RaggedTensor, tf.SparseTensor))
 
 
-def _accepted(value: Any, name: str) -> Any:
+def _convert_argument(value: Any, name: str) -> Any:
     """Returns an array as a tensor, and anything else that a step may be given as it is."""
     is_variable = isinstance(value, tf.Variable) or type(value).__name__ == "Variable"
     if _is_tensor(value) or type(value) in _PLAIN or is_variable:
@@ -105,7 +107,7 @@ def _accepted(value: Any, name: str) -> Any:
     return value
 
 
-def _described(value: Any, numbers: ObjectNumbers) -> str:
+def _describe_argument(value: Any, numbers: ObjectNumbers) -> str:
     if _is_tensor(value):
         return kind_of(value)
     return repr(value) if type(value) in _PLAIN else f"object {numbers(value)}"

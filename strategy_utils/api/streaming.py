@@ -1,4 +1,4 @@
-"""`predict_batches`."""
+"""The public `predict_batches`, which streams predictions."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ def predict_batches(
     Args:
       model: A model of Keras 2 or Keras 3, with one row of each output for each example.
       x: As for `fit`.
-      batch_size: The global one, for arrays.
+      batch_size: The global batch size, for arrays.
 
     Yields:
       The positions of the rows in `x`, and what `predict` would return for them. For an input

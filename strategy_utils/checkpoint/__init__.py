@@ -1,1 +1,1 @@
-"""What a checkpoint holds, and its files."""
+"""The contents of a checkpoint, its files, and the rules for which call of `fit` may resume it."""

@@ -1,4 +1,4 @@
-"""Formats 2 to 4: a folder of `state.json` and TensorFlow's tensor bundles.
+"""Writes and reads formats 2 to 4: a folder of `state.json` and TensorFlow's tensor bundles.
 
 `{"__array__": N}` in the JSON stands for an array, and `arrays[N]` lists the bundles that hold its
 runs of rows, as the tensors `N/0`, `N/1` and so on. From format 3 on, it lists each file's size.
@@ -24,11 +24,11 @@ STATE = "state.json"  # It is written last, so a folder without it is not a chec
 HELD_BYTES = 400_000_000  # Up to this size, the chief may hold a copy of a whole state.
 
 
-class Bundles:
-    """Writes the folder, holding no more than about two pieces at a time."""
+class BundleWriter:
+    """Writes a checkpoint's folder, with no more than about two pieces in memory at a time."""
 
     def __init__(self, folder: str, making_room: Callable[[Callable[[], object]], None]) -> None:
-        """`making_room` calls a function that writes, again if it could make room on the disk."""
+        """`making_room(write)` must call `write`, and again after freeing space on a full disk."""
         self._folder, self._count, self._making_room = folder, 0, making_room
         self._arrays: list[dict[str, Any]] = []
         self._sizes: dict[str, int] = {}
@@ -36,7 +36,7 @@ class Bundles:
         self._bytes = 0
 
     def add(self, pieces: Iterable[tf.Tensor], **notes: Any) -> None:
-        """The next array."""
+        """Appends an array, given as consecutive blocks of rows. `notes` go into its JSON entry."""
         entry: dict[str, Any] = {"bundles": [], **notes}
         for piece in pieces:
             self._held[f"{len(self._arrays)}/{len(entry['bundles'])}"] = piece
@@ -48,7 +48,7 @@ class Bundles:
         self._arrays.append(entry)
 
     def add_numpy(self, array: np.ndarray) -> None:
-        """As bytes, since not all of NumPy's types are TensorFlow's."""
+        """Appends a NumPy array as raw bytes, since TensorFlow lacks some of NumPy's types."""
         array = array.astype(bytes) if array.dtype == object else array
         array = array.astype(np.float32) if array.dtype.kind == "V" else array  # Such as bfloat16.
         data, step = array.reshape(-1).view(np.uint8), variable_io.PIECE_BYTES
@@ -56,7 +56,7 @@ class Bundles:
         self.add(pieces, numpy=[array.dtype.str, array.shape])
 
     def finish(self, state: dict[str, Any]) -> None:
-        """Writes the JSON, which makes the folder a checkpoint."""
+        """Writes `state.json`, which makes the folder a checkpoint."""
         self._flush()
         state = {"format_version": FORMAT_VERSION, **state}
         state |= {"arrays": self._arrays, "files": self._sizes}
@@ -64,7 +64,7 @@ class Bundles:
         self._write(STATE, functools.partial(storage.write, chunks=[text.encode()]))
 
     def _flush(self) -> None:
-        """By way of a local folder, because TensorFlow renames the files that it writes."""
+        """Writes a bundle by way of a local folder, since TensorFlow renames what it writes."""
         if not self._held:
             return
         with tempfile.TemporaryDirectory(prefix="strategy_utils-") as local:
@@ -99,7 +99,7 @@ class Bundles:
 
 
 class FolderCheckpoint:
-    """Reads a bundle at a time: a store fetches far ahead whenever a file is opened."""
+    """Reads a checkpoint by whole bundles, since object stores read far ahead in each open file."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -111,8 +111,11 @@ class FolderCheckpoint:
         return None if self.state["checksum"] == _checksum(rest) else "a checksum does not match"
 
     def damage_in_arrays(self) -> str | None:
-        """A small state is read, which checks every byte, and held for `pieces`. Of a large one
-        only the files' sizes are checked now, and the bytes when `pieces` reads them."""
+        """Returns what is wrong with the arrays' files, or None.
+
+        A small state is read, which checks every byte, and is kept for `pieces`. Of a large one
+        only the files' sizes are checked now, and the bytes when `pieces` reads them.
+        """
         bundles, total = self._contents(), 0
         for bundle in bundles:
             for name in (f"tensors-{bundle}.index", f"tensors-{bundle}.data-00000-of-00001"):
@@ -140,16 +143,16 @@ class FolderCheckpoint:
         return array
 
     def close(self) -> None:
-        """Frees what has been read."""
+        """Frees the bundles that have been read."""
         self._held = {}
 
     def _contents(self) -> dict[int, dict[str, str]]:
-        """For each bundle, the type of each tensor in it."""
-        found: dict[int, dict[str, str]] = collections.defaultdict(dict)
+        """Returns the dtype of each tensor in each bundle."""
+        dtypes: dict[int, dict[str, str]] = collections.defaultdict(dict)
         for number, entry in enumerate(self.state["arrays"]):
             for place, bundle in enumerate(entry["bundles"]):
-                found[bundle][f"{number}/{place}"] = entry["dtype"]
-        return found
+                dtypes[bundle][f"{number}/{place}"] = entry["dtype"]
+        return dtypes
 
     def _read(self, bundle: int, types: dict[str, str]) -> dict[str, tf.Tensor]:
         def restore() -> list[tf.Tensor]:

@@ -1,4 +1,4 @@
-"""The checkpoints in one folder: their names, which are whole, and which are kept.
+"""Names, lists, validates and removes the checkpoints in one folder.
 
 Nothing is renamed or written over, and only files with our own names are removed.
 """
@@ -20,7 +20,7 @@ from strategy_utils.errors import CheckpointError, UsageError
 from strategy_utils.logs import log
 
 KEEP = 3
-Stored = ZipCheckpoint | FolderCheckpoint
+Reader = ZipCheckpoint | FolderCheckpoint
 DAMAGE = (
     *format1.DAMAGE,
     *(KeyError, TypeError, ValueError),
@@ -30,27 +30,27 @@ DAMAGE = (
 
 _NAME = re.compile(r"ckpt-(\d+)-(\d+)(?:-(\d+))?(?:\.zip)?")
 _OUR_FILE = re.compile(r"tensors-\d+\.(index|data-00000-of-00001)(\.tempstate\d+)?")
-_NOTE = ".damaged.txt"  # Beside a checkpoint that is set aside: it is neither used nor removed.
+_NOTE = ".damaged.txt"  # Beside a checkpoint that is set aside, and neither used nor removed.
 
 
 class Checkpoints:
-    """One call's view of the folder. Only the chief's is used.
+    """The checkpoints in a folder, as one call of `fit` sees them. Only the chief uses it.
 
     Attributes:
-        is_shared: Whether several calls may each keep their own there, as in a backup folder.
-        keep: How many of the call's newest are kept, besides the one with which an unfinished
-            epoch began. None keeps each epoch's, and the newest.
-        own: The paths, oldest first, of those that this call may remove.
+        is_shared: Whether several calls may keep checkpoints there, as in a backup folder.
+        keep: How many of the call's newest checkpoints are kept, besides the one with which an
+            unfinished epoch began. None keeps each epoch's, and the newest.
+        owned: The paths of the checkpoints that this call may remove, oldest first.
         damage: By path, what has been found wrong with a checkpoint.
-        writer: Marks those that this call has written.
+        writer: An id that is stored in each checkpoint which this call writes.
     """
 
     def __init__(self, model_dir: str, is_shared: bool = False, keep: int | None = KEEP) -> None:
         self.is_shared, self.writer, self._lock = is_shared, uuid.uuid4().hex, FolderLock(model_dir)
         self.folder = os.path.join(model_dir.removeprefix("file://"), "checkpoints")
         self.keep = keep
-        self.own: list[str] = []
-        self._opened: dict[str, Stored] = {}
+        self.owned: list[str] = []
+        self._opened: dict[str, Reader] = {}
         self.damage: dict[str, str] = {}
         self._has_made_room = False
 
@@ -63,7 +63,7 @@ class Checkpoints:
             self._lock.release()
 
     def keep_locked(self) -> None:
-        """Before a save. Raises if another job has come into the folder."""
+        """Renews a lost lock before a save, or raises if another job has used the folder."""
         if self._lock.is_held():
             return
         for path in self.paths():
@@ -74,29 +74,29 @@ class Checkpoints:
         self._lock.renew()
 
     def paths(self) -> list[str]:
-        """Those that are complete and not set aside, oldest first."""
+        """Returns the checkpoints that are complete and not set aside, oldest first."""
         return [path for path in self._candidates() if _is_complete(path)]
 
-    def open(self, path: str) -> Stored:
+    def open(self, path: str) -> Reader:
         if path not in self._opened:
             self._opened[path] = open_checkpoint(path)
         return self._opened[path]
 
-    def readable(self) -> list[Stored]:
-        """Those of `paths` whose `state` is sound."""
+    def readable(self) -> list[Reader]:
+        """Returns a reader for each complete checkpoint whose `state.json` is undamaged."""
         paths = self.paths()
         sound = [path for path in paths if self._passes(path, lambda s: s.damage_in_state())]
         return list(map(self.open, sound))
 
     def newest_whole(self, paths: Sequence[str]) -> str | None:
-        """The last of `paths` whose arrays are sound."""
+        """Returns the last of `paths` whose arrays are undamaged."""
         for path in reversed(paths):
             if self._passes(path, lambda stored: stored.damage_in_arrays()):
                 return path
         return None
 
-    def take_over(self, own: Sequence[str], has_found_one: bool) -> None:
-        """Once the call has chosen: sets aside what it saw to be damaged, and notes its own."""
+    def take_over(self, own_paths: Sequence[str], has_found_one: bool) -> None:
+        """Sets the damaged checkpoints aside, and makes the rest of `own_paths` this call's."""
         if len(self.damage) > 1 and not has_found_one:
             raise CheckpointError(
                 f"Every checkpoint of this run in {self.folder} is damaged "
@@ -105,7 +105,7 @@ class Checkpoints:
             )
         for path, damage in self.damage.items():
             self.set_aside(path, damage)
-        self.own = [path for path in own if path not in self.damage]
+        self.owned = [path for path in own_paths if path not in self.damage]
 
     def set_aside(self, path: str, damage: str) -> None:
         log.warning("Skipping the damaged checkpoint %s: %s. It is kept aside.", path, damage)
@@ -115,7 +115,7 @@ class Checkpoints:
 
     def require_writable(self) -> None:
         """Refuses a place in which a checkpoint could not be written, or later removed."""
-        trial = os.path.join(self.folder, "ckpt-0-0")  # If it stays, it is an unfinished one.
+        trial = os.path.join(self.folder, "ckpt-0-0")  # If left behind, it counts as unfinished.
 
         def write() -> None:
             _remove(trial)
@@ -137,7 +137,7 @@ class Checkpoints:
     def writing(self, step: int, epoch: int, pinned: list[str]) -> Iterator[str]:
         """Yields a folder to fill, with `state.json` last.
 
-        Those of `own` that are not kept are then removed, except those with the `pinned` names.
+        This call's surplus checkpoints are then removed, except those with the `pinned` names.
         """
         self._remove_unfinished()
         stem = f"ckpt-{step:09d}-{epoch:05d}"
@@ -150,12 +150,14 @@ class Checkpoints:
         except BaseException:
             _try_to_remove(path)
             raise
-        earlier = [old for old in self.own if not os.path.basename(old).startswith(stem)]
+        earlier = [old for old in self.owned if not os.path.basename(old).startswith(stem)]
         kept = _ends_of_epochs(earlier) if self.keep is None else earlier[::-1][: self.keep - 1]
         kept += [old for old in _ends_of_epochs(earlier) if _numbers(old)[1] == epoch]
-        spare = [old for old in self.own if old not in kept and os.path.basename(old) not in pinned]
+        spare = [
+            old for old in self.owned if old not in kept and os.path.basename(old) not in pinned
+        ]
         removed = set(filter(_try_to_remove, spare))
-        self.own = [old for old in self.own if old not in removed] + [path]
+        self.owned = [old for old in self.owned if old not in removed] + [path]
 
     def making_room(self, write: Callable[[], object], pinned: Sequence[str] = ()) -> None:
         """Calls `write`. While the disk is full, removes an older checkpoint and calls it again.
@@ -167,22 +169,22 @@ class Checkpoints:
                 write()
                 return
             except storage.ERRORS as error:
-                promised = _ends_of_epochs(self.own) if self.keep is None else []
-                spare = [old for old in self.own[:-1] if old not in promised]
-                start_of_epoch = _ends_of_epochs(self.own)[:1]
+                promised = _ends_of_epochs(self.owned) if self.keep is None else []
+                spare = [old for old in self.owned[:-1] if old not in promised]
+                start_of_epoch = _ends_of_epochs(self.owned)[:1]
                 spare.sort(key=lambda old: (os.path.basename(old) in pinned, old in start_of_epoch))
                 if not storage.is_full(error) or not spare or not _try_to_remove(spare[0]):
                     raise
-            self.own.remove(spare[0])
+            self.owned.remove(spare[0])
             if not self._has_made_room:
                 log.warning("The disk is full, so %s keeps fewer checkpoints.", self.folder)
             self._has_made_room = True
 
     def remove_own(self) -> None:
-        self.own = [path for path in self.own if not _try_to_remove(path)]
+        self.owned = [path for path in self.owned if not _try_to_remove(path)]
 
     def _remove_unfinished(self) -> None:
-        for path in set(self._candidates()).difference(self.own):
+        for path in set(self._candidates()).difference(self.owned):
             if not _is_complete(path):
                 _try_to_remove(path)
 
@@ -191,7 +193,7 @@ class Checkpoints:
         ours = [name for name in names if _NAME.fullmatch(name) and name + _NOTE not in names]
         return [os.path.join(self.folder, name) for name in sorted(ours, key=_numbers)]
 
-    def _passes(self, path: str, check: Callable[[Stored], str | None]) -> bool:
+    def _passes(self, path: str, check: Callable[[Reader], str | None]) -> bool:
         if damage := damage_in(lambda: check(self.open(path))):
             self.damage[path] = damage
         return not damage
@@ -201,7 +203,7 @@ def is_checkpoint_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
 
 
-def open_checkpoint(path: str) -> Stored:
+def open_checkpoint(path: str) -> Reader:
     is_zip = path.endswith(".zip")
     stored = storage.with_retries(lambda: ZipCheckpoint(path)) if is_zip else FolderCheckpoint(path)
     version = stored.state["format_version"]
@@ -217,7 +219,7 @@ def open_checkpoint(path: str) -> Stored:
 
 
 def damage_in(check: Callable[[], str | None]) -> str | None:
-    """What `check` finds wrong with a checkpoint, or fails to read in it."""
+    """Returns the damage that `check` reports or runs into, or None."""
     try:
         return storage.with_retries(check)
     except CheckpointError:
@@ -242,7 +244,7 @@ def _is_complete(path: str) -> bool:
 
 
 def _remove(path: str) -> None:
-    """It stops being a checkpoint first. What someone else has put in it stays."""
+    """Removes `state.json` first, then the bundles. Files that others have put there stay."""
     if path.endswith(".zip"):
         storage.remove(path)
         return

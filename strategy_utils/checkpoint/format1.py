@@ -1,4 +1,4 @@
-"""Reading format 1: a zip of `state.json` and one `.npy` for each array in it."""
+"""Reads format 1: a zip of `state.json` and one `.npy` file for each array."""
 
 import contextlib
 import json
@@ -30,11 +30,11 @@ class ZipCheckpoint:
             self.state: dict[str, Any] = json.load(entry)
 
     def damage_in_state(self) -> str | None:
-        """None: reading it has checked it."""
+        """Returns None, since the zip's checksum was verified when the state was read."""
         return None
 
     def damage_in_arrays(self) -> str | None:
-        """Reads every byte. Format 1 was written whatever its weights held."""
+        """Reads every byte, and returns any damage. Format 1 may hold weights that are NaN."""
         with tf.io.gfile.GFile(self.path, "rb") as file, zipfile.ZipFile(file) as archive:
             if archive.testzip():
                 return "a checksum does not match"
@@ -53,16 +53,16 @@ class ZipCheckpoint:
                 return
             rows = variable_io.rows_per_piece(list(shape), tf.as_dtype(dtype))
             for start in range(0, shape[0], rows):
-                own = (min(rows, shape[0] - start), *shape[1:])
-                data = entry.read(math.prod(own) * dtype.itemsize)
-                yield tf.constant(np.frombuffer(data, dtype).reshape(own))
+                piece_shape = (min(rows, shape[0] - start), *shape[1:])
+                data = entry.read(math.prod(piece_shape) * dtype.itemsize)
+                yield tf.constant(np.frombuffer(data, dtype).reshape(piece_shape))
 
     def array(self, number: int) -> np.ndarray:
         with self._entry(f"{number}.npy") as entry:
             return np.lib.format.read_array(entry, allow_pickle=False)
 
     def close(self) -> None:
-        """Nothing is held."""
+        """Does nothing, since no array is kept in memory."""
 
     @contextlib.contextmanager
     def _entry(self, name: str) -> Iterator[IO[bytes]]:

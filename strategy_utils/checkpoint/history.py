@@ -1,4 +1,4 @@
-"""Keras's `History`, as a part of a checkpoint."""
+"""Converts Keras's `History` to and from a checkpoint's state."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from strategy_utils._compat.types import History
 
 
 def get_state(history: History) -> dict[str, Any]:
-    """A metric with several values is one array, so that each epoch adds only a row."""
+    """Returns the history, with a vector metric as one array, to which each epoch adds a row."""
     values = {name: _stacked(by_epoch) for name, by_epoch in history.history.items()}
     return {"history": values, "epoch": history.epoch}
 

@@ -1,4 +1,4 @@
-"""One live job for each `model_dir`.
+"""Allows only one live job in each `model_dir`.
 
 A lock keeps a second job out, where the file system has locks. Everywhere, the job that came last
 names itself in a note, and a job that finds another's note there stops before it saves.
@@ -19,11 +19,11 @@ from strategy_utils import storage
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 
-_PATIENCE = 3.0  # For a killed chief, whose lock ends with its process, to be gone.
+_PATIENCE = 3.0  # Seconds for a killed chief to exit, which releases its lock.
 
 
 class FolderLock:
-    """The chief holds it. The system releases it if the process dies."""
+    """The chief's lock on a `model_dir`. The system releases it if the process dies."""
 
     def __init__(self, model_dir: str) -> None:
         self._folder = model_dir.removeprefix("file://")
@@ -33,7 +33,7 @@ class FolderLock:
         self._note: str | None = None
 
     def acquire(self) -> None:
-        """Makes the folder too."""
+        """Creates the folder if needed, takes the lock, and writes this job's note."""
         storage.require_file_system(self._folder)
         try:
             tf.io.gfile.makedirs(os.path.join(self._folder, "checkpoints"))
@@ -56,7 +56,7 @@ class FolderLock:
             self._note = self._holder()
 
     def is_held(self) -> bool:
-        """False if its files have been removed. Raises if another job has the folder."""
+        """Returns False if the lock's files are gone. Raises if another job has the folder."""
         try:
             holder = self._holder()
         except storage.ERRORS:  # The save will then fail, and say why.
@@ -68,7 +68,7 @@ class FolderLock:
         return holder is not None and (not self._lock or os.path.exists(self._lock_path))
 
     def renew(self) -> None:
-        """After its files have been removed."""
+        """Takes the lock again after its files have been removed."""
         self._drop_lock()
         self.acquire()
         log.warning(

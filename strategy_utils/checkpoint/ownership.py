@@ -1,8 +1,8 @@
-"""Which `fit` call a checkpoint belongs to. No TensorFlow.
+"""Decides which call of `fit` a checkpoint belongs to. This module does not import TensorFlow.
 
-It belongs to a call that would have trained the same weights. Any other call leaves it alone in a
-`BackupAndRestore` folder. In a `model_dir` it is refused, unless it takes the run further: to a
-later phase, to data that has grown, or, once the run is finished, to more epochs on new data.
+A checkpoint belongs to a call that would have trained the same weights. Any other call ignores it
+in a `BackupAndRestore` folder. In a `model_dir` that call is refused, unless it takes the run
+further: to a later phase, to data that has grown, or from its end to more epochs on new data.
 """
 
 import dataclasses
@@ -23,15 +23,15 @@ _FOUND_IN_DATA = re.compile(r".*(class_weight|vocabulary_size|bin_boundaries|idf
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A call of `fit`. Only what both of two calls have recorded is compared.
+    """Describes a call of `fit`. Two calls are compared only in what both have recorded.
 
     Attributes:
-        settings: By name, those of the layers, the losses and the optimizers.
+        settings: The settings of the layers, the losses and the optimizers, by name.
         variables: By name, the values of what a callback may change, such as a learning rate. The
             first is the one with which the call began.
-        replicas: Their number, by which programs scale the learning rate.
-        data: None for data that cannot be known without reading it, such as a generator's.
-        step: None for a step that runs only eagerly.
+        replicas: The number of replicas, by which programs scale the learning rate.
+        data: The data's fingerprint, or None where that would consume it, as with a generator.
+        step: The traced training step, or None for a step that runs only eagerly.
         earlier_fits, before: How many calls with checkpoints the model had finished in its
             process, and the last of them.
         is_under_way: The optimizer has taken steps, so `variables` may have moved. Not stored.
@@ -73,38 +73,38 @@ class Call:
         kept = [item for item in self.settings.items() if "learning_rate" not in item[0]]
         return zlib.crc32(repr([x for x in kept if not _FOUND_IN_DATA.fullmatch(x[0])]).encode())
 
-    def difference_from(self, then: "Call") -> str | None:
+    def difference_from(self, old: "Call") -> str | None:
         """Names something besides the data in which this call differs from an earlier one."""
-        has_other_data = self.has_other_data(then)
-        ours = {k: [v] for k, v in self.settings.items()} | self.variables | self.as_format_3
-        for name, there in ({k: [v] for k, v in then.settings.items()} | then.variables).items():
-            is_scaled = "learning_rate" in name and self.replicas != then.replicas
-            if name not in ours or is_scaled or (has_other_data and _FOUND_IN_DATA.fullmatch(name)):
+        has_other_data = self.has_other_data(old)
+        here = {k: [v] for k, v in self.settings.items()} | self.variables | self.as_format_3
+        for name, there in ({k: [v] for k, v in old.settings.items()} | old.variables).items():
+            is_scaled = "learning_rate" in name and self.replicas != old.replicas
+            if name not in here or is_scaled or (has_other_data and _FOUND_IN_DATA.fullmatch(name)):
                 continue
-            if self.is_ahead and name in then.variables:
+            if self.is_ahead and name in old.variables:
                 continue
-            if not {*ours[name]} & {*(there if self.is_under_way else there[:1])}:
+            if not {*here[name]} & {*(there if self.is_under_way else there[:1])}:
                 return (
-                    f"another {name.removeprefix('the ')} ({there[0]} there, {ours[name][0]} here)"
+                    f"another {name.removeprefix('the ')} ({there[0]} there, {here[name][0]} here)"
                 )
         # A program may compute a constant from its data.
-        return None if has_other_data else self.other_step(then)
+        return None if has_other_data else self.other_step(old)
 
-    def other_step(self, then: "Call") -> str | None:
-        difference = self.step and then.step and self.step.difference_from(then.step)
+    def other_step(self, old: "Call") -> str | None:
+        difference = self.step and old.step and self.step.difference_from(old.step)
         return f"another {difference}" if difference else None
 
-    def has_other_data(self, then: "Call") -> bool:
-        return bool(self.data and then.data and self.data.differs_from(then.data))
+    def has_other_data(self, old: "Call") -> bool:
+        return bool(self.data and old.data and self.data.differs_from(old.data))
 
 
 class Record(NamedTuple):
-    """What a checkpoint says of itself, and how that differs from the model of a call.
+    """A checkpoint's own description, and how its model differs from the current call's.
 
     Attributes:
-        call: None in formats 1 and 2.
+        call: The call that wrote the checkpoint, or None in formats 1 and 2.
         other_model: How its layers or weights differ, if they do.
-        other_compilation: The same for its trainable weights and its optimizer.
+        other_compilation: How its trainable weights or its optimizer differ, if they do.
     """
 
     path: str
@@ -114,7 +114,7 @@ class Record(NamedTuple):
     other_compilation: str | None = None
 
 
-def way_out(path: str) -> str:
+def restore_hint(path: str) -> str:
     """Returns the advice with which each refusal ends."""
     return (
         "To start from its weights, load them with "
@@ -124,44 +124,44 @@ def way_out(path: str) -> str:
 
 def why_not_own(record: Record, call: Call) -> str | None:
     """Returns how a call differs from that of a checkpoint in a `BackupAndRestore` folder."""
-    then = record.call
-    if then and then.initial_epoch != call.initial_epoch:
-        return f"initial_epoch={then.initial_epoch}"
+    old = record.call
+    if old and old.initial_epoch != call.initial_epoch:
+        return f"initial_epoch={old.initial_epoch}"
     if layout := record.other_model or record.other_compilation:
         return f"another model: {layout}"
-    if then is None:
+    if old is None:
         return None
-    if difference := _difference(call, then):
+    if difference := _difference(call, old):
         return difference
     # The weights with which a call begins are those that the call before it has left.
-    if then.before and call.before:
-        if difference := _difference(call.before, then.before):
+    if old.before and call.before:
+        if difference := _difference(call.before, old.before):
             return f"an earlier fit with {difference}"
-    elif not then.before or _difference(call, then.before):
+    elif not old.before or _difference(call, old.before):
         return None
-    if then.earlier_fits != call.earlier_fits:
-        return f"a model that had been through fit {then.earlier_fits} time(s)"
+    if old.earlier_fits != call.earlier_fits:
+        return f"a model that had been through fit {old.earlier_fits} time(s)"
     return None
 
 
-def _difference(call: Call, then: Call) -> str | None:
-    if call.initial_epoch != then.initial_epoch:
-        return f"initial_epoch={then.initial_epoch}"
-    return call.difference_from(then) or ("other data" if call.has_other_data(then) else None)
+def _difference(call: Call, old: Call) -> str | None:
+    if call.initial_epoch != old.initial_epoch:
+        return f"initial_epoch={old.initial_epoch}"
+    return call.difference_from(old) or ("other data" if call.has_other_data(old) else None)
 
 
 def precedes(record: Record, call: Call) -> bool:
     """Tells whether a backup that was kept is the end of an earlier phase of the call's run."""
-    then, progress = record.call, record.progress
-    if then is None or record.other_model or not progress.why_finished(progress.epochs or 0):
+    old, progress = record.call, record.progress
+    if old is None or record.other_model or not progress.why_finished(progress.epochs or 0):
         return False
     if call.before:
-        return then.initial_epoch < call.initial_epoch and not _difference(call.before, then)
-    return then.initial_epoch < call.initial_epoch and not call.has_other_data(then)
+        return old.initial_epoch < call.initial_epoch and not _difference(call.before, old)
+    return old.initial_epoch < call.initial_epoch and not call.has_other_data(old)
 
 
 def by_preference(records: Sequence[Record], call: Call, epochs: int) -> list[Record]:
-    """Of one run, the best last: the newest, unless the call is a phase that has been followed."""
+    """Sorts a run's checkpoints, best last: the newest, or an ended phase's own last one."""
     if not records or records[-1].progress.phase <= call.initial_epoch:
         return list(records)
     ends = [
@@ -180,27 +180,27 @@ def require_same_run(record: Record, call: Call, epochs: int) -> str | None:
 
     Returns what is new about one that does.
     """
-    then, progress = record.call, record.progress
+    old, progress = record.call, record.progress
     if progress.phase > call.initial_epoch:
         raise CheckpointError(
             f"{record.path} is of a later phase, which began with initial_epoch={progress.phase}. "
-            f"It is left as it is. Pass that initial_epoch to go on. {way_out(record.path)}"
+            f"It is left as it is. Pass that initial_epoch to go on. {restore_hint(record.path)}"
         )
     if layout := record.other_model or record.other_compilation:
         hint = "" if record.other_model else " To begin a phase after it, pass initial_epoch."
         raise CheckpointError(
             f"{record.path} is of a different model: {layout}. It is left as it is. Use another "
-            f"model_dir, or the model that wrote it.{hint} {way_out(record.path)}"
+            f"model_dir, or the model that wrote it.{hint} {restore_hint(record.path)}"
         )
     has_ended = progress.why_finished(progress.epochs or 0)
-    if then is None or (call.is_ahead and call.digest == then.digest and epochs <= progress.epoch):
+    if old is None or (call.is_ahead and call.digest == old.digest and epochs <= progress.epoch):
         return None
-    setting = call.difference_from(then)
-    if not setting and not call.has_other_data(then):
+    setting = call.difference_from(old)
+    if not setting and not call.has_other_data(old):
         return None
     if not setting and not progress.why_finished(epochs):
-        assert call.data and then.data
-        if call.data.has_grown_from(then.data):
+        assert call.data and old.data
+        if call.data.has_grown_from(old.data):
             return "data that has grown"
         if has_ended:
             return "other data, so rows that are held out now may have been trained on"
@@ -211,5 +211,5 @@ def require_same_run(record: Record, call: Call, epochs: int) -> str | None:
     raise CheckpointError(
         f"{record.path} is {'a finished' if is_finished else 'an unfinished'} run "
         f"{f'with {setting}' if setting else 'on other data'}, so it is not this call's. It is "
-        f"left as it is. {advice} {way_out(record.path)}"
+        f"left as it is. {advice} {restore_hint(record.path)}"
     )

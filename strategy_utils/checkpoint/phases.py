@@ -1,4 +1,4 @@
-"""The phases of a run that have ended, and which of their last checkpoints are kept.
+"""Records the ended phases of a run, and decides which of their last checkpoints are kept.
 
 A script that runs again makes each phase's call again. A phase after which the model was compiled
 anew gets its own result back. Of the others, such as a loop's one-epoch calls, only the last few
@@ -15,20 +15,20 @@ from strategy_utils.checkpoint.ownership import Call, Record
 from strategy_utils.checkpoint.progress import Progress
 
 
-def after(ended: Record, history: Any, call: Call | None, keep: int | None) -> Progress:
+def end_phase(ended: Record, history: Any, call: Call | None, keep: int | None) -> Progress:
     """Returns the checkpoint's progress, with its phase among those that have ended."""
-    progress, then, name = ended.progress, ended.call, os.path.basename(ended.path)
+    progress, last, name = ended.progress, ended.call, os.path.basename(ended.path)
     note = {"name": name, "span": [progress.phase, progress.epochs], "history": history}
-    if then and then.settings:
-        note |= {"digests": _digests(then), "is_like_the_next": call and call.digest == then.digest}
+    if last and last.settings:
+        note |= {"digests": _digests(last), "is_like_the_next": call and call.digest == last.digest}
     notes, names = [*progress.ended_phases, note], [*progress.earlier_phases, name]
     recent = names[::-1][: None if keep is None else keep - 1]
-    spare = {each["name"] for each in notes if each.get("is_like_the_next")}.difference(recent)
-    pinned = [each for each in names if each not in spare]
+    spare = {entry["name"] for entry in notes if entry.get("is_like_the_next")}.difference(recent)
+    pinned = [entry for entry in names if entry not in spare]
     return dataclasses.replace(progress, ended_phases=notes, earlier_phases=pinned)
 
 
-def passed_by(later: Record, call: Call, epochs: int) -> int | None:
+def find_ended(later: Record, call: Call, epochs: int) -> int | None:
     """Returns the call's place among the ended phases of a later checkpoint, if it is one."""
     if later.other_model or later.progress.phase <= call.initial_epoch:
         return None
@@ -37,7 +37,7 @@ def passed_by(later: Record, call: Call, epochs: int) -> int | None:
     for place, note in enumerate(later.progress.ended_phases):
         if note["span"] != [call.initial_epoch, epochs] or "digests" not in note:
             continue
-        is_alike = all(each.get("is_like_the_next") for each in later.progress.ended_phases[place:])
+        is_alike = all(x.get("is_like_the_next") for x in later.progress.ended_phases[place:])
         is_on_same_data = later.call and not call.has_other_data(later.call)
         if later.call and is_alike and is_on_same_data and call.other_step(later.call):
             return None

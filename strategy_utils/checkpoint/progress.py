@@ -8,7 +8,7 @@ from strategy_utils._compat.types import Logs
 
 @dataclasses.dataclass
 class Progress:
-    """Format 1 has the fields up to `order`.
+    """The position of a `fit` in its epochs and phases. Format 1 has the fields up to `order`.
 
     Attributes:
         step: Steps since the start of `epoch`.
@@ -19,9 +19,9 @@ class Progress:
         stopped_at: The `epochs` of a run that a callback stopped.
         order: The data's `order()`.
         phase, epochs: The `initial_epoch` with which this phase began, and its `epochs`.
-        earlier_phases: The names of those of their last checkpoints that are kept.
-        ended_phases: A note of each, which `phases` writes and reads.
-        run: Text that is the same in all checkpoints which follow from one beginning.
+        earlier_phases: The names of the earlier phases' last checkpoints that are kept.
+        ended_phases: A note of each earlier phase, which `phases` writes and reads.
+        run: An id shared by all checkpoints that descend from the same start of training.
         compiled_rate: The learning rate with which the phase began.
         sizes: The batch size and `steps_per_epoch`.
         labels: In format 2, the `labels_digest` of arrays.
@@ -50,7 +50,7 @@ class Progress:
         return cls(**{name: value for name, value in state.items() if name in names})
 
     def why_finished(self, epochs: int) -> str | None:
-        """Why a `fit` to `epochs` has nothing left to do, if so."""
+        """Returns why a `fit` to `epochs` has nothing left to do, or None."""
         if self.stopped_at is not None and epochs <= self.stopped_at:
             return f"a callback stopped it after epoch {self.epoch}"
         if self.epoch >= epochs:
@@ -59,7 +59,7 @@ class Progress:
 
     @property
     def is_within_steps(self) -> bool:
-        """Some of the epoch's steps are done and others are not, so its metrics are running."""
+        """Whether the epoch's steps are partly done, so that its metrics are still accumulating."""
         return self.step > 0 and not self.trained
 
     def begin_epoch(self) -> None:

@@ -1,4 +1,4 @@
-"""Python's and NumPy's global generators, as a part of a checkpoint."""
+"""Converts Python's and NumPy's global generators to and from a checkpoint's state."""
 
 import contextlib
 import random
@@ -12,11 +12,11 @@ from strategy_utils.runtime.jobs import Job
 
 
 def get_state(job: Job) -> list[Any]:
-    """That of each task. Every task calls it."""
+    """Returns the state of every task's generators, by rank. Every task calls it."""
     numpy_state: Any = np.random.get_state()
     version, words, gauss = random.getstate()
-    own = [tf.constant(words, tf.uint32), tf.constant(numpy_state[1], tf.uint32)]
-    arrays = job.communicator.all_gather_tensors("saving", own)
+    word_tensors = [tf.constant(words, tf.uint32), tf.constant(numpy_state[1], tf.uint32)]
+    arrays = job.communicator.all_gather_tensors("saving", word_tensors)
     rests = job.communicator.all_gather_object("saving", [version, gauss, *numpy_state[2:]])
     return [
         [
@@ -28,7 +28,7 @@ def get_state(job: Job) -> list[Any]:
 
 
 def set_state(job: Job, states: list[Any]) -> None:
-    """Another number of tasks keeps the state that it has."""
+    """Restores this task's generators, unless the number of tasks has changed."""
     if len(states) == job.context.size:
         (version, words, gauss), numpy_state = states[job.context.rank]
         random.setstate((version, tuple(words), gauss))
@@ -37,7 +37,7 @@ def set_state(job: Job, states: list[Any]) -> None:
 
 @contextlib.contextmanager
 def unchanged() -> Iterator[None]:
-    """What the block draws will be drawn again."""
+    """Restores Python's and NumPy's global generators after the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     yield
     random.setstate(python_state)

@@ -1,4 +1,4 @@
-"""One checkpoint, as every task sees it. Only the chief touches the files."""
+"""Reads one checkpoint on the chief, and sends its contents to every task."""
 
 import contextlib
 import dataclasses
@@ -21,13 +21,13 @@ _PLACE = ("seed", "passes", "position", "pauses", "orders")  # They are stored w
 
 
 def stored_progress(progress: Progress, place: Place) -> dict[str, Any]:
-    """The part of a checkpoint from which `Saved` reads these two."""
+    """Returns the entry of a checkpoint's state for the progress and the place in the data."""
     numbers = {name: getattr(place, name) for name in _PLACE}
     return {"progress": {**vars(progress), **numbers}}
 
 
 class DamagedCheckpoint(StrategyUtilsError):
-    """Damage that shows only while a large checkpoint is restored."""
+    """Raised for damage that shows only while a large checkpoint is being restored."""
 
     def __init__(self, path: str, damage: str) -> None:
         super().__init__(
@@ -39,7 +39,7 @@ class DamagedCheckpoint(StrategyUtilsError):
 
 @contextlib.contextmanager
 def setting_damage_aside(store: files.Checkpoints) -> Iterator[None]:
-    """So that the next run does not try that checkpoint again."""
+    """Sets aside a checkpoint that proves damaged in the block, so that the next run skips it."""
     try:
         yield
     except DamagedCheckpoint as error:
@@ -47,8 +47,8 @@ def setting_damage_aside(store: files.Checkpoints) -> Iterator[None]:
         raise
 
 
-class Saved:
-    """The checkpoint at `path` in the chief's `store`. Every task makes each call."""
+class SavedCheckpoint:
+    """A checkpoint that the chief reads for all tasks. Every task must call each method."""
 
     def __init__(self, store: files.Checkpoints, path: str, job: Job) -> None:
         self.path, self._job, self._communicator = path, job, job.communicator
@@ -69,7 +69,7 @@ class Saved:
         return dataclasses.replace(progress, order=[order[:2], width])
 
     def place(self) -> Place:
-        """Where the data was."""
+        """Returns the position in the data at which the checkpoint was written."""
         fields = self.state["progress"]
         place = Place(**{name: fields[name] for name in _PLACE if name in fields})
         if (seeds := self._older_seeds()) is None:
@@ -79,30 +79,30 @@ class Saved:
         return dataclasses.replace(place, orders=orders)
 
     def _older_seeds(self) -> list[list[int]] | None:
-        """Up to format 3, a dataset's seeds were part of its `order`."""
+        """Returns a dataset's seeds if they are stored in `order`, as up to format 3."""
         match self.state["progress"].get("order"):
             case [["dataset", _, seeds], _]:
                 return seeds
         return None
 
     def get(self, key: str) -> Any:
-        """A part of the state, with its arrays."""
+        """Returns one entry of the state, with its arrays read."""
 
-        def filled(value: Any) -> Any:
+        def with_arrays(value: Any) -> Any:
             if isinstance(value, dict) and "__array__" in value:
                 return self._array(value["__array__"])
             if isinstance(value, dict):
-                return {name: filled(item) for name, item in value.items()}
-            return list(map(filled, value)) if isinstance(value, list) else value
+                return {name: with_arrays(item) for name, item in value.items()}
+            return list(map(with_arrays, value)) if isinstance(value, list) else value
 
-        return filled(self.state.get(key))
+        return with_arrays(self.state.get(key))
 
     def pieces(self, stored: dict[str, int]) -> Iterator[tf.Tensor]:
-        """The runs of rows of a variable in the state."""
-        own = self._stored.pieces(stored["__array__"]) if self._stored else iter(())
+        """Yields a stored variable as consecutive blocks of rows."""
+        chiefs_pieces = self._stored.pieces(stored["__array__"]) if self._stored else iter(())
         while True:
             with self._reading():
-                sent = [*itertools.islice(own, 1)]
+                sent = [*itertools.islice(chiefs_pieces, 1)]
             piece = self._communicator.all_gather_tensors("resuming", sent)[0]
             if not piece:
                 return

@@ -1,4 +1,4 @@
-"""Writing checkpoints: behind training if the state is small, and never from a diverged model."""
+"""Writes checkpoints: in the background if the state is small, and never of a diverged model."""
 
 import concurrent.futures
 import copy
@@ -14,13 +14,13 @@ import tensorflow as tf
 from strategy_utils import storage
 from strategy_utils._compat.types import Variable
 from strategy_utils._patches.virtual_variable import VirtualVariable
-from strategy_utils.checkpoint.bundles import HELD_BYTES, Bundles
+from strategy_utils.checkpoint.bundles import HELD_BYTES, BundleWriter
 from strategy_utils.checkpoint.files import Checkpoints
 from strategy_utils.logs import log
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import Job
 
-BACKGROUND_BYTES = HELD_BYTES  # A larger state is written from the variables, while they wait.
+BACKGROUND_BYTES = HELD_BYTES  # A larger state is not copied, so training waits for the write.
 _SMALL_BYTES, _SMALL_SECONDS = 1 << 20, 0.25
 
 
@@ -33,10 +33,10 @@ class _Unreadable(Exception):
 
 
 class Saver:
-    """Every task makes each call. Only the chief writes.
+    """Saves the state of a `fit`. Every task must call each method, and only the chief writes.
 
     Attributes:
-        good_step: That of the newest checkpoint on disk, if any.
+        good_step: The step of the newest checkpoint on disk, if any.
         failure: Why the last save wrote nothing, if so.
     """
 
@@ -50,29 +50,25 @@ class Saver:
         self._pending: Future[None] | None = None
 
     def watch(self, weights: list[Variable], slots: list[Variable]) -> None:
-        """From now on these may gain no NaN or infinity. What they hold now is deliberate."""
+        """Makes later saves refuse any NaN or infinity that these variables do not already hold."""
         for variable in (v for v in weights if tf.as_dtype(v.dtype).is_floating):
             counts = np.zeros(3)
             is_local = not isinstance(variable, VirtualVariable)
             if is_local and not math.isfinite(variable_io.magnitude(variable)):
-                counts += sum(map(_not_finite, variable_io.read_pieces(variable)))
+                counts += sum(map(_count_not_finite, variable_io.read_pieces(variable)))
             unchecked = [0, 0, 0] if variable.trainable else [0, 0, np.inf]
             self._allowed[id(variable)] = counts * [not variable.trainable, 1, 1] + unchecked
         self._allowed |= {id(variable): np.array([0, np.inf, np.inf]) for variable in slots}
 
     def save(self, step: int, epoch: int, contents: dict[str, Any], pinned: list[str]) -> None:
-        """Stores JSON in which variables, arrays, or functions that give one may stand anywhere."""
+        """Saves `contents`, JSON that may hold variables, arrays and functions that give one."""
         self.wait()
         arrays: list[Any] = []
 
-        def set_aside(value: Any) -> Any:
+        def encode(value: Any) -> Any:
             if isinstance(value, np.generic):
                 return value.item()
-            if (
-                isinstance(value, _VariablePieces)
-                or callable(value)
-                or isinstance(value, np.ndarray)
-            ):
+            if isinstance(value, (_VariablePieces, np.ndarray)) or callable(value):
                 arrays.append(value)
                 return {"__array__": len(arrays) - 1}
             if hasattr(value, "numpy"):  # A tensor, as callbacks put in the logs.
@@ -83,22 +79,22 @@ class Saver:
         contents = contents | {
             name: list(map(_VariablePieces, contents.get(name, ()))) for name in groups
         }
-        state = json.loads(json.dumps(contents, default=set_aside))
-        size = sum(getattr(each, "nbytes", 0) for each in arrays)
-        variables = [each for each in arrays if isinstance(each, _VariablePieces)]
+        state = json.loads(json.dumps(contents, default=encode))
+        size = sum(getattr(array, "nbytes", 0) for array in arrays)
+        variables = [array for array in arrays if isinstance(array, _VariablePieces)]
         if not self._job.context.rank and size < BACKGROUND_BYTES:
-            held = [
+            copies = [
                 x.snapshot() if isinstance(x, _VariablePieces) else copy.copy(x) for x in arrays
             ]
-            self._pending = self._pool.submit(self._write, step, epoch, state, held, list(pinned))
-            if size < _SMALL_BYTES:  # Done in a moment, after which no kill can cost it.
+            self._pending = self._pool.submit(self._write, step, epoch, state, copies, list(pinned))
+            if size < _SMALL_BYTES:  # It takes a moment, and then a kill cannot lose it.
                 concurrent.futures.wait([self._pending], _SMALL_SECONDS)
             return
         if not self._job.context.rank:
             self._write(step, epoch, state, arrays, pinned)
-        for each in variables:  # Rows that other tasks hold are sent even if nothing is written.
-            if isinstance(each.variable, VirtualVariable):
-                for _ in each.pieces:
+        for array in variables:  # Rows that other tasks hold are sent even if nothing is written.
+            if isinstance(array.variable, VirtualVariable):
+                for _ in array.pieces:
                     pass
 
     @property
@@ -106,7 +102,7 @@ class Saver:
         return bool(self._pending and not self._pending.done())
 
     def wait(self) -> None:
-        """Until the last save is on disk, or has failed."""
+        """Waits until the last save is on disk, or has failed."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
@@ -119,10 +115,10 @@ class Saver:
     ) -> None:
         try:
             with self._store.writing(step, epoch, pinned) as folder:
-                bundles = Bundles(folder, lambda write: self._store.making_room(write, pinned))
+                bundles = BundleWriter(folder, lambda write: self._store.making_room(write, pinned))
                 for array in arrays:
                     if isinstance(array, _VariablePieces):
-                        bundles.add(self._checked(array))
+                        bundles.add(self._checked_pieces(array))
                     else:
                         bundles.add_numpy(np.asarray(array() if callable(array) else array))
                 bundles.finish({**state, "writer": self._store.writer})
@@ -152,13 +148,13 @@ class Saver:
             self.good_step, self._finite_step = step, step
             self.failure, self._has_diverged = None, False
 
-    def _checked(self, array: "_VariablePieces") -> Iterator[tf.Tensor]:
+    def _checked_pieces(self, array: "_VariablePieces") -> Iterator[tf.Tensor]:
         allowed, counts = self._allowed.get(id(array.variable)), np.zeros(3)
         try:
             for piece in array.pieces:
                 self._job.health.progress()
                 if allowed is not None and piece.dtype.is_floating:
-                    counts += _not_finite(piece)
+                    counts += _count_not_finite(piece)
                     if (counts > allowed).any():
                         raise _NotFinite(f"The variable {array.variable.name!r}")
                 yield piece
@@ -176,8 +172,8 @@ class _VariablePieces:
         return self
 
 
-def _not_finite(piece: tf.Tensor) -> np.ndarray:
-    """The counts of NaN, of infinity and of minus infinity."""
+def _count_not_finite(piece: tf.Tensor) -> np.ndarray:
+    """Returns the counts of NaN, of infinity and of minus infinity."""
     values = (
         np.asarray(memoryview(piece)) if piece.dtype in (tf.float32, tf.float64) else piece.numpy()
     )

@@ -1,4 +1,4 @@
-"""What a checkpoint records of a traced step, and how two records differ. No TensorFlow.
+"""Summarises a traced step for a checkpoint, and compares two summaries, without TensorFlow.
 
 Two steps that were traced alike are compared whole. Another batch size or strategy changes the ops
 that shape and share a batch, so then only the floats and the functions of the model are compared.
@@ -23,11 +23,11 @@ class TracedStep:
     """The part of a step that decides the weights.
 
     Attributes:
-        versions: Those of the packages that traced it. Others give other ops for the same code.
+        versions: The versions of the packages that traced it, on which the ops depend.
         conditions: Text that is equal for the same shapes, replicas and kind of device.
         batch_sizes: The numbers of rows with which the program may have computed a constant.
-        ops: How many there are of each kind.
-        constants: Each one's summary, in the order of the trace.
+        ops: The number of ops of each type.
+        constants: The summary of each constant, in the order of the trace.
         functions, floats: The kinds of op, and the constants, that no condition changes.
         places: For each of `constants`, the op that uses it. They are not stored.
     """
@@ -44,42 +44,42 @@ class TracedStep:
     def get_state(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "places"}
 
-    def difference_from(self, then: "TracedStep") -> str | None:
+    def difference_from(self, old: "TracedStep") -> str | None:
         """Names something in which this step differs from an earlier one, as far as that shows."""
-        if self.versions != then.versions:
+        if self.versions != old.versions:
             return None
-        if self.conditions == then.conditions and self.batch_sizes == then.batch_sizes:
-            return self._other_op(then) or self._other_constant(then)
-        for name in sorted({*self.functions} ^ {*then.functions}):
+        if self.conditions == old.conditions and self.batch_sizes == old.batch_sizes:
+            return self._other_op(old) or self._other_constant(old)
+        for name in sorted({*self.functions} ^ {*old.functions}):
             return f"step ({name} is used only {'here' if name in self.functions else 'there'})"
-        there, here = _unmatched(then.floats, self.floats), _unmatched(self.floats, then.floats)
-        if self.batch_sizes != then.batch_sizes:
+        there, here = _unmatched(old.floats, self.floats), _unmatched(self.floats, old.floats)
+        if self.batch_sizes != old.batch_sizes:
             there, here = (
-                [x for x in there if not _follows(x, then.batch_sizes, here, self.batch_sizes)],
-                [x for x in here if not _follows(x, self.batch_sizes, there, then.batch_sizes)],
+                [x for x in there if not _scales_with(x, old.batch_sizes, here, self.batch_sizes)],
+                [x for x in here if not _scales_with(x, self.batch_sizes, there, old.batch_sizes)],
             )
         if there or here:
-            return f"constant in its step ({_shown(*there[:1])} there, {_shown(*here[:1])} here)"
+            return f"constant in its step ({_text(*there[:1])} there, {_text(*here[:1])} here)"
         return None
 
-    def _other_op(self, then: "TracedStep") -> str | None:
-        for name in sorted(self.ops | then.ops, key=lambda op: op in self.ops and op in then.ops):
-            there, here = then.ops.get(name, 0), self.ops.get(name, 0)
+    def _other_op(self, old: "TracedStep") -> str | None:
+        for name in sorted(self.ops | old.ops, key=lambda op: op in self.ops and op in old.ops):
+            there, here = old.ops.get(name, 0), self.ops.get(name, 0)
             if there != here:
                 return f"step (of the op {name} it has {there} there, and {here} here)"
         return None
 
-    def _other_constant(self, then: "TracedStep") -> str | None:
-        pairs = itertools.zip_longest(then.constants, self.constants, self.places)
+    def _other_constant(self, old: "TracedStep") -> str | None:
+        pairs = itertools.zip_longest(old.constants, self.constants, self.places)
         for there, here, place in pairs:
             if not _are_close(there, here):
                 where = repr(place) if place else "its step"
-                return f"constant in {where} ({_shown(there)} there, {_shown(here)} here)"
+                return f"constant in {where} ({_text(there)} there, {_text(here)} here)"
         return None
 
 
 def summary_of(value: np.ndarray, is_float: bool) -> Summary:
-    """Returns what is kept of a constant. An array with one value is that value."""
+    """Returns a constant's summary. An array of equal floats is summarised as that float."""
     if not is_float:
         if value.size <= 8 and value.dtype != object:
             return str(value.tolist())
@@ -110,7 +110,9 @@ def _unmatched(values: list[Summary], others: list[Summary]) -> list[Summary]:
     return left
 
 
-def _follows(value: Summary, sizes: list[int], others: list[Summary], theirs: list[int]) -> bool:
+def _scales_with(
+    value: Summary, sizes: list[int], others: list[Summary], theirs: list[int]
+) -> bool:
     """Tells whether a constant differs from one of `others` only as the batch sizes do."""
     if not isinstance(value, float):
         return isinstance(value, list) and any(value[0] % size == 0 for size in sizes)
@@ -124,7 +126,7 @@ def _follows(value: Summary, sizes: list[int], others: list[Summary], theirs: li
     return any(_are_close(value, x) for size in sizes for x in (float(size), 1 / size))
 
 
-def _shown(value: Summary | None = None) -> str:
+def _text(value: Summary | None = None) -> str:
     if isinstance(value, list):
         return f"{value[0]} floats with the checksum {value[2]:.6g}"
     return f"{value:.6g}" if isinstance(value, float) else value or "none"

@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def _read(cls, dataset: tf.data.Dataset) -> "Sample":
-        with global_generators.fixed() as have_been_used:
+        with global_generators.fixed_seeds() as have_been_used:
             elements = [batches.leaves(element) for element in dataset]
             python_draws = have_been_used()
         places = range(len(batches.leaves(dataset.element_spec)))

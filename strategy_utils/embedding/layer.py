@@ -1,4 +1,4 @@
-"""`ShardedEmbedding`."""
+"""The public `ShardedEmbedding` layer."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -17,13 +17,13 @@ from strategy_utils.runtime import replica, variable_io
 
 Shape = tuple[int | None, ...]
 
-# What these give for a run of rows does not depend on the size of the table.
+# What these initializers give for a block of rows does not depend on the size of the table.
 _BY_RUNS = ("RandomUniform", "RandomNormal", "TruncatedNormal", "Zeros", "Ones")
 
 
 @tf.keras.utils.register_keras_serializable("strategy_utils")
 class ShardedEmbedding(tf.keras.layers.Layer):
-    """Like `Embedding`, with its rows divided among the workers or the ps tasks.
+    """An `Embedding` layer whose rows are divided among the workers or the ps tasks.
 
     With any optimizer, only the rows that a batch touches change, and only their slots. That is
     so under every strategy and under none. Train it with `strategy_utils.fit`, or on Keras 3 with
@@ -35,7 +35,7 @@ class ShardedEmbedding(tf.keras.layers.Layer):
       embeddings_initializer: Uniform, normal, truncated normal, zeros and ones fill the table piece
         by piece. Any other makes it whole once.
       mask_zero: Whether id 0 is padding, which later layers ignore.
-      **options: Those of any layer, such as `name` and `dtype`.
+      **options: The arguments of any layer, such as `name` and `dtype`.
 
     >>> ShardedEmbedding(1000, 4)(tf.constant([[1, 999]])).shape.as_list()
     [1, 2, 4]
@@ -70,13 +70,13 @@ class ShardedEmbedding(tf.keras.layers.Layer):
             whole = [range(self.input_dim)]
             self.embeddings = self.add_weight(
                 initializer=lambda *_, **__: tf.concat(
-                    [x for _, x in self._first_values(whole)], 0
+                    [x for _, x in self._initial_rows(whole)], 0
                 ),
                 **options,
             )
         else:
             with tf.init_scope():
-                for start, piece in self._first_values(table.held_runs()):
+                for start, piece in self._initial_rows(table.held_runs()):
                     table.write_piece(start, piece)
             with (
                 variable_creation.creating_at_once(),
@@ -85,8 +85,8 @@ class ShardedEmbedding(tf.keras.layers.Layer):
                 self.embeddings = self.add_weight(initializer="zeros", **options)
         self.built = True
 
-    def _first_values(self, wanted: list[range]) -> Iterator[tuple[int, tf.Tensor]]:
-        """Runs of rows that cover the wanted ones. They do not depend on the sharding."""
+    def _initial_rows(self, wanted: list[range]) -> Iterator[tuple[int, tf.Tensor]]:
+        """Yields `(start, rows)` blocks that cover `wanted`, and are the same for any sharding."""
         initializer, shape = self.embeddings_initializer, [self.input_dim, self.output_dim]
         size = variable_io.rows_per_piece(shape, tf.as_dtype(self.dtype))
         if size >= self.input_dim or type(initializer).__name__ not in _BY_RUNS:
@@ -96,26 +96,27 @@ class ShardedEmbedding(tf.keras.layers.Layer):
         seed = random.getrandbits(30) if config.get("seed") is None else config["seed"]
         for start in range(0, self.input_dim, size):
             if any(start < run.stop and run.start < start + size for run in wanted):
-                own = {"seed": random.Random(f"{seed} {start}").getrandbits(30)}
-                make = type(initializer).from_config(config | own if "seed" in config else config)
+                if "seed" in config:
+                    config["seed"] = random.Random(f"{seed} {start}").getrandbits(30)
+                make = type(initializer).from_config(config)
                 yield start, make((min(size, self.input_dim - start), shape[1]), dtype=self.dtype)
 
     @do_not_convert
     def call(self, inputs: AnyTensor) -> AnyTensor:
         ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int64)
-        return tf.cast(tf.ragged.map_flat_values(self._rows, ids), self.compute_dtype)
+        return tf.cast(tf.ragged.map_flat_values(self._look_up, ids), self.compute_dtype)
 
-    def _rows(self, ids: tf.Tensor) -> tf.Tensor:
+    def _look_up(self, ids: tf.Tensor) -> tf.Tensor:
         lowest, highest = tf.reduce_min(ids), tf.reduce_max(ids)
         limits = f"takes ids from 0 to {self.input_dim - 1}"
         message = f"{BAD_INPUT}ShardedEmbedding {self.name} {limits}, and got"
         is_valid = (lowest >= 0) & (tf.cast(highest, tf.int64) < self.input_dim)
         check = tf.debugging.Assert(is_valid, [message, tf.where(lowest < 0, lowest, highest)])
         with tf.control_dependencies([check]):
-            found = tf.gather(keras_compat.raw(self.embeddings), tf.identity(ids))
+            rows = tf.gather(keras_compat.raw(self.embeddings), tf.identity(ids))
         if replica.current() is None and self.trainable and tf_compat.is_taped():
-            return _untrainable(found, keras_compat.raw(self.embeddings))
-        return found
+            return _untrainable(rows, keras_compat.raw(self.embeddings))
+        return rows
 
     def compute_mask(self, inputs: AnyTensor, mask: AnyTensor = None) -> AnyTensor:
         if not self.mask_zero:
@@ -135,8 +136,8 @@ class ShardedEmbedding(tf.keras.layers.Layer):
         }
 
 
-def _untrainable(found: tf.Tensor, table: Variable) -> tf.Tensor:
-    """`found`, with a gradient that refuses to reach the table."""
+def _untrainable(rows: tf.Tensor, table: Variable) -> tf.Tensor:
+    """Returns `rows` with a gradient that raises, since Keras would update the whole table."""
 
     def refuse(upstream: tf.Tensor) -> None:
         raise UsageError(
@@ -145,4 +146,4 @@ def _untrainable(found: tf.Tensor, table: Variable) -> tf.Tensor:
         )
 
     leads = [table.carrier()] if isinstance(table, virtual_variable.VirtualVariable) else []
-    return tf.custom_gradient(lambda x, *_: (tf.identity(x), refuse))(found, *leads)
+    return tf.custom_gradient(lambda x, *_: (tf.identity(x), refuse))(rows, *leads)

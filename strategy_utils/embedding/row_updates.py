@@ -1,4 +1,4 @@
-"""Making an embedding table cost what a batch touches.
+"""Makes the cost of an embedding table proportional to the rows that a batch touches.
 
 Keras 3's `Embedding` reads the whole table to take rows, and its Adagrad takes the root of the
 whole accumulator. Keras 2's SGD adds a whole table of momentum, even of zeros. In both, a mirrored
@@ -30,7 +30,7 @@ from strategy_utils.errors import UsageError
 from strategy_utils.runtime.tpu import is_tpu
 
 LARGE_TABLE = 1 << 22  # Values, beyond which an update of every row is worth a log line.
-# What these make of a row depends on no other row.
+# These optimizers update each row independently of the others.
 _ELEMENTWISE = (
     *("SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Adadelta", "Nadam", "RMSprop", "Ftrl", "Lion"),
     "ScheduleFreeAdamW",
@@ -38,18 +38,18 @@ _ELEMENTWISE = (
 
 
 def row_wise_tables(model: Model) -> list[Variable]:
-    """Those of the model's `ShardedEmbedding` layers."""
+    """Returns the tables of the model's `ShardedEmbedding` layers."""
     layers = (x for x in keras_compat.layers(model) if getattr(x, "updates_rows_only", False))
     return keras_compat.distinct(weight for layer in layers for weight in layer.weights)
 
 
 @contextlib.contextmanager
 def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
-    """Around the trace of a step that applies these optimizers."""
+    """Makes a step that is traced in the block read and update embedding tables by rows."""
     keras, row_wise = keras_compat.keras_of(model), set(map(id, row_wise_tables(model)))
     is_keras_3 = keras_compat.is_keras_3(model)
     stock = [x for x in keras_compat.layers(model) if type(x) is keras.layers.Embedding]
-    cores = [core for each in optimizers for core in optimizer_compat.cores(each)]
+    cores = [core for outer in optimizers for core in optimizer_compat.cores(outer)]
     for core, table in itertools.product(cores, row_wise_tables(model)):
         _require_row_wise(core, table)
     weights = model.trainable_weights if row_wise else []
@@ -66,7 +66,7 @@ def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
         weights: list[Variable],
         apply: Callable[[list[Gradient]], Variable | None],
     ) -> Variable | None:
-        """Keras 3's clipping and loss scaling would make the gradient as large as its table."""
+        """Passes on only the rows' values, since Keras 3's clipping and scaling would densify."""
         for place, (gradient, weight) in enumerate(zip(gradients, weights, strict=True)):
             if gradient is not None and is_row_wise(weight):
                 if not isinstance(gradient, tf.IndexedSlices):
@@ -92,15 +92,15 @@ def by_rows(model: Model, optimizers: list[Optimizer]) -> Iterator[None]:
                 return functools.partial(_update, optimizer, gradient, variable, path)
         is_sgd = not is_keras_3 and type(optimizer) is keras.optimizers.SGD and _is_plain(optimizer)
         is_ours = (is_adagrad or is_sgd) and isinstance(gradient, tf.IndexedSlices)
-        update = _adagrad if is_adagrad else _descend
+        update = _adagrad if is_adagrad else _sgd
         return functools.partial(update, optimizer, gradient, variable) if is_ours else None
 
     with contextlib.ExitStack() as stack:
         for layer in stock:
-            call = (_gathering if is_keras_3 else _on_own_copy)(layer)
+            call = (_call_with_gather if is_keras_3 else _call_on_local_copy)(layer)
             stack.enter_context(patched(layer, call=do_not_convert(call)))
         tables = keras_compat.tables(model)
-        slots = [v for each in optimizers if tables for v in optimizer_compat.variables_of(each)]
+        slots = [v for outer in optimizers if tables for v in optimizer_compat.variables_of(outer)]
         for variable in filter(distribute.is_distributed, keras_compat.distinct(tables + slots)):
             stack.enter_context(variable_access.gathering_locally(variable))
         for core in cores:
@@ -122,8 +122,8 @@ def _require_row_wise(core: Optimizer, table: Variable) -> None:
         raise row_optimizers.not_by_rows(core, "it does not keep its slots in lists")
 
 
-def advice(model: Model, optimizers: list[Optimizer]) -> list[str]:
-    """A line if a large stock table is trained by an optimizer that moves all of its rows."""
+def cost_advice(model: Model, optimizers: list[Optimizer]) -> list[str]:
+    """Returns a line for the log if an optimizer updates every row of a large `Embedding`."""
     row_wise, trained = (
         set(map(id, row_wise_tables(model))),
         keras_compat.trainable_variables(model),
@@ -144,7 +144,7 @@ def _is_plain(optimizer: Optimizer) -> bool:
     return not any(getattr(optimizer, x, None) for x in ("momentum", "weight_decay", "use_ema"))
 
 
-def _gathering(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
+def _call_with_gather(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
     original = layer.call
 
     def call(inputs: AnyTensor) -> AnyTensor:
@@ -153,15 +153,15 @@ def _gathering(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
             return original(inputs)
         ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
         table = keras_compat.raw(layer.embeddings)
-        found = tf.ragged.map_flat_values(
+        rows = tf.ragged.map_flat_values(
             lambda flat: tf.gather(table, tf.where(flat < 0, flat + layer.input_dim, flat)), ids
         )
-        return tf.cast(found, layer.compute_dtype)
+        return tf.cast(rows, layer.compute_dtype)
 
     return functools.wraps(original)(call)
 
 
-def _on_own_copy(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
+def _call_on_local_copy(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
     original = layer.call
 
     def call(inputs: AnyTensor) -> AnyTensor:
@@ -172,15 +172,15 @@ def _on_own_copy(layer: Layer) -> Callable[[AnyTensor], AnyTensor]:
 
 
 def _read(variable: Variable, ids: tf.Tensor, everywhere: bool = False) -> tf.Tensor:
-    """Unless `everywhere`, rows that another worker holds may be given as zeros."""
+    """Returns the rows `ids`. Unless `everywhere`, another worker's rows may come as zeros."""
     variable = keras_compat.raw(variable)
     if isinstance(variable, virtual_variable.VirtualVariable):
         return variable.lookup(ids) if everywhere else variable.held_rows(ids)
     return tf.gather(distribute.local_copy(variable), ids)
 
 
-def _needed(gradient: tf.IndexedSlices, table: Variable, everywhere: bool) -> tf.IndexedSlices:
-    """Unless `everywhere`, the rows that another worker holds may be left out."""
+def _select(gradient: tf.IndexedSlices, table: Variable, everywhere: bool) -> tf.IndexedSlices:
+    """Returns the gradient's rows. Unless `everywhere`, another worker's may be left out."""
     table = keras_compat.raw(table)
     if not isinstance(table, virtual_variable.VirtualVariable):
         return gradient
@@ -188,28 +188,28 @@ def _needed(gradient: tf.IndexedSlices, table: Variable, everywhere: bool) -> tf
 
 
 def _add(variable: Variable, ids: tf.Tensor, values: tf.Tensor) -> None:
-    """Adding, rather than writing, loses no update of another parameter-server worker."""
+    """Adds to rows, which unlike writing loses no update of another parameter-server worker."""
     distribute.local_copy(keras_compat.raw(variable)).scatter_add(tf.IndexedSlices(values, ids))
 
 
 def _write(variable: Variable, ids: tf.Tensor, rows: row_optimizers.Rows) -> None:
-    """Each of `ids` once. Where no other task shares the rows, writing is the faster way."""
-    own = distribute.local_copy(keras_compat.raw(variable))
-    if isinstance(own, virtual_variable.VirtualVariable) or "/job:ps" in own.device:
+    """Stores the updated rows of distinct `ids`, by the faster write if no task shares them."""
+    copy = distribute.local_copy(keras_compat.raw(variable))
+    if isinstance(copy, virtual_variable.VirtualVariable) or "/job:ps" in copy.device:
         _add(variable, ids, rows.now - rows.before)
     else:
-        own.scatter_update(tf.IndexedSlices(rows.now, ids))
+        copy.scatter_update(tf.IndexedSlices(rows.now, ids))
 
 
-def _descend(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
+def _sgd(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
     values = tf.cast(gradient.values, table.dtype)
     _add(table, gradient.indices, -values * tf.cast(optimizer.learning_rate, values.dtype))
 
 
 def _adagrad(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable) -> None:
-    """As in Keras 3, a row that is repeated counts with the sum of its squares."""
+    """Applies Adagrad to rows. As in Keras 3, a repeated row adds the sum of its squares."""
     (accumulator,) = optimizer_compat.slots_of(optimizer, table).values()
-    gradient = _needed(gradient, table, everywhere=False)
+    gradient = _select(gradient, table, everywhere=False)
     values = tf.cast(gradient.values, table.dtype)
     ids = gradient.indices
     _add(accumulator, ids, tf.square(values))
@@ -239,9 +239,9 @@ def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable, p
         isinstance(keras_compat.raw(variable), virtual_variable.VirtualVariable)
         for variable in variables.values()
     }
-    is_keras_own = type(optimizer).__module__.startswith(("keras", "tf_keras"))
+    is_keras_own = keras_compat.keras_package(type(optimizer))
     everywhere = len(kinds) > 1 or not (is_keras_own and type(optimizer).__name__ in _ELEMENTWISE)
-    gradient = _needed(gradient, table, everywhere)
+    gradient = _select(gradient, table, everywhere)
     ids, summed = _without_repeats(gradient, table.shape[0])
     taken = {}
     for name, variable in variables.items():
@@ -249,7 +249,7 @@ def _update(optimizer: Optimizer, gradient: tf.IndexedSlices, table: Variable, p
         if is_tpu(tf.distribute.get_strategy()):
             rows = tf.where((ids < table.shape[0])[:, None], rows, tf.zeros_like(rows))
         taken[name] = row_optimizers.Rows(keras_compat.raw(variable), rows, path)
-    slots = {name: own for name, own in taken.items() if name}
+    slots = {name: slot for name, slot in taken.items() if name}
     row_optimizers.update_rows(optimizer, table, tf.cast(summed, table.dtype), taken[""], slots)
     for name, variable in variables.items():
         _write(variable, ids, taken[name])

@@ -1,4 +1,4 @@
-"""A table whose rows are divided, in runs, over the workers or over the ps tasks."""
+"""Tables whose rows are divided, in contiguous shards, among the workers or the ps tasks."""
 
 import itertools
 from collections.abc import Iterator
@@ -22,15 +22,15 @@ _HOST = "/device:CPU:0"
 
 
 class ShardedTable(VirtualVariable):
-    """To Keras it is one variable. Reading or setting it whole is for every task to do together.
+    """A table that Keras sees as one variable. Reading or assigning it whole takes every task.
 
     Attributes:
         bounds: Shard `i` has the rows from `bounds[i]` to `bounds[i + 1]`.
-        shards: Those that this task can reach, by number.
+        shards: The variables of the shards that this task can reach, by number.
     """
 
     def __init__(self, stand_in: Variable, bounds: list[int], name: str, trainable: bool) -> None:
-        """It starts as zeros."""
+        """Creates the shards, filled with zeros."""
         self.bounds, self.shards = bounds, {}
         self._job = job_of(distribute.strategy_of_variable(stand_in))
         rest = stand_in.shape.as_list()[1:]
@@ -47,48 +47,48 @@ class ShardedTable(VirtualVariable):
         raise NotImplementedError
 
     def held_rows(self, ids: tf.Tensor) -> tf.Tensor:
-        """The rows of a vector of ids, with zeros for those that this replica does not hold."""
+        """Returns the rows of a vector of ids, with zeros for those that this replica lacks."""
         raise NotImplementedError
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
-        """The rows of a vector of ids, which is the same on every replica."""
+        """Returns the rows of a vector of ids that is the same on every replica."""
         raise NotImplementedError
 
     def scatter_add(self, sparse_delta: tf.IndexedSlices, **_: Any) -> None:
-        """Every replica gives at least the rows that it holds, and each row is added to once."""
+        """Adds to rows, each once. Every replica must pass at least the rows that it holds."""
         raise NotImplementedError
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
-        """What `tf.gather` calls."""
-        indices, me = tf.convert_to_tensor(indices), replica.current()
+        """Returns the rows at `indices`, which is what `tf.gather` calls."""
+        indices, current = tf.convert_to_tensor(indices), replica.current()
         ids = tf.cast(tf.reshape(indices, [-1]), tf.int64)
-        if me is None and tf.executing_eagerly():
-            found = self._lookup_from_python(ids)
-        elif me is None:
-            found = self.exported_rows(
+        if current is None and tf.executing_eagerly():
+            rows = self._lookup_from_python(ids)
+        elif current is None:
+            rows = self.exported_rows(
                 ids,
                 "A ShardedEmbedding on a cluster runs only in fit, evaluate and predict, in an "
                 "eager call on every task, or once it has been exported.",
             )
-        elif me.rows is None or me.group.size == 1:
-            found = self._with_gradient(self._lookup_in_step(ids), ids)
+        elif current.rows is None or current.group.size == 1:
+            rows = self._with_gradient(self._lookup_in_step(ids), ids)
         else:
-            (own,), _ = differentiable_collectives.row_ranges(me.group, [ids], me.rows)
-            (everyones,) = differentiable_collectives.gather(me.group, own, [ids])
-            whole = self.lookup(everyones)
-            found = whole[own.start : own.start + own.count] if not own.is_even else own.cut(whole)
-            found = tf.pad(found, [[0, tf.size(ids) - tf.shape(found)[0]], [0, 0]])
-            found = self._with_gradient(found, ids)
-        found = tf.reshape(found, tf.concat([tf.shape(indices), self.shape[1:]], 0))
-        return tf.ensure_shape(found, indices.shape.concatenate(self.shape[1:]))
+            (part,), _ = differentiable_collectives.row_ranges(current.group, [ids], current.rows)
+            (all_ids,) = differentiable_collectives.gather(current.group, part, [ids])
+            whole = self.lookup(all_ids)
+            rows = part.cut(whole) if part.is_even else whole[part.start : part.start + part.count]
+            rows = tf.pad(rows, [[0, tf.size(ids) - tf.shape(rows)[0]], [0, 0]])
+            rows = self._with_gradient(rows, ids)
+        rows = tf.reshape(rows, tf.concat([tf.shape(indices), self.shape[1:]], 0))
+        return tf.ensure_shape(rows, indices.shape.concatenate(self.shape[1:]))
 
-    def _with_gradient(self, found: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+    def _with_gradient(self, values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         def gradient(upstream: Gradient) -> tuple[None, tf.IndexedSlices]:
             shape = tf.constant(self.shape.as_list(), tf.int64)
             return None, tf.IndexedSlices(tf.convert_to_tensor(upstream), ids, shape)
 
         attach = tf.custom_gradient(lambda rows, carrier: (tf.identity(rows), gradient))
-        return attach(tf.stop_gradient(found), self.carrier())
+        return attach(tf.stop_gradient(values), self.carrier())
 
     def _lookup_in_step(self, ids: tf.Tensor) -> tf.Tensor:
         return self.lookup(ids)
@@ -111,7 +111,7 @@ class ShardedTable(VirtualVariable):
         return list(self.shards.values())
 
     def held_runs(self) -> list[range]:
-        """The rows that `write_piece` keeps."""
+        """Returns the ranges of rows that this task stores."""
         return [range(self.bounds[number], self.bounds[number + 1]) for number in self.shards]
 
     def whole(self) -> tf.Tensor:
@@ -132,8 +132,11 @@ class ShardedTable(VirtualVariable):
         return self
 
     def new_slot(self, small: Variable) -> "ShardedTable | None":
-        """A table divided as this one is, which starts as an optimizer has started `small` for
-        the stand-in: as a copy of the weights, or with one row repeated. None for anything else."""
+        """Returns an optimizer slot that is sharded like this table, initialised like `small`.
+
+        `small` is the slot that the optimizer has made for the stand-in. The result is None unless
+        that is a copy of the weights, or one row repeated.
+        """
         values = small.numpy()
         is_copy = np.array_equal(values, self.stand_in.numpy())
         if not is_copy and (values != values[:1]).any():
@@ -154,13 +157,13 @@ class ShardedTable(VirtualVariable):
 
 
 class WorkerTable(ShardedTable):
-    """Each worker keeps one shard in its host's memory, and its first replica looks after it."""
+    """A table with one shard in each worker's host memory, served by its first replica."""
 
     def _places(self) -> list[tuple[int, str]]:
         return [(self._job.context.rank, _HOST)]
 
-    def _own(self, ids: tf.Tensor) -> tuple[tf.Variable, tf.Tensor, tf.Tensor]:
-        """The shard, the places of the ids that are in it, and their rows there."""
+    def _locate(self, ids: tf.Tensor) -> tuple[tf.Variable, tf.Tensor, tf.Tensor]:
+        """Returns the local shard, the positions of the ids that it holds, and their rows in it."""
         ((number, shard),) = self.shards.items()
         low, high = self.bounds[number : number + 2]
         places = tf.where((ids >= low) & (ids < high) & self._is_keeper())
@@ -171,12 +174,12 @@ class WorkerTable(ShardedTable):
 
     def held_rows(self, ids: tf.Tensor) -> tf.Tensor:
         shape = tf.concat([tf.shape(ids, tf.int64), self.shape.as_list()[1:]], 0)
-        found = tf.zeros(shape, self.dtype)
+        values = tf.zeros(shape, self.dtype)
         if self._is_keeper() is not False:
             with tf.device(_HOST):
-                shard, places, rows = self._own(ids)
-                found = tf.scatter_nd(places, tf.gather(shard, rows), shape)
-        return tf.ensure_shape(found, [ids.shape[0], *self.shape[1:]])
+                shard, places, rows = self._locate(ids)
+                values = tf.scatter_nd(places, tf.gather(shard, rows), shape)
+        return tf.ensure_shape(values, [ids.shape[0], *self.shape[1:]])
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         return partition.all_reduce(replica.me().group, [self.held_rows(ids)])[0]
@@ -187,8 +190,8 @@ class WorkerTable(ShardedTable):
         return Route(group, owners * (group.size // self._job.context.size))
 
     def _lookup_in_step(self, ids: tf.Tensor) -> tf.Tensor:
-        def from_owners(rows: RowRange, own: tf.Tensor) -> list[tf.Tensor]:
-            distinct, places = tf.unique(own)
+        def from_owners(rows: RowRange, local_ids: tf.Tensor) -> list[tf.Tensor]:
+            distinct, places = tf.unique(local_ids)
             route = self._route(distinct)
             return [tf.gather(route.answer(self.held_rows(route.send(distinct))), places)]
 
@@ -215,7 +218,7 @@ class WorkerTable(ShardedTable):
     def scatter_add(self, sparse_delta: tf.IndexedSlices, **_: Any) -> None:
         if self._is_keeper() is not False:
             with tf.device(_HOST):
-                shard, places, rows = self._own(sparse_delta.indices)
+                shard, places, rows = self._locate(sparse_delta.indices)
                 shard.scatter_add(tf.IndexedSlices(tf.gather_nd(sparse_delta.values, places), rows))
 
     def _lookup_from_python(self, ids: tf.Tensor) -> tf.Tensor:
@@ -228,15 +231,15 @@ class WorkerTable(ShardedTable):
     def read_pieces(self) -> Iterator[tf.Tensor]:
         rows = variable_io.rows_per_piece(self.shape.as_list(), self.dtype)
         for owner, (low, high) in enumerate(itertools.pairwise(self.bounds)):
-            own = variable_io.read_pieces(self.shards[owner]) if owner in self.shards else iter(())
+            held = variable_io.read_pieces(self.shards[owner]) if owner in self.shards else iter(())
             for _ in range(low, high, rows):
-                sent = list(itertools.islice(own, 1))
+                sent = list(itertools.islice(held, 1))
                 topic = "reading a ShardedEmbedding"
                 yield self._job.communicator.all_gather_tensors(topic, sent)[owner][0]
 
 
 class ServerTable(ShardedTable):
-    """The shards go round the ps tasks, and rows are gathered where they are."""
+    """A table whose shards are placed round-robin on the ps tasks, which gather the rows."""
 
     def _places(self) -> list[tuple[int, str]]:
         assert self._job.context.cluster
@@ -247,16 +250,16 @@ class ServerTable(ShardedTable):
     def _by_shard(
         self, ids: tf.Tensor, values: tf.Tensor
     ) -> Iterator[tuple[tf.Variable, tf.Tensor, tf.Tensor]]:
-        """Each shard, with its rows of the ids and their values."""
+        """Yields each shard, with the rows in it that `ids` name and their entries of `values`."""
         owners = tf.searchsorted(tf.constant(self.bounds[1:], ids.dtype), ids, "right")
         parts = (tf.dynamic_partition(x, owners, len(self.shards)) for x in (ids, values))
-        for (number, shard), own, own_values in zip(self.shards.items(), *parts, strict=True):
-            yield shard, own - self.bounds[number], own_values
+        for (number, shard), rows, entries in zip(self.shards.items(), *parts, strict=True):
+            yield shard, rows - self.bounds[number], entries
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
         parts = list(self._by_shard(ids, tf.range(tf.size(ids))))
-        found = [tf.gather(shard, rows) for shard, rows, _ in parts]
-        return tf.dynamic_stitch([places for _, _, places in parts], found)
+        values = [tf.gather(shard, rows) for shard, rows, _ in parts]
+        return tf.dynamic_stitch([places for _, _, places in parts], values)
 
     held_rows = lookup
 
@@ -266,7 +269,7 @@ class ServerTable(ShardedTable):
 
 
 def sharded_table(shape: tuple[int, int], dtype: str, name: str) -> ShardedTable | None:
-    """A table of zeros, if the current strategy has several tasks to divide it among."""
+    """Returns a table of zeros, or None if the strategy has no tasks to divide it among."""
     strategy = tf.distribute.get_strategy()
     job = job_of(strategy)
     kind: type[ShardedTable] = WorkerTable

@@ -1,4 +1,4 @@
-"""Agreeing with the other synchronous tasks, from Python."""
+"""Exchanges values among the synchronous tasks, from Python."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.runtime.collectives import Group
 from strategy_utils.runtime.context import TaskContext
 from strategy_utils.runtime.health import HealthMonitor
-from strategy_utils.runtime.notices import failure_message, quoted
+from strategy_utils.runtime.notices import error_text, failure_message
 
 _FAILURE = "leaving a call by an exception"
 _TELLING_SECONDS = 5.0  # The others learn of a failure in less, unless their own code holds them.
@@ -27,11 +27,11 @@ _SLOT_BYTES = 256
 _CHUNK_BYTES = 4 << 20
 _HOST = "/device:CPU:0"
 _GROUP_KEY = 1_900_000_000  # Far above the keys that strategies count up from 1.
-_instance_keys = itertools.count(1_000_000_000)  # Likewise.
+_instance_keys = itertools.count(1_000_000_000)  # These are far above the strategies' too.
 
 
 class Communicator:
-    """Every task makes each call, in the same order. With one task, each is trivial."""
+    """Collectives among a job's tasks. Every task must make the same calls in the same order."""
 
     def __init__(self, context: TaskContext, health: HealthMonitor) -> None:
         self._context, self._health = context, health
@@ -41,7 +41,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If a task leaves the block by an exception, the others raise a `ClusterError`.
+        """Makes the other tasks raise a `ClusterError` if one leaves the block by an exception.
 
         That task takes part in one more exchange, which pairs with whichever the others come to
         next, so the job can go on. Tasks that fail alike each keep their own exception. One that
@@ -66,7 +66,7 @@ class Communicator:
                 return
             atexit.register(self._health.give_up)  # Or TensorFlow would wait for the exchange.
             try:
-                self._exchange(_FAILURE, quoted(error))
+                self._exchange(_FAILURE, error_text(error))
             except tf.errors.OpError:
                 self._health.give_up()
             atexit.unregister(self._health.give_up)
@@ -76,7 +76,7 @@ class Communicator:
         self._telling.join(_TELLING_SECONDS)
 
     def all_gather_object(self, topic: str, value: Any = None) -> list[Any]:
-        """Every task's `value` (JSON), by rank. It is also a barrier."""
+        """Returns every task's `value`, which must be JSON, by rank. It is also a barrier."""
         if self.size == 1:
             return [value]
         if self._telling:
@@ -86,10 +86,10 @@ class Communicator:
         if _FAILURE in topics:
             rank = topics.index(_FAILURE)
             message = failure_message(self._context, rank, values[rank], is_final=False)
-            raise self._shared(errors.ClusterError(message))
+            raise self._mark_shared(errors.ClusterError(message))
         if len(set(topics)) > 1:
             where = "; ".join(
-                f"{self._context.name(rank)}: {each}" for rank, each in enumerate(topics)
+                f"{self._context.name(rank)}: {other}" for rank, other in enumerate(topics)
             )
             message = (
                 f"The tasks are in different calls ({where}). Every task must call fit, evaluate, "
@@ -97,10 +97,10 @@ class Communicator:
                 "the same order; do not put them under `if is_chief(...)`. Each must also build "
                 "the same models."
             )
-            raise self._shared(errors.UsageError(message))
+            raise self._mark_shared(errors.UsageError(message))
         return list(values)
 
-    def _shared(self, error: Exception) -> Exception:
+    def _mark_shared(self, error: Exception) -> Exception:
         """Marks an error that every task raises now, so that none needs to be told of it."""
         self._shared_error = error
         return error
@@ -126,14 +126,14 @@ class Communicator:
         return [json.loads(slot[1:].tobytes()) for slot in slots]
 
     def all_gather_tensors(self, topic: str, nest: Nest) -> list[Any]:
-        """Every task's nested lists of dense tensors, by rank."""
+        """Returns every task's nested lists of dense tensors, by rank."""
         if self.size == 1:
             return [nest]
-        own = tf.nest.flatten(nest)
-        raws = [_as_bytes(tensor) for tensor in own]
+        flat = tf.nest.flatten(nest)
+        raws = [_as_bytes(tensor) for tensor in flat]
         described = [
             f"{x.dtype.name} {len(raw)} {x.shape.as_list()}"
-            for x, raw in zip(own, raws, strict=True)
+            for x, raw in zip(flat, raws, strict=True)
         ]
         layouts = self.all_gather_object(topic, tf.nest.pack_sequence_as(nest, described))
         results = []
@@ -144,7 +144,7 @@ class Communicator:
                 data = raws[0] if len(raws) == 1 else np.concatenate([np.zeros(0, np.uint8), *raws])
                 self._broadcast_bytes(data, rank)
                 with tf.device(_HOST):
-                    tensors = list(map(tf.identity, own))
+                    tensors = list(map(tf.identity, flat))
             else:
                 self._broadcast_bytes(data := np.empty(sum(counts), np.uint8), rank)
                 parts = np.split(data, np.cumsum(counts)[:-1])
@@ -156,7 +156,7 @@ class Communicator:
         return results
 
     def broadcast(self, topic: str, array: np.ndarray | None) -> np.ndarray:
-        """The chief's array, bit for bit, on every task."""
+        """Returns the chief's array, bit for bit, on every task."""
         layout = None if array is None else [array.dtype.str, array.shape]
         dtype, shape = self.all_gather_object(topic, layout)[0]
         array = (
@@ -171,9 +171,9 @@ class Communicator:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         if len(set(self.all_gather_object(topic, digest))) == 1:
             return
-        everyones, lines = self.all_gather_object(topic, settings), []
-        for name in dict.fromkeys(name for each in everyones for name in each):
-            values = [each.get(name, "none") for each in everyones]
+        by_rank, lines = self.all_gather_object(topic, settings), []
+        for name in dict.fromkeys(name for values_of_task in by_rank for name in values_of_task):
+            values = [values_of_task.get(name, "none") for values_of_task in by_rank]
             if len(set(values)) > 1:
                 shown = (f"{self._context.name(r)} has {v[:200]}" for r, v in enumerate(values))
                 lines.append(f"{name}: {', '.join(shown)}")
@@ -183,7 +183,7 @@ class Communicator:
         )
 
     def _broadcast_bytes(self, data: np.ndarray, root: int) -> None:
-        """Fills `data` with that of the task `root`."""
+        """Fills `data` with the bytes of the task whose rank is `root`."""
         for start in range(0, len(data), _CHUNK_BYTES):
             chunk = data[start : start + _CHUNK_BYTES]
             count = -(-len(chunk) // 4)
@@ -212,7 +212,7 @@ class Communicator:
 
     @functools.cached_property
     def group(self) -> Group:
-        """The tasks' CPUs, for collectives in a graph."""
+        """The group of the tasks' CPUs, for collectives in a graph."""
         if self.size == 1:
             return Group(0, 1)
         with tf.init_scope(), outside_scope(), tf.device(_HOST):
@@ -239,7 +239,7 @@ class Communicator:
 
 @functools.cache
 def _instance_key(*kind: Any) -> int:
-    """TensorFlow keeps a record of each key for ever, and those would fragment the heap."""
+    """Returns one key for each kind of call. TensorFlow keeps each, which fragments the heap."""
     return next(_instance_keys)
 
 

@@ -10,7 +10,7 @@ from strategy_utils.cluster.spec import Cluster
 
 @dataclasses.dataclass(frozen=True)
 class TaskContext:
-    """Without a cluster, the task is the chief and alone.
+    """A task's role in its cluster. Without a cluster, the task is the chief and alone.
 
     Attributes:
         synchronous: Whether the trainers run the script in step, as in a multi-worker job.
@@ -40,12 +40,12 @@ class TaskContext:
         return cluster.trainers.index(cluster.me) if cluster and self.synchronous else 0
 
     def name(self, rank: int) -> str:
-        """Such as "worker 1"."""
+        """Returns the name of the trainer with this rank, such as "worker 1"."""
         return self.cluster.trainers[rank].name if self.cluster else "this task"
 
 
 def cluster_of(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Cluster | None:
-    """The cluster that a resolver describes."""
+    """Returns the cluster that a resolver describes, or None if it is empty."""
     jobs = resolver.cluster_spec().as_dict()
     if not jobs:
         return None
@@ -57,7 +57,7 @@ def cluster_of(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> Clus
 
 
 def context_of(strategy: tf.distribute.Strategy) -> TaskContext:
-    """The role that a strategy made without `get_strategy` gives this task."""
+    """Returns this task's role under a strategy that was made without `get_strategy`."""
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return TaskContext()
     cluster = cluster_of(strategy.cluster_resolver)

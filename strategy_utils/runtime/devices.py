@@ -1,4 +1,4 @@
-"""This task's devices: which it may use, and why one is missing."""
+"""Chooses the devices that this task may use, and explains why one is missing."""
 
 import contextlib
 import os
@@ -16,17 +16,17 @@ _warned_of_unused_gpu = False
 
 
 def visible_gpus() -> list[tf.config.PhysicalDevice]:
-    """The GPUs that this task may use. Asking does not start TensorFlow."""
+    """Returns the GPUs that this task may use, without starting TensorFlow."""
     return tf.config.get_visible_devices("GPU")
 
 
 def count_gpus() -> int:
-    """The number of logical GPUs that TensorFlow has, or will have when it starts."""
+    """Returns the number of logical GPUs that TensorFlow has, or will have when it starts."""
     return sum(len(tf.config.get_logical_device_configuration(g) or [g]) for g in visible_gpus())
 
 
 def count_cpus() -> int:
-    """The same for CPU devices."""
+    """Returns the number of logical CPUs that TensorFlow has, or will have when it starts."""
     cpu = tf.config.list_physical_devices("CPU")[0]
     return len(tf.config.get_logical_device_configuration(cpu) or [cpu])
 
@@ -107,13 +107,13 @@ def share_machine(cluster: Cluster, trainers: list[Any]) -> None:
         return
     gpus = visible_gpus()
     if gpus and not cluster.gpus_assigned:
-        each, place = len(gpus) // len(local), local.index(cluster.me)
-        if not each:
+        per_task, place = len(gpus) // len(local), local.index(cluster.me)
+        if not per_task:
             raise UsageError(
                 f"{len(local)} tasks share this machine's {len(gpus)} GPU(s), and each needs its "
                 "own. Start fewer tasks here, or pass --num_gpus=0 to use the CPU."
             )
-        keep_gpus(gpus[place * each : (place + 1) * each], "Dividing the GPUs among tasks")
+        keep_gpus(gpus[place * per_task : (place + 1) * per_task], "Dividing the GPUs among tasks")
     threading = tf.config.threading
     if not (
         os.environ.get("TF_NUM_INTRAOP_THREADS") or threading.get_intra_op_parallelism_threads()
@@ -128,7 +128,7 @@ def share_machine(cluster: Cluster, trainers: list[Any]) -> None:
 
 
 def require_op_threads(count: int) -> None:
-    """At least so many ops can run at once. By itself TensorFlow has a thread for each core."""
+    """Lets at least `count` ops run at once. By default TensorFlow has a thread for each core."""
     threading = tf.config.threading
     chosen = threading.get_inter_op_parallelism_threads() or allowed_cores()
     if chosen < count:
@@ -144,7 +144,7 @@ def allowed_cores() -> int:
 def mirrored_reduction(
     name: str | None, on_gpus: bool, count: int
 ) -> tf.distribute.CrossDeviceOps | None:
-    """`--all_reduce_alg` for one machine."""
+    """Returns the reduction that `--all_reduce_alg` names, for the devices of one machine."""
     choices = {
         "nccl": tf.distribute.NcclAllReduce,
         "hierarchical_copy": tf.distribute.HierarchicalCopyAllReduce,
@@ -168,7 +168,7 @@ def require_even_hierarchy(reduction: Any, count: int) -> None:
 def worker_reduction(
     name: str | None, on_gpus: bool
 ) -> tf.distribute.experimental.CommunicationOptions:
-    """`--all_reduce_alg` for several workers."""
+    """Returns the communication options that `--all_reduce_alg` names, for several workers."""
     kinds = tf.distribute.experimental.CommunicationImplementation
     # TensorFlow's own AUTO is always the ring. Where it lacks NCCL, the hint gives the ring too.
     choices = {
@@ -193,15 +193,15 @@ def _checked_reduction(name: str, choices: dict[str, Any], strategy: str, on_gpu
 
 
 def local_device(name: str) -> str:
-    """The full name of this task's "CPU", "GPU:1" or "/device:CPU:0"."""
+    """Returns the full name of this task's device, given "CPU", "GPU:1" or "/device:CPU:0"."""
     short = name.upper().removeprefix("/").removeprefix("DEVICE:")
     suffix = f"/device:{short if ':' in short else short + ':0'}"
     with tf.init_scope():
         task = tf.constant(0).device.partition("/device:")[0]
-    own = [
+    local = [
         d.name for d in tf.config.list_logical_devices() if d.name.startswith((task, "/device:"))
     ]
-    if not any(device.endswith(suffix) for device in own):
-        names = ", ".join(device.partition("/device:")[2] for device in own)
+    if not any(device.endswith(suffix) for device in local):
+        names = ", ".join(device.partition("/device:")[2] for device in local)
         raise UsageError(f"There is no device {name!r} here. This task has: {names}.")
     return task + suffix

@@ -1,4 +1,4 @@
-"""A SIGTERM that comes while the workers join.
+"""Detects a SIGTERM that comes while the workers join.
 
 TensorFlow installs a handler then, which only notes the signal in the job's store. `fit` reads that
 note, or the job would train on until it is killed.
@@ -15,7 +15,7 @@ _ask_at: float | None = None
 
 
 def restore_handler(is_chief: bool) -> None:
-    """Once the workers have joined: later signals go to the program's own handler again."""
+    """Gives SIGTERM back to the program's own handler, once the workers have joined."""
     global _ask_at
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
@@ -24,7 +24,7 @@ def restore_handler(is_chief: bool) -> None:
 
 
 def has_come() -> bool:
-    """True once, on the chief, if any task has got one."""
+    """Returns True once, on the chief, if any task got SIGTERM while the workers joined."""
     global _ask_at
     if _ask_at is None or time.monotonic() < _ask_at:
         return False

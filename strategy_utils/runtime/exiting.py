@@ -1,4 +1,4 @@
-"""Leaving a job that cannot be wound up."""
+"""Leaves a job that cannot be shut down cleanly."""
 
 import contextlib
 import os

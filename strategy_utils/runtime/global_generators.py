@@ -1,4 +1,4 @@
-"""The global generators of NumPy, Python and, if it is loaded, PyTorch, on the tasks of a job.
+"""Keeps the global generators of NumPy, Python and PyTorch, if loaded, alike on a job's tasks.
 
 Scripts split and shuffle their data with them, so every task starts with the chief's. They are
 not seeded by that: the chief's are new in each run.
@@ -19,7 +19,7 @@ from strategy_utils.runtime.jobs import Job
 
 
 class GlobalGenerators:
-    """Every task makes each call."""
+    """Synchronises the tasks' global generators. Every task must call each method."""
 
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
@@ -27,7 +27,7 @@ class GlobalGenerators:
         self._are_apart = False
 
     def start(self) -> None:
-        """When the job begins. A generator that the script has seeded is left as it is."""
+        """Gives every task the chief's generators, except those that the script has seeded."""
         python_hashes = self._communicator.all_gather_object("seeding", hash(random.getstate()[1]))
         if len(set(python_hashes)) > 1:
             # Python keeps a spare normal value, which seeding discards. It shows a later `seed`.
@@ -40,11 +40,11 @@ class GlobalGenerators:
         self._take_unseeded_torch()
 
     def take_chiefs(self) -> None:
-        """Before Python code makes batches, in case one task has drawn alone."""
+        """Gives every task the chief's generators, in case one task has drawn alone."""
         if self._communicator.size == 1:
             return
-        everyones = self._communicator.all_gather_object("seeding", _hashes())
-        python, numpy, torch = zip(*everyones, strict=True)
+        by_rank = self._communicator.all_gather_object("seeding", _hashes())
+        python, numpy, torch = zip(*by_rank, strict=True)
         if None not in torch and len(set(torch)) > 1:
             self._take_torch()
         if len(set(python)) > 1:
@@ -54,7 +54,7 @@ class GlobalGenerators:
         self._are_apart = False
 
     def set_apart(self) -> None:
-        """For an input function, whose workers must not draw alike unless the script says so."""
+        """Reseeds each worker's unseeded generators, so that input functions do not draw alike."""
         self._are_apart = True
         if self._communicator.rank == 0:
             return
@@ -71,8 +71,8 @@ class GlobalGenerators:
         if not self._are_apart or self._communicator.size == 1:
             return
         self._are_apart = False
-        own = [self._mark is not None and random.getstate()[2] == self._mark, _is_numpy_seeded()]
-        marked, seeded = zip(*self._communicator.all_gather_object("seeding", own), strict=True)
+        flags = [self._mark is not None and random.getstate()[2] == self._mark, _is_numpy_seeded()]
+        marked, seeded = zip(*self._communicator.all_gather_object("seeding", flags), strict=True)
         if all(marked):
             self._take_python()
         if not any(seeded):
@@ -88,20 +88,20 @@ class GlobalGenerators:
         _torch_generator().set_state(sys.modules["torch"].from_numpy(state))
 
     def _take_python(self) -> None:
-        version, words, spare = self._chiefs(random.getstate())
+        version, words, spare = self._from_chief(random.getstate())
         random.setstate((version, tuple(words), spare))
 
     def _take_numpy(self) -> None:
         name, key, *rest = _numpy_state()
-        np.random.set_state(tuple(self._chiefs([name, key.tolist(), *rest])))
+        np.random.set_state(tuple(self._from_chief([name, key.tolist(), *rest])))
 
-    def _chiefs(self, value: Any) -> Any:
-        own = None if self._communicator.rank else value
-        return self._communicator.all_gather_object("seeding", own)[0]
+    def _from_chief(self, value: Any) -> Any:
+        sent = None if self._communicator.rank else value
+        return self._communicator.all_gather_object("seeding", sent)[0]
 
 
 def generators_of(job: Job) -> GlobalGenerators:
-    """With a single task, their methods do nothing."""
+    """Returns the job's `GlobalGenerators`, whose methods do nothing if it has a single task."""
     return (
         _generators_of(job.communicator)
         if job.context.size > 1
@@ -127,8 +127,8 @@ def set_state(state: list[Any]) -> None:
 
 
 @contextlib.contextmanager
-def fixed() -> Iterator[Callable[[], bool]]:
-    """The block draws the same in every process. It yields what tells whether it has drawn."""
+def fixed_seeds() -> Iterator[Callable[[], bool]]:
+    """Seeds the generators for the block. Yields a function that tells whether it has drawn."""
     before = get_state()
     random.setstate(random.Random(1).getstate())
     np.random.set_state(np.random.RandomState(1).get_state())
@@ -142,7 +142,7 @@ def fixed() -> Iterator[Callable[[], bool]]:
 
 
 def _hashes() -> list[int | None]:
-    """Returns those of Python's, NumPy's and PyTorch's state."""
+    """Returns hashes of the state of Python's, NumPy's and PyTorch's generators."""
     (_, key, *rest), torch = _numpy_state(), _torch_generator()
     numpy = zlib.crc32(key.tobytes() + repr(rest).encode())
     return [hash(random.getstate()[1]), numpy, torch and zlib.crc32(torch.get_state().numpy())]
@@ -153,7 +153,7 @@ def _torch_generator() -> Any:
 
 
 def _is_torch_unseeded() -> bool:
-    """PyTorch seeds itself with more bits than the seeds that scripts share with NumPy."""
+    """Tells whether PyTorch has seeded itself, which takes more bits than a script's seed has."""
     torch = _torch_generator()
     return torch is not None and torch.initial_seed() >= 2**32
 
@@ -163,5 +163,5 @@ def _numpy_state() -> Any:
 
 
 def _is_numpy_seeded() -> bool:
-    """`np.random.seed` discards the seed sequence that the generator began with."""
+    """Tells whether `np.random.seed` was called, which discards the generator's seed sequence."""
     return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Turning a peer that is lost, or whose call has failed, into an error."""
+"""Turns a peer that is lost, or whose call has failed, into an error."""
 
 import contextlib
 import threading
@@ -23,7 +23,7 @@ _STUCK_SECONDS = 1.5  # In one op, after a peer has failed. This task may be abo
 
 
 class HealthMonitor:
-    """It looks at the peers once it is started."""
+    """Watches the peers once it is started, and ends the waits that cannot finish without one."""
 
     def __init__(self, context: TaskContext) -> None:
         self._context = context
@@ -35,7 +35,7 @@ class HealthMonitor:
         self._waiting: tuple[object, float] = (None, 0.0)  # The op that runs, and since when.
         self._vital: Callable[[dict[Task, str]], dict[Task, str]] = dict
         self._doomed_at: float | None = None
-        self._activities: list[str] = []  # Those of the open guards, on every thread.
+        self._activities: list[str] = []  # The activities of the open guards, on every thread.
         self._lock = threading.RLock()
 
     @property
@@ -52,7 +52,7 @@ class HealthMonitor:
 
     @contextlib.contextmanager
     def guard(self, activity: str) -> Iterator[None]:
-        """Within the block a lost peer is a `ClusterError` that names it, never a hang."""
+        """Turns a peer's loss in the block into a `ClusterError` that names it, never a hang."""
         if (notice := self.notices.standing) and notice.is_final:
             raise ClusterError(self._message({}, activity))
         with self._lock:

@@ -1,4 +1,4 @@
-"""From a strategy to this task's job."""
+"""Maps each strategy to this task's job."""
 
 import weakref
 from typing import Any
@@ -11,7 +11,7 @@ from strategy_utils.runtime.health import HealthMonitor
 
 
 class Job:
-    """One for each strategy: this task's role, its agreement with peers, and their health."""
+    """This task's role under one strategy, its communicator, and the monitor of its peers."""
 
     def __init__(self, context: TaskContext) -> None:
         self.context = context
@@ -36,25 +36,25 @@ def note_choice(strategy: tf.distribute.Strategy | None) -> None:
 
 
 def last_strategy() -> tf.distribute.Strategy | None:
-    """That strategy, while the program still holds it."""
+    """Returns the strategy that `get_strategy` returned last, while the program still holds it."""
     return _chosen[0]() if _chosen else None
 
 
 def cluster_job() -> Job | None:
-    """The job of several tasks that this process has joined, if any."""
+    """Returns the job of several tasks that this process has joined, or None."""
     joined = (job for job in _jobs.values() if job.health.heartbeat or job.context.is_evaluator)
     return next(joined, None)
 
 
 def task_context(strategy: tf.distribute.Strategy | None) -> TaskContext:
-    """This task's role. Asking talks to no peer."""
+    """Returns this task's role under a strategy, without contacting any peer."""
     if strategy is None:
         return _ALONE.context
     return _jobs[strategy].context if strategy in _jobs else context_of(strategy)
 
 
 def job_of(strategy: tf.distribute.Strategy | None) -> Job:
-    """The job of any strategy, whether or not `get_strategy` made it."""
+    """Returns the job of any strategy, whether or not `get_strategy` made it."""
     context = task_context(strategy)
     if context.cluster is None:
         return _ALONE

@@ -1,4 +1,4 @@
-"""How much memory a device has left."""
+"""Measures how much memory a device has left."""
 
 import os
 import socket
@@ -31,15 +31,14 @@ def free_bytes(strategy: tf.distribute.Strategy) -> int:
 
 def _in_use(device: str) -> int:
     spec = tf.DeviceSpec.from_string(device)
-    return tf.config.experimental.get_memory_info(f"{spec.device_type}:{spec.device_index}")[
-        "current"
-    ]
+    info = tf.config.experimental.get_memory_info(f"{spec.device_type}:{spec.device_index}")
+    return info["current"]
 
 
 def _cgroup_limits() -> list[int]:
     """Returns the limits that a container or a scheduler has put on this process's memory."""
-    own, files = Path("/proc/self/cgroup"), []
-    for line in own.read_text().splitlines() if own.exists() else ():
+    membership, files = Path("/proc/self/cgroup"), []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         for folder in (path := Path(group.lstrip("/")), *path.parents):
             if not controllers:

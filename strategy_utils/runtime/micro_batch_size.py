@@ -16,7 +16,7 @@ _settings: "weakref.WeakKeyDictionary[tf.distribute.Strategy, Setting]"
 _settings = weakref.WeakKeyDictionary()
 
 
-def parsed(given: object) -> Setting:
+def parse(given: object) -> Setting:
     """Returns a number of rows, `AUTO` or None, from an argument or a flag's text."""
     text = str(given).strip().lower()
     if given is None or text == "":

@@ -1,4 +1,4 @@
-"""Telling tasks that cannot be reached by a collective that a peer's call has failed.
+"""Tells tasks that no collective can reach that a peer's call has failed.
 
 A task that waits inside a step hears nothing but that step's collectives. So the failure is also
 posted in the key-value store of the job, where each task's heartbeat thread reads it.
@@ -67,7 +67,7 @@ class NoticeBoard:
     def post(self, error: BaseException) -> None:
         """Posts this task's failure, unless another task's came first."""
         if self._is_open and not self.read():
-            self._seen = Notice(self._context.rank, quoted(error), self.exchanges)
+            self._seen = Notice(self._context.rank, error_text(error), self.exchanges)
             self._write(self._seen)
 
     def make_final(self) -> None:
@@ -83,7 +83,7 @@ class NoticeBoard:
                 tf_compat.publish(_KEY, json.dumps(notice))
 
 
-def quoted(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     """Returns an error's type and message. Of a long one, the middle is left out."""
     text, half = f"{type(error).__name__}: {error}".removesuffix(": "), _QUOTED_CHARACTERS // 2
     return text if len(text) <= 2 * half else f"{text[:half]}\n...\n{text[-half:]}"

@@ -27,7 +27,7 @@ _thread = threading.local()  # Each replica is traced on a thread of its own.
 
 @dataclasses.dataclass
 class Replica:
-    """One replica during one trace. As such it has no peers: see `replicas/declared_replica.py`.
+    """One replica during one trace. This base class has no peers, unlike `DeclaredReplica`.
 
     Attributes:
         rows: The rows that the running code holds, or None while it holds the whole batch.
@@ -39,7 +39,7 @@ class Replica:
     leads_process: Any = True
 
     def holding(self, rows: RowRange | None) -> AbstractContextManager[Any]:
-        """A context in which the running code holds these rows."""
+        """Returns a context in which the running code holds these rows."""
         return patched(self, rows=rows)
 
     def all_reduce(self, operation: Any, value: Nest, options: Any = None) -> Nest:
@@ -53,7 +53,7 @@ class Replica:
 
 
 def current() -> Replica | None:
-    """The replica that this thread is tracing, if it is in one of our steps."""
+    """Returns the replica that this thread is tracing, or None outside this package's steps."""
     return getattr(_thread, "replica", None)
 
 
@@ -64,7 +64,7 @@ def me() -> Replica:
 
 @do_not_convert
 def all_gather(x: Nest) -> Nest:
-    """In a step that is declared with `per_example`: every replica's rows, with gradients.
+    """Returns every replica's rows, with gradients, in a step declared with `per_example`.
 
     Any other step sees the whole batch already, so there it returns `x` itself.
 
@@ -79,7 +79,7 @@ def all_gather(x: Nest) -> Nest:
 
 @do_not_convert
 def own_rows(x: Nest) -> Nest:
-    """The inverse of `all_gather`.
+    """Returns this replica's rows of a gathered tensor, which is the inverse of `all_gather`.
 
     Args:
         x: A tensor that has the gathered rows, or a nest of them.
@@ -92,16 +92,16 @@ def own_rows(x: Nest) -> Nest:
 
 @contextlib.contextmanager
 def acting_as(replica: Replica, model: Model) -> Iterator[None]:
-    """In a replica context, or with no strategy."""
+    """Makes `replica` the current one in the block, in a replica context or with no strategy."""
     context = tf.distribute.get_replica_context()
     number = context.replica_id_in_sync_group
 
     def merge_call(*args: Any, **kwargs: Any) -> Any:
-        """The other replicas are traced meanwhile, and clear what this one has added."""
+        """Keeps this replica's added losses, which the others clear as they are traced."""
         added = [(losses, list(losses)) for losses in keras_compat.added_losses(model)]
         result = type(context).merge_call(context, *args, **kwargs)
-        for losses, own in added:
-            losses[:] = own
+        for losses, saved in added:
+            losses[:] = saved
         return result
 
     with contextlib.ExitStack() as stack:
@@ -113,7 +113,7 @@ def acting_as(replica: Replica, model: Model) -> Iterator[None]:
             }
             stack.enter_context(replica_context.presented_alone(context, **methods))
             stack.enter_context(
-                replica_context.numbered(context, lambda: number if replica.rows else 0)
+                replica_context.with_replica_id(context, lambda: number if replica.rows else 0)
             )
         stack.callback(setattr, _thread, "replica", current())
         _thread.replica = replica
@@ -122,9 +122,9 @@ def acting_as(replica: Replica, model: Model) -> Iterator[None]:
 
 @contextlib.contextmanager
 def alone(model: Model, tasks: Group | None = None) -> Iterator[Replica]:
-    """Runs as this task's only replica, on this thread, with the first copy of each variable.
+    """Runs the block as this task's only replica, on this thread, with each variable's first copy.
 
-    `tasks`: those that do the same with the same batch.
+    `tasks` is the group of the tasks that run the same block on the same batch.
     """
     strategy, replica = keras_compat.strategy_of(model), Replica(tasks or Group(0, 1))
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Variables of which every task has a copy: comparing them, and sending the chief's."""
+"""Compares variables of which every task has a copy, and sends the chief's value."""
 
 import itertools
 import zlib
@@ -16,7 +16,7 @@ _SMALL_BYTES = 1 << 20  # Up to here, fetching a value is quicker than the ops t
 
 
 def checksum(variable: Variable) -> int:
-    """Of the bits of this task's copy, and of their places."""
+    """Returns a hash of this task's copy of a variable, which depends on the values' order too."""
     value = variable_io.value_of(variable)
     return hash(tuple(map(hash_of, _summary(value))))
 
@@ -58,7 +58,7 @@ def _summary(value: tf.Tensor) -> list[tf.Tensor | np.ndarray]:
 
 
 def hash_of(value: tf.Tensor | np.ndarray) -> int:
-    """Of a whole array, on the host. Equal in every process."""
+    """Returns a hash of a whole array, computed on the host, which is equal in every process."""
     array = np.asarray(value)
     if array.dtype == object:
         return zlib.crc32(b"\0".join(array.flat))
@@ -66,7 +66,7 @@ def hash_of(value: tf.Tensor | np.ndarray) -> int:
 
 
 def take_chiefs_value(communicator: Communicator, topic: str, variable: Variable) -> float:
-    """Every task calls it.
+    """Overwrites a variable with the chief's value. Every task calls it.
 
     Returns how far this task's value was from the chief's, as a fraction of the latter's norm.
     """
@@ -75,11 +75,11 @@ def take_chiefs_value(communicator: Communicator, topic: str, variable: Variable
         if communicator.rank == 0:
             continue
         if piece.dtype.is_floating:
-            theirs = np.asarray(piece, np.float32)
+            chiefs = np.asarray(piece, np.float32)
             with np.errstate(all="ignore"):
-                gap = np.asarray(_rows_like(piece, variable, start), np.float32) - theirs
+                gap = np.asarray(_rows_like(piece, variable, start), np.float32) - chiefs
                 distance += float(np.vdot(gap, gap))
-                norm += float(np.vdot(theirs, theirs))
+                norm += float(np.vdot(chiefs, chiefs))
         variable_io.write_piece(variable, start, piece)
         start += len(piece) if piece.shape.rank else 0
     return (distance / max(norm, 1e-30)) ** 0.5
@@ -88,8 +88,8 @@ def take_chiefs_value(communicator: Communicator, topic: str, variable: Variable
 def _chiefs_pieces(
     communicator: Communicator, topic: str, variable: Variable
 ) -> Iterator[tf.Tensor]:
-    own = variable_io.read_pieces(variable) if communicator.rank == 0 else iter(())
-    while piece := communicator.all_gather_tensors(topic, [*itertools.islice(own, 1)])[0]:
+    pieces = variable_io.read_pieces(variable) if communicator.rank == 0 else iter(())
+    while piece := communicator.all_gather_tensors(topic, [*itertools.islice(pieces, 1)])[0]:
         yield piece[0]
 
 

@@ -1,4 +1,4 @@
-"""The life of a parameter-server job: its servers, and the chief that ends them.
+"""Runs the servers of a parameter-server job, and has the chief end them.
 
 Each server waits on a queue in its own TensorFlow server, where the chief puts its exit code.
 In another, a ps task gives notice that it has got SIGTERM.
@@ -47,16 +47,16 @@ def _mailbox(
 
 def serve(cluster: Cluster, startup_timeout: float) -> NoReturn:
     """Serves as a worker or ps task until the chief is done or gone, then exits."""
-    me = cluster.me
-    peers.listen(me, cluster.is_local).close()
+    task = cluster.me
+    peers.listen(task, cluster.is_local).close()
     with loopback.confining_server(cluster):
         server = tf.distribute.Server(
             tf.train.ClusterSpec(cluster.as_dict()),
-            job_name=me.role,
-            task_index=me.index,
+            job_name=task.role,
+            task_index=task.index,
             config=tf_compat.session_config(),  # Or it would take every GPU and every core.
         )
-    peers.outlast_partitions(me)
+    peers.outlast_partitions(task)
     # Not the other workers: one that returns must not wait for one that has not.
     peers.wait_for([cluster.chief], startup_timeout)
     codes: list[int] = []
@@ -65,7 +65,7 @@ def serve(cluster: Cluster, startup_timeout: float) -> NoReturn:
     def receive() -> None:
         while not codes:
             with tf.Graph().as_default(), contextlib.suppress(tf.errors.OpError):
-                session, queue = _mailbox(me, server.target, 0)
+                session, queue = _mailbox(task, server.target, 0)
                 codes.append(int(session.run(queue.dequeue())))
             time.sleep(0.1)
 
@@ -75,18 +75,18 @@ def serve(cluster: Cluster, startup_timeout: float) -> NoReturn:
     heartbeat = Heartbeat([cluster.chief], lambda lost: None)
     has_given_notice = False
     while not codes:
-        if terminated and me.role == "ps" and not has_given_notice:
+        if terminated and task.role == "ps" and not has_given_notice:
             log.warning(
                 "%s got SIGTERM. It serves for up to %d s more, so that the chief can save.",
-                me.name,
+                task.name,
                 _LINGER_SECONDS["ps"],
             )
             has_given_notice = True
-            _deliver(me, 1, "notice", server.target)
+            _deliver(task, 1, "notice", server.target)
         if heartbeat.lost:
             log.error("%s", lost_message(heartbeat.lost, "the job"))
             exit_now(1)
-        if terminated and time.monotonic() - terminated[0] > _LINGER_SECONDS[me.role]:
+        if terminated and time.monotonic() - terminated[0] > _LINGER_SECONDS[task.role]:
             exit_now(Preempted.exit_code)
         time.sleep(0.1)
     # The chief logs errors for every server that leaves before it has.
@@ -94,12 +94,12 @@ def serve(cluster: Cluster, startup_timeout: float) -> NoReturn:
     while peers.probe(cluster.chief) is None and time.monotonic() < deadline:
         time.sleep(0.1)
     if codes[0]:
-        log.info("%s stops: the chief ended with exit code %d.", me.name, codes[0])
+        log.info("%s stops: the chief ended with exit code %d.", task.name, codes[0])
     exit_now(codes[0])
 
 
 def coordinate(job: Job) -> None:
-    """On the chief: outlives lost workers, and dismisses the servers at exit."""
+    """Makes the chief outlive lost workers, and dismiss the servers when it exits."""
     assert job.context.cluster
     cluster = job.context.cluster
     workers = cluster.with_role("worker")
@@ -127,7 +127,7 @@ def coordinate(job: Job) -> None:
 
 
 def watch_for_notice(job: Job) -> None:
-    """On the chief: asks the ps tasks each second whether one has got SIGTERM."""
+    """Starts a thread on the chief that asks each second whether a ps task has got SIGTERM."""
     assert job.context.cluster
     servers, done = job.context.cluster.with_role("ps"), threading.Event()
 
@@ -155,12 +155,12 @@ def watch_for_notice(job: Job) -> None:
 
 
 def has_notice() -> bool:
-    """On the chief: whether a ps task, and the variables in it, will soon be gone."""
+    """Tells the chief whether a ps task, and the variables in it, will soon be gone."""
     return _notice.is_set()
 
 
 def dismiss_with(code: int) -> None:
-    """On the chief: sets the code with which its servers will exit."""
+    """Sets the exit code that the chief will send to its servers."""
     global _exit_code
     _exit_code = code
 

@@ -1,4 +1,4 @@
-"""Connecting to a TPU, and telling that a strategy is one's."""
+"""Connects to a TPU, and recognises a TPU's strategy."""
 
 import os
 from typing import Any
@@ -13,22 +13,20 @@ _tpus: dict[Any, tf.distribute.Strategy] = {}
 
 
 def is_tpu(strategy: tf.distribute.Strategy | None) -> bool:
-    """A TPU compiles one program for all replicas, and one for each shape."""
+    """Tells whether the strategy is a TPU's, which compiles one program for all replicas."""
     return isinstance(strategy, tf.distribute.TPUStrategy)
 
 
 def is_remote(strategy: Strategy) -> bool:
-    """Whether the TPU's host is another machine than this one."""
-    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).job not in (
-        None,
-        "localhost",
-    )
+    """Tells whether the TPU's host is another machine than this one."""
+    job = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).job
+    return job not in (None, "localhost")
 
 
 def connect(
     tpu: str, resolver: tf.distribute.cluster_resolver.ClusterResolver | None
 ) -> tf.distribute.Strategy:
-    """Resolves, connects and initialises. A second initialisation would wipe the TPU's memory."""
+    """Returns a TPU's strategy. Each TPU is initialised only once, since that wipes its memory."""
     # With no name the resolver reads these; without them only the TPU in this machine is left.
     named = any(map(os.environ.get, ("TPU_NAME", "KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS")))
     tpu = tpu or ("" if named else "local")

@@ -1,4 +1,4 @@
-"""Reading and writing a variable piece by piece, so that no task needs room for a second copy."""
+"""Reads and writes a variable piece by piece, so that no task needs room for a second copy."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def rows_per_piece(shape: list[int], dtype: tf.DType) -> int:
 
 
 def read_pieces(variable: Variable) -> Iterator[tf.Tensor]:
-    """Runs of rows, on this task's CPU. They keep their values when the variable changes."""
+    """Yields blocks of rows on this task's CPU, which keep their values if the variable changes."""
     if isinstance(variable, VirtualVariable):
         yield from variable.read_pieces()
         return
@@ -67,7 +67,7 @@ def write_piece(variable: Variable, start: int, piece: tf.Tensor) -> None:
 
 
 def magnitude(variable: Variable) -> float:
-    """The sum of squares, computed where the variable is. Not finite if any value is not."""
+    """Returns the sum of squares, computed on the device. Any NaN or infinity shows in it."""
     total = 0.0
     for shard in distribute.partitions_of(variable):
         value = value_of(shard)
@@ -78,7 +78,7 @@ def magnitude(variable: Variable) -> float:
 
 
 def value_of(variable: Variable) -> tf.Tensor:
-    """That of this task's first copy, on its device."""
+    """Returns the value of this task's first copy, on its device."""
     copy = distribute.copies_of(variable)[0]
     with tf.device(copy.device):
         if tf.DeviceSpec.from_string(copy.device).device_type == "TPU":
@@ -87,8 +87,8 @@ def value_of(variable: Variable) -> tf.Tensor:
 
 
 def _shape(variable: Variable) -> list[int]:
-    known = variable.shape.is_fully_defined()
-    return variable.shape.as_list() if known else value_of(variable).shape.as_list()
+    is_static = variable.shape.is_fully_defined()
+    return variable.shape.as_list() if is_static else value_of(variable).shape.as_list()
 
 
 def own_host() -> str:

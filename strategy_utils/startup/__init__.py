@@ -1,1 +1,1 @@
-"""Making each kind of strategy, and joining its cluster."""
+"""Creates each kind of strategy, and joins its cluster."""

@@ -1,4 +1,4 @@
-"""What every way of joining a cluster needs, and joining as its evaluator."""
+"""The steps that all ways of joining a cluster share, and joining as the evaluator."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,25 +18,25 @@ from strategy_utils.runtime.context import TaskContext
 Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
 
 joined: dict[Cluster, tf.distribute.Strategy] = {}  # A process can join one cluster, once.
-_held = contextlib.ExitStack()
+_listeners = contextlib.ExitStack()
 
 
 def as_evaluator(cluster: Cluster, startup_timeout: float) -> tf.distribute.Strategy:
-    """One device of its own. The evaluator follows the job through its checkpoints."""
+    """Returns a one-device strategy for the evaluator, which follows the job's checkpoints."""
     if cluster not in joined:
         if len(cluster.neighbours) > 1 and not cluster.gpus_assigned and devices.count_gpus():
             log.info("The evaluator uses the CPU: this machine's GPUs are the trainers'.")
             devices.keep_gpus([], "Hiding GPUs from the evaluator")
         job = jobs.Job(TaskContext(cluster, startup_timeout=startup_timeout))
         device = "/device:GPU:0" if devices.count_gpus() else "/device:CPU:0"
-        remember(cluster, tf.distribute.OneDeviceStrategy(device), job)
+        register(cluster, tf.distribute.OneDeviceStrategy(device), job)
     return joined[cluster]
 
 
 def answer_probes(cluster: Cluster) -> None:
-    """A lone trainer starts no server, but its evaluator needs to know that it is alive."""
+    """Listens on the port of a lone trainer, so that its evaluator can tell it is alive."""
     with contextlib.suppress(StrategyUtilsError):  # The port is taken, as by an earlier call.
-        _held.enter_context(peers.placeholder(cluster.me, cluster.is_local))
+        _listeners.enter_context(peers.placeholder(cluster.me, cluster.is_local))
 
 
 def take_devices(cluster: Cluster | None, trainers: Sequence[Task], num_gpus: int | None) -> None:
@@ -50,8 +50,8 @@ def take_devices(cluster: Cluster | None, trainers: Sequence[Task], num_gpus: in
     devices.grow_gpu_memory()
 
 
-def meet(cluster: Cluster, startup_timeout: float, in_step: bool) -> jobs.Job:
-    """Waits until every peer has started."""
+def await_peers(cluster: Cluster, startup_timeout: float, in_step: bool) -> jobs.Job:
+    """Waits until every peer has started, and returns this task's job."""
     peers.bypass_proxies(cluster)
     if in_step:  # Long enough for our own heartbeat to be the one that gives up.
         coordination.allow_silence(2 * peer_timeout() + 60)
@@ -61,7 +61,7 @@ def meet(cluster: Cluster, startup_timeout: float, in_step: bool) -> jobs.Job:
 
 
 def resolver_for(cluster: Cluster | None, given: Resolver | None = None) -> Resolver:
-    """`given` itself where it says just what `cluster` does."""
+    """Returns a resolver for `cluster`, which is `given` if that describes the same."""
     spec = tf.train.ClusterSpec(cluster.as_dict() if cluster else {})
     role, index = (cluster.me.role, cluster.me.index) if cluster else (None, None)
     if given and given.cluster_spec() == spec and given.task_type == role:
@@ -75,7 +75,7 @@ def resolver_for(cluster: Cluster | None, given: Resolver | None = None) -> Reso
     )
 
 
-def remember(
+def register(
     cluster: Cluster, strategy: tf.distribute.Strategy, job: jobs.Job
 ) -> tf.distribute.Strategy:
     jobs.register(strategy, job)

@@ -1,4 +1,4 @@
-"""Joining a cluster as one of several synchronous workers."""
+"""Joins a cluster as one of several synchronous workers."""
 
 import functools
 import re
@@ -23,9 +23,9 @@ from strategy_utils.runtime.jobs import Job
 from strategy_utils.startup import allocator
 from strategy_utils.startup.joining import (
     Resolver,
+    await_peers,
     joined,
-    meet,
-    remember,
+    register,
     resolver_for,
     take_devices,
 )
@@ -38,7 +38,7 @@ def join(
     all_reduce_alg: str | None,
     startup_timeout: float,
 ) -> tf.distribute.Strategy:
-    """The multi-worker strategy, once every worker is there."""
+    """Returns the multi-worker strategy, once every worker has started."""
     if cluster in joined:
         return joined[cluster]
     if cluster and cluster.with_role("ps"):
@@ -58,7 +58,7 @@ def join(
     # A lone thread would start no all-reduce until it had finished the backward pass.
     devices.require_op_threads(2)
     collective_messages.send_in_one_piece()
-    job = meet(cluster, startup_timeout, in_step=True)
+    job = await_peers(cluster, startup_timeout, in_step=True)
     heartbeat = job.health.start()
     with job.health.guard("start-up"):
         with loopback.confining_server(cluster):
@@ -76,16 +76,16 @@ def join(
     heartbeat.mark_all_serving()
     peers.outlast_partitions(cluster.me)
     early_sigterm.restore_handler(cluster.is_chief)
-    return remember(cluster, strategy, job)
+    return register(cluster, strategy, job)
 
 
 def _take_chiefs_value(job: Job, variable: Variable) -> None:
-    """A new variable is compared, and sent if it differs."""
+    """Compares a new variable across the tasks, and takes the chief's value if they differ."""
     communicator, topic = job.communicator, "making a variable"
     with job.health.guard(topic), eager_context.outside_scope():
         layout = f"{variable.dtype.name}{variable.shape.as_list()}"
-        everyones = communicator.all_gather_object(topic, [layout, replicated.checksum(variable)])
-        layouts, checksums = zip(*everyones, strict=True)
+        by_rank = communicator.all_gather_object(topic, [layout, replicated.checksum(variable)])
+        layouts, checksums = zip(*by_rank, strict=True)
         if len(set(layouts)) > 1:
             name = re.sub(r":\d+$", "", variable.name)
             communicator.require_same(topic, {"the shape of a new variable": f"{layout} ({name})"})

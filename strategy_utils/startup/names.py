@@ -1,4 +1,4 @@
-"""The strategies' names. Checking one does not need TensorFlow."""
+"""The names of the strategies, which can be checked without importing TensorFlow."""
 
 from strategy_utils.cluster.spec import Cluster
 from strategy_utils.errors import unknown_choice
@@ -21,7 +21,7 @@ _SHORT_NAMES = {
 
 
 def short_name(strategy: str | None) -> str:
-    """Such as "mirrored" for "MirroredStrategy", and "off" for None."""
+    """Returns a strategy's short name: "mirrored" for "MirroredStrategy", and "off" for None."""
     for name, short in _SHORT_NAMES.items():
         if name.lower() == str(strategy).lower():
             return short
@@ -29,7 +29,7 @@ def short_name(strategy: str | None) -> str:
 
 
 def alone_in_cluster(name: str, cluster: Cluster | None) -> str | None:
-    """What is wrong with a one-machine strategy in `cluster`, if anything."""
+    """Returns why a one-machine strategy is wrong for `cluster`, or None."""
     if name not in ONE_MACHINE or cluster is None or len(cluster.tasks) == 1:
         return None  # One trainer, perhaps with an evaluator.
     return (

@@ -1,4 +1,4 @@
-"""The device flags, and the strategies that need no other task."""
+"""Checks the device flags, and creates the strategies that need no other task."""
 
 import contextlib
 import dataclasses
@@ -68,8 +68,10 @@ class DeviceOptions:
 
 
 def default_strategy() -> tf.distribute.Strategy:
-    """The one that TensorFlow has outside every scope. It leaves tape loops and XLA as they are,
-    where a `OneDeviceStrategy` would not."""
+    """Returns the strategy that TensorFlow has outside every scope.
+
+    Unlike a `OneDeviceStrategy`, it changes nothing for `GradientTape` loops and XLA.
+    """
     with outside_scope():
         return tf.distribute.get_strategy()
 

@@ -1,4 +1,4 @@
-"""Joining a parameter-server job: as its chief, or as a server."""
+"""Joins a parameter-server job, as its chief or as a server."""
 
 import sys
 from typing import Any
@@ -12,9 +12,9 @@ from strategy_utils.errors import UsageError
 from strategy_utils.runtime import devices, servers
 from strategy_utils.startup.joining import (
     Resolver,
+    await_peers,
     joined,
-    meet,
-    remember,
+    register,
     resolver_for,
     take_devices,
 )
@@ -29,7 +29,7 @@ def join(
     num_gpus: int | None,
     startup_timeout: float,
 ) -> tf.distribute.Strategy:
-    """The strategy, on the chief. Other tasks serve here until the job ends."""
+    """Returns the strategy on the chief. Other tasks serve here until the job ends, and exit."""
     if described in joined:
         return joined[described]
     cluster = _with_coordinator(described)
@@ -43,10 +43,10 @@ def join(
     if not cluster.is_chief:
         servers.serve(cluster, startup_timeout)
 
-    job = meet(cluster, startup_timeout, in_step=False)
+    job = await_peers(cluster, startup_timeout, in_step=False)
     servers.coordinate(job)
     job.partitioner = None if partitioner is DEFAULT_PARTITIONER else partitioner
-    partitioner = _for_all_variables(partitioner, len(cluster.with_role("ps")))
+    partitioner = _variable_partitioner(partitioner, len(cluster.with_role("ps")))
     with job.health.guard("start-up"), loopback.confining_server(cluster):
         strategy = tf.distribute.ParameterServerStrategy(
             resolver_for(cluster, resolver), partitioner
@@ -55,11 +55,11 @@ def join(
     servers.watch_for_notice(job)
     assert described and job.health.heartbeat
     job.health.heartbeat.mark_all_serving()
-    return remember(described, strategy, job)
+    return register(described, strategy, job)
 
 
 def _with_coordinator(cluster: Cluster | None) -> Cluster:
-    """A parameter-server job needs a chief. Without one, worker 0 coordinates."""
+    """Returns the cluster with a chief, which is worker 0 if the cluster names none."""
     roles = cluster.as_dict() if cluster else {}
     if cluster and "chief" not in roles and roles.get("ps") and len(roles.get("worker", ())) > 1:
         role, index = cluster.me.role, cluster.me.index
@@ -68,16 +68,16 @@ def _with_coordinator(cluster: Cluster | None) -> Cluster:
         roles = {**roles, "chief": roles["worker"][:1], "worker": roles["worker"][1:]}
         return Cluster.from_dict(roles, role, index, cluster.source)
     if cluster is None or not all(roles.get(role) for role in ("chief", "worker", "ps")):
-        found = f"{cluster.source} has only {', '.join(roles)}" if cluster else "none was found"
+        problem = f"{cluster.source} has only {', '.join(roles)}" if cluster else "none was found"
         raise UsageError(
             "The parameter-server strategy needs a cluster with chief, worker and ps tasks, and "
-            f"{found}. To run one here: strategy-utils launch --workers 2 --ps 1 -- CMD"
+            f"{problem}. To run one here: strategy-utils launch --workers 2 --ps 1 -- CMD"
         )
     return cluster
 
 
-def _for_all_variables(given: Any, servers: int) -> Any:
-    """Keras 3 cannot use a partitioned variable, so there only `ShardedEmbedding` is divided."""
+def _variable_partitioner(given: Any, servers: int) -> Any:
+    """Returns the strategy's partitioner. Keras 3 gets none, as it cannot use sharded variables."""
     if given is not DEFAULT_PARTITIONER:
         return None if is_keras_3() and "tf_keras" not in sys.modules else given
     partitioners = tf.distribute.experimental.partitioners

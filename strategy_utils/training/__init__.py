@@ -1,1 +1,1 @@
-"""`fit`, `evaluate` and `predict` under every strategy."""
+"""Runs `fit`, `evaluate` and `predict` under every strategy."""

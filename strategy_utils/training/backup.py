@@ -1,4 +1,4 @@
-"""Keras's `BackupAndRestore` callback, carried out with our checkpoints."""
+"""Implements Keras's `BackupAndRestore` callback with this package's checkpoints."""
 
 import dataclasses
 import os
@@ -10,29 +10,29 @@ from strategy_utils._compat.types import Model
 from strategy_utils.checkpoint.files import Checkpoints
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
-from strategy_utils.training.callbacks import listed
+from strategy_utils.training.callbacks import as_list
 from strategy_utils.training.options import FitOptions
 
 _KERAS_FILES = ("latest.weights.h5", "training_metadata.json")
 
 
 class Backup:
-    """Where a call keeps its checkpoints.
+    """Decides where a call of `fit` keeps checkpoints: in `model_dir` or a callback's folder.
 
     Attributes:
-        options: Those given, with such a callback's folder and frequency as their own.
+        options: The call's options, with a `BackupAndRestore`'s folder and frequency filled in.
         store: The checkpoints of the call, if it has either that callback or a `model_dir`.
     """
 
     def __init__(self, model: Model, options: FitOptions) -> None:
         kind = keras_compat.keras_of(model).callbacks.BackupAndRestore
-        found = [each for each in listed(options.callbacks) if isinstance(each, kind)]
-        if len(found) > 1 or (found and options.model_dir):
+        backups = [c for c in as_list(options.callbacks) if isinstance(c, kind)]
+        if len(backups) > 1 or (backups and options.model_dir):
             raise UsageError(
                 "A job has one folder of checkpoints. Pass fit(..., model_dir=...) or one "
                 "BackupAndRestore callback."
             )
-        self._model, self._callback, self.options = model, next(iter(found), None), options
+        self._model, self._callback, self.options = model, next(iter(backups), None), options
         if self._callback:
             steps = self._callback.save_freq if type(self._callback.save_freq) is int else None
             folder = os.fspath(self._callback.backup_dir)
@@ -41,11 +41,11 @@ class Backup:
         self.store = None
         if model_dir:
             outputs.require_lasting(model_dir)
-            self.store = Checkpoints(model_dir, bool(found), options.keep_checkpoints)
+            self.store = Checkpoints(model_dir, bool(backups), options.keep_checkpoints)
         self._has_loaded_keras_files = False
 
-    def resumed(self, job: Job) -> FitOptions:
-        """The options, after loading a backup that stock Keras 3 left. Ours then go on from it."""
+    def load_stock_backup(self, job: Job) -> FitOptions:
+        """Loads any backup that stock Keras 3 has left, and returns options that go on from it."""
         folder, callback = self.options.model_dir, self._callback
         if not callback or not folder or not keras_compat.is_keras_3(self._model):
             return self.options
@@ -61,7 +61,7 @@ class Backup:
         return dataclasses.replace(self.options, initial_epoch=epoch or self.options.initial_epoch)
 
     def finish(self) -> None:
-        """On the chief, when training has ended. Other calls' backups and other files stay."""
+        """Deletes this call's backup if the callback asks for that. Only the chief calls it."""
         folder = self.options.model_dir
         if folder and self.store and self._callback and self._callback.delete_checkpoint:
             self.store.remove_own()

@@ -1,4 +1,4 @@
-"""Keras callbacks in a job of several tasks, and what they remember across a restart."""
+"""Runs Keras callbacks in a job of several tasks, and keeps their state across a restart."""
 
 import contextlib
 import copy
@@ -27,13 +27,13 @@ _REMEMBERING = ("EarlyStopping", "ReduceLROnPlateau", "SwapEMAWeights")
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
-def listed(given: Any) -> list[Callback]:
-    """The `callbacks` argument as a list."""
+def as_list(given: Any) -> list[Callback]:
+    """Returns the `callbacks` argument as a flat list."""
     return tf.nest.flatten(getattr(given, "callbacks", given) or [])
 
 
 class Callbacks:
-    """Every task runs the user's callbacks. What Keras's writers write comes from the chief."""
+    """The callbacks of one call. Every task runs them, but only the chief's write to files."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Callbacks:
         self._job = job
         self._model, self._kinds = model, keras_compat.keras_of(model).callbacks
         self._like_keras, self._stack = like_keras, contextlib.ExitStack()
-        if any(self._is(each, "OrbaxCheckpoint") for each in listed(given)):
+        if any(self._is(c, "OrbaxCheckpoint") for c in as_list(given)):
             raise unsupported(
                 "OrbaxCheckpoint cannot restore a job's position or agree with other tasks. Use "
                 "BackupAndRestore, or fit(..., model_dir=...)."
@@ -57,24 +57,24 @@ class Callbacks:
             raise UsageError(f"verbose must be 'auto', 0, 1 or 2, not {verbose!r}.")
         if verbose == "auto":  # A bar that redraws itself garbles a log file.
             verbose = 2 if job.context.cluster and job.context.cluster.peers else 1
-        own = [each for each in listed(given) if not self._is(each, "BackupAndRestore")]
+        kept = [c for c in as_list(given) if not self._is(c, "BackupAndRestore")]
         if not job.context.is_chief:
-            own, verbose = [each for each in own if not self._only_writes(each)], 0
-            for callback in own:
+            kept, verbose = [c for c in kept if not self._only_writes(c)], 0
+            for callback in kept:
                 self._divert_output(callback)
         if like_keras and isinstance(given, self._kinds.CallbackList):  # Keras adds nothing to it.
             self.list = keras_callbacks.in_order(copy.copy(given))
-            self.list.callbacks = own
+            self.list.callbacks = kept
         else:
             options = {"add_history": history, "add_progbar": verbose != 0, "verbose": verbose}
-            made = self._kinds.CallbackList(own, model=model, **options, **params)
-            self.list = keras_callbacks.in_order(made)
+            stock = self._kinds.CallbackList(kept, model=model, **options, **params)
+            self.list = keras_callbacks.in_order(stock)
 
     def close(self) -> None:
         self._stack.close()
 
     def _only_writes(self, callback: Callback) -> bool:
-        """Whether it can be left to the chief. A subclass may do more, such as add to the logs."""
+        """Tells whether only the chief needs the callback. A subclass may also add to the logs."""
         if not any(type(callback) is getattr(self._kinds, name) for name in _WRITERS):
             return False
         variables = keras_compat.model_variables(self._model)
@@ -82,7 +82,7 @@ class Callbacks:
         return not (is_sharded and self._is(callback, "ModelCheckpoint"))  # All tasks save a table.
 
     def _divert_output(self, callback: Callback) -> None:
-        """On another task than the chief, a writer gets a scratch folder for this call."""
+        """Points a writing callback at a scratch folder, on a task that is not the chief."""
         enter = self._stack.enter_context
         if self._is(callback, "RemoteMonitor"):
             enter(without_posting(callback, self._kinds.RemoteMonitor))
@@ -96,12 +96,12 @@ class Callbacks:
                 enter(patched(callback, **{attribute: os.path.join(scratch, name)}))
 
     def for_batches(self, mode: str) -> BatchCallbacks:
-        """For "train", "test" or "predict"."""
+        """Returns the batch hooks for the mode "train", "test" or "predict"."""
         flag = _STOP_FLAGS[mode]
         setattr(self._model, flag, False)
         is_compiled = keras_compat.compilation(self._model)
         steps = keras_compat.steps_per_execution(self._model) if is_compiled else 1
-        each_batch = any(self._acts_on_batches(each, mode) for each in self.list.callbacks)
+        each_batch = any(self._acts_on_batches(c, mode) for c in self.list.callbacks)
         is_steered = consistency.has_controls(self._model, f"{mode}_step") and any(
             self._job.communicator.all_gather_object("batch callbacks", each_batch)
         )
@@ -125,7 +125,7 @@ class Callbacks:
         )
 
     def _acts_on_batches(self, callback: Callback, mode: str) -> bool:
-        """Several of Keras's callbacks define batch hooks even when they act only on epochs."""
+        """Tells whether batch hooks do anything. Some of Keras's are defined but idle."""
         idle = [self._kinds.Callback, self._kinds.ProgbarLogger]
         if self._is(callback, "ModelCheckpoint") and callback.save_freq == "epoch":
             idle.append(self._kinds.ModelCheckpoint)
@@ -151,7 +151,7 @@ class Callbacks:
             yield f"{type(callback).__name__} {seen[type(callback).__name__]}", callback
 
     def get_state(self) -> dict[str, Any]:
-        """What Keras's callbacks remember, and `get_state()` of any callback that has it."""
+        """Returns what Keras's callbacks remember, and `get_state()` of any that has it."""
         remembered: dict[str, Any] = {}
         for name, callback in self._named():
             if self._is(callback, "CSVLogger"):
@@ -159,14 +159,14 @@ class Callbacks:
             if hasattr(callback, "get_state"):
                 remembered[name] = {"state": callback.get_state()}
             elif self._is(callback, *_REMEMBERING, *_WRITERS):
-                own = vars(callback)
+                fields = vars(callback)
                 remembered[name] = {
-                    key: own[key] for key in keras_callbacks.CALLBACK_MEMORY if key in own
+                    key: fields[key] for key in keras_callbacks.CALLBACK_MEMORY if key in fields
                 }
         return remembered
 
     def set_state(self, remembered: dict[str, Any]) -> None:
-        """After `on_train_begin`, which makes them forget."""
+        """Restores the callbacks' state. Call it after `on_train_begin`, which resets them."""
         for name, callback in self._named():
             if "state" in remembered.get(name, ()):
                 callback.set_state(remembered[name]["state"])
@@ -178,7 +178,7 @@ class Callbacks:
 
     @contextlib.contextmanager
     def continuing(self, epoch: int | None, remembered: dict[str, Any]) -> Iterator[None]:
-        """Around `on_train_begin`: a CSV log goes on, with `epoch` unless nothing is trained."""
+        """Makes a CSV log that is opened in the block append, from `epoch` if that is given."""
         with contextlib.ExitStack() as stack:
             for name, logger in self._named():
                 if self._is(logger, "CSVLogger") and tf.io.gfile.exists(logger.filename):

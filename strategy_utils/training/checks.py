@@ -1,4 +1,4 @@
-"""Mistakes that are refused by name before any step runs."""
+"""Refuses mistakes in a model, a step or an argument, by name, before any step runs."""
 
 import contextlib
 import sys
@@ -32,7 +32,7 @@ _MANY_VALUES = 1 << 16
 
 
 def check_model(model: Model, call: str) -> None:
-    """For `fit`, `evaluate` and `predict`."""
+    """Refuses a model that cannot run `call`, which is "fit", "evaluate" or "predict"."""
     if (backend := keras_compat.backend_of(model)) != "tensorflow":
         raise UsageError(
             f"The Keras backend is {backend!r}, and tf.distribute needs 'tensorflow'. "
@@ -58,12 +58,12 @@ def check_model(model: Model, call: str) -> None:
         has_own_step = keras_compat.overridden_methods(model, "train_step")
         if not has_own_step and not optimizer_compat.held_by(model, nested=False):
             raise UsageError("The model has no optimizer. Pass one to model.compile.")
-        held = [
+        slots = [
             v
-            for each in optimizer_compat.held_by(model, nested=False)
-            for v in optimizer_compat.variables_of(each)
+            for optimizer in optimizer_compat.held_by(model, nested=False)
+            for v in optimizer_compat.variables_of(optimizer)
         ]
-        groups = {"The optimizer": held, **groups}
+        groups = {"The optimizer": slots, **groups}
     for what, variables in groups.items():
         for variable in variables:
             _check_variable(model, what, variable, strategy)
@@ -102,7 +102,7 @@ def _mixed_message(what: str, other: Any, strategy: Strategy) -> str:
 
 
 def check_asynchronous(step: Step) -> None:
-    """Before a step is built for parameter-server workers."""
+    """Refuses a step, before it is built, that parameter-server workers cannot run."""
     if step.model.run_eagerly or keras_compat.wants_xla(step.model):
         raise unsupported(
             "run_eagerly and jit_compile cannot be honoured under parameter server: its workers "
@@ -113,13 +113,13 @@ def check_asynchronous(step: Step) -> None:
 
 
 def check_synchronous_input(step: Step, cursor: Cursor) -> None:
-    """Before a step is built for several replicas."""
+    """Refuses input that the replicas cannot take, before the step is built."""
     if is_tpu(step.strategy):
         check_tpu_input(step, cursor)
 
 
 def require_traceable(step: Step) -> None:
-    """After the dry run of a step for several replicas has failed."""
+    """Refuses `run_eagerly` for a step whose dry run for several replicas has failed."""
     if step.model.run_eagerly:
         raise unsupported(
             f"Under {type(step.strategy).__name__} the step must be traceable even with "
@@ -128,12 +128,12 @@ def require_traceable(step: Step) -> None:
 
 
 def check_step(step: Step) -> None:
-    """Once the step is built."""
+    """Refuses a built step whose optimizers the strategy cannot run, and logs advice on them."""
     model, strategy = step.model, step.strategy
     for optimizer in [] if isinstance(step, FunctionStep) else step.optimizers:
         for variable in optimizer_compat.variables_of(optimizer):
             _check_variable(model, "The optimizer", variable, strategy)
-    for line in unlogged_messages(model, row_updates.advice(model, step.optimizers)):
+    for line in unlogged_messages(model, row_updates.cost_advice(model, step.optimizers)):
         log.info("%s", line)
     is_async = isinstance(strategy, tf.distribute.ParameterServerStrategy)
     if (is_async or is_tpu(strategy)) and any(map(optimizer_compat.accumulates, step.optimizers)):
@@ -198,7 +198,7 @@ def check_function_step(step: FunctionStep) -> None:
 
 
 def check_counts(**counts: Any) -> None:
-    """Each is None or a whole number from 1 up."""
+    """Refuses any of the named arguments that is neither None nor a whole number from 1 up."""
     for name, count in counts.items():
         if count is not None and (not hasattr(count, "__index__") or count < 1):
             raise UsageError(f"{name} must be a whole number, 1 or more, not {count!r}.")

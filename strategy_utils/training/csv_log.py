@@ -1,4 +1,4 @@
-"""A `CSVLogger`'s file across a restart."""
+"""Keeps a `CSVLogger`'s file free of repeated rows across a restart."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""What a user may declare of a model, to make its step faster."""
+"""The public `per_example` and `per_replica`, with which a user makes a model's step faster."""
 
 import inspect
 from typing import Any, TypeVar
@@ -24,7 +24,7 @@ def per_example(function_or_object: _Declared) -> _Declared:
             of such a model, whose state is a sum over examples. A loss needs no declaration.
 
     Returns:
-        What it was given.
+        The argument itself, so that the function can wrap or decorate it.
 
     >>> import tensorflow as tf
     >>> model = tf.keras.Sequential()
@@ -45,7 +45,7 @@ def per_example(function_or_object: _Declared) -> _Declared:
 
 
 def per_replica(model_or_layer: _Declared) -> _Declared:
-    """Lets its BatchNormalization layers normalise over each replica's own rows.
+    """Lets a model's BatchNormalization layers normalise over each replica's own rows.
 
     That is faster, and no longer one device's result. A layer with `synchronized=True` stays
     synchronised.
@@ -54,7 +54,7 @@ def per_replica(model_or_layer: _Declared) -> _Declared:
         model_or_layer: A Keras model or layer.
 
     Returns:
-        What it was given.
+        The argument itself, so that the function can wrap or decorate it.
 
     >>> import tensorflow as tf
     >>> layer = tf.keras.layers.BatchNormalization()
@@ -68,11 +68,11 @@ def per_replica(model_or_layer: _Declared) -> _Declared:
 
 
 def is_per_example(thing: Any, method: str = "__call__") -> bool:
-    """Whether `thing`, or that method of it, was given to `per_example`. Subclasses are not."""
+    """Tells whether `thing`, or its `method`, was given to `per_example`. It is not inherited."""
     if inspect.ismethod(thing):
         return is_per_example(thing.__self__, thing.__name__)
-    own = getattr(thing, "__dict__", {})
-    marks = [*own.get(_PER_EXAMPLE, ()), *vars(type(thing)).get(_PER_EXAMPLE, ())]
+    attributes = getattr(thing, "__dict__", {})
+    marks = [*attributes.get(_PER_EXAMPLE, ()), *vars(type(thing)).get(_PER_EXAMPLE, ())]
     if {"__call__", method} & set(marks):
         return True
     inner = getattr(thing, "python_function", None)
@@ -82,7 +82,7 @@ def is_per_example(thing: Any, method: str = "__call__") -> bool:
 
 
 def is_summed(metric: Metric) -> bool:
-    """Whether the metric, or the function that it averages, was given to `per_example`."""
+    """Tells whether the metric, or the function that it averages, was given to `per_example`."""
     function = keras_metrics.wrapped_function(metric)
     return is_per_example(metric, "update_state") or (
         function is not None and is_per_example(function)
@@ -95,6 +95,6 @@ def is_per_replica(layer: Layer) -> bool:
 
 
 def per_replica_layers(model: Model) -> list[Layer]:
-    """Those in anything that was given to `per_replica`."""
+    """Returns the layers inside each model or layer that was given to `per_replica`."""
     declared = [layer for layer in keras_compat.layers(model) if is_per_replica(layer)]
     return [inner for layer in declared for inner in keras_compat.layers(layer)]

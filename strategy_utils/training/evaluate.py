@@ -1,4 +1,4 @@
-"""`evaluate`: one pass of `test_step`, which `fit` repeats after each epoch."""
+"""Runs one pass of `test_step`, for `evaluate` and for the validation in `fit`."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ def run_evaluation(
 
 
 class Evaluation:
-    """`test_step` on one set of data, as often as it is run."""
+    """Runs `test_step` over one set of data, any number of times."""
 
     def __init__(
         self,
@@ -76,18 +76,18 @@ class Evaluation:
     def evaluate(
         self, verbose: int | str, callbacks: Sequence[Callback] | None, return_dict: bool
     ) -> float | list[float] | Logs:
-        """`run`, with the arguments and the result of `Model.evaluate`."""
+        """Runs one pass, with the arguments and the result of `Model.evaluate`."""
         model, job = self._model, self.prepare().job
         length = self._steps or self.source.length
-        watchers = Callbacks(
+        hooks = Callbacks(
             model, callbacks, job, verbose, False, self._like_keras, epochs=1, steps=length
         )
-        with contextlib.closing(watchers):
-            logs = self.run(watchers)
+        with contextlib.closing(hooks):
+            logs = self.run(hooks)
         return logs if return_dict else keras_metrics.metrics_in_order(model, logs)
 
     def run(self, callbacks: Callbacks) -> Logs:
-        """Returns the logs, which are the same on every task."""
+        """Runs one pass, and returns its logs, which are the same on every task."""
         loop = self.prepare()
         with loop.job.health.guard("evaluation"), loop.runner.session(), self._explaining_memory():
             callbacks.list.on_test_begin()
@@ -150,19 +150,19 @@ _under_way: dict[Model, OwnValidation] = {}
 
 
 def validates_itself(model: Model) -> bool:
-    """Whether stock `fit` would run code of the model's own around the validation steps."""
+    """Tells whether stock `fit` would run the model's own code around the validation steps."""
     return bool(keras_compat.overridden_methods(model, "evaluate", "make_test_function"))
 
 
 def validation_under_way(model: Model) -> Evaluation | None:
-    """That of the `fit` of ours which has called the model's own `evaluate`."""
+    """Returns the validation of a running `fit` that has called the model's own `evaluate`."""
     return _under_way[model].evaluation if model in _under_way else None
 
 
 def agreed_logs(loop: Loop) -> Logs:
-    """The chief's. Where each task computes them, they may differ in their last bits."""
-    own = {name: np.asarray(value).tolist() for name, value in loop.logs.items()}
-    agreed = loop.job.communicator.all_gather_object("evaluation", own)[0]
+    """Returns the chief's logs on every task, since the tasks' may differ in their last bits."""
+    values = {name: np.asarray(value).tolist() for name, value in loop.logs.items()}
+    agreed = loop.job.communicator.all_gather_object("evaluation", values)[0]
     return {
         name: np.asarray(agreed[name], value.dtype) if np.ndim(value) else agreed[name]
         for name, value in loop.logs.items()

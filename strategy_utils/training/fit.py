@@ -1,4 +1,4 @@
-"""`fit`: from its arguments to a `Trainer` that has run."""
+"""Sets up a call of `fit` from its arguments, and runs its `Trainer`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def run_fit(model: Model, options: FitOptions) -> History:
             )
             stack.enter_context(setting_damage_aside(store))
         stack.enter_context(signals_deferred(job.health.stalls))
-        trainer = Trainer(runner, source, backup.resumed(job), store)
+        trainer = Trainer(runner, source, backup.load_stock_backup(job), store)
         length = options.steps_per_epoch or source.length
         callbacks = Callbacks(
             model,
@@ -75,7 +75,7 @@ def run_fit(model: Model, options: FitOptions) -> History:
 
 @contextlib.contextmanager
 def training_context(model: Model, job: Job, options: FitOptions) -> Iterator[None]:
-    """What holds while a model trains. It begins with the tasks comparing their calls."""
+    """Encloses training: the tasks compare their calls first, and take the chief's state last."""
     with outside_scope(), job.health.guard("training"), model_calls.as_compiled(model):
         consistency.compare_calls(job, "fit", model, options.comparable())
         yield
@@ -83,7 +83,7 @@ def training_context(model: Model, job: Job, options: FitOptions) -> Iterator[No
 
 
 def open_data(runner: Runner, data: DataArguments, options: FitOptions) -> Source:
-    """The training data as a source."""
+    """Returns the training data as a source, and refuses data whose epoch would never end."""
     steps = options.steps_per_epoch
     source = source_of(runner.step.model, data, steps, runner.input_contexts())
     source.is_for_training = True

@@ -1,4 +1,4 @@
-"""A step that is a function of the user's own, and has no model to say what it uses."""
+"""Builds a step from a user's function, which has no model to list what it uses."""
 
 import collections
 import contextlib
@@ -40,7 +40,7 @@ from strategy_utils.training.step import Step
 
 
 class FunctionStep(Step):
-    """Calling it returns the tensors of the function's result, of which `packed` makes that.
+    """A step made from a function. A call returns flat tensors, which `packed` makes its result.
 
     Once it is built, its model holds the layers and optimizers that the function was seen to use.
     """
@@ -65,7 +65,7 @@ class FunctionStep(Step):
         with adoption.lent_to(self.strategy, self.optimizers):
             for optimizer, weights in updated:
                 self._build_optimizer(optimizer, weights)
-        slots = [v for each in self.optimizers for v in optimizer_compat.variables_of(each)]
+        slots = [v for outer in self.optimizers for v in optimizer_compat.variables_of(outer)]
         with (
             self._tracing_with(live.variables + slots, self._refuse_variable) as self.graph,
             self.updating(),
@@ -117,19 +117,19 @@ class FunctionStep(Step):
             updated.setdefault(optimizer, {}).update({id(v): v for v in weights})
             return None
 
-        def create(then: Callable[..., Variable], **arguments: Any) -> Variable:
+        def create(next_creator: Callable[..., Variable], **arguments: Any) -> Variable:
             value = arguments.get("initial_value")
             if not tf.executing_eagerly() and tf.is_tensor(value):
-                weights = [v for each in updated.values() for v in each.values()]
+                weights = [v for by_id in updated.values() for v in by_id.values()]
                 arguments["initial_value"] = self._first_value(value, weights)
-            return then(**arguments)
+            return next_creator(**arguments)
 
         with (
             self._tracing_with(live.variables, create) as graph,
             optimizer_updates.diverted(live.optimizers, note),
         ):
             self(batches.placeholders(self.spec))
-        return graph, [(optimizer, list(each.values())) for optimizer, each in updated.items()]
+        return graph, [(optimizer, list(by_id.values())) for optimizer, by_id in updated.items()]
 
     @contextlib.contextmanager
     def _tracing_with(
@@ -151,7 +151,9 @@ class FunctionStep(Step):
         used = graphs.variables_in(tensor.graph)
         written = graphs.written_by(tensor.graph.get_operations(), used)
         changed = keras_compat.distinct(written + updated)
-        computed = tf_compat.lifted(tensor, [h for v in changed for h in distribute.handles_of(v)])
+        computed = tf_compat.compute_now(
+            tensor, [h for v in changed for h in distribute.handles_of(v)]
+        )
         if computed is None:
             raise refusal_in_trace(
                 f"{self.method} makes a variable from its arguments, or from a variable that it "
@@ -160,7 +162,7 @@ class FunctionStep(Step):
             )
         return computed
 
-    def _refuse_variable(self, then: Callable[..., Variable], **arguments: Any) -> Variable:
+    def _refuse_variable(self, creator: Callable[..., Variable], **arguments: Any) -> Variable:
         raise refusal_in_trace(
             f"{self.method} makes a variable every time that it runs, which tf.function does not "
             "allow either. Make its layers, metrics, optimizers and variables only once."
@@ -168,18 +170,18 @@ class FunctionStep(Step):
 
 
 def _layers_in(graph: tf.Graph, layers: list[Layer]) -> list[Layer]:
-    """Returns those whose variables the graph uses, in an order that is the same on every task."""
+    """Returns the layers whose variables the graph uses, in the same order on every task."""
     owners = collections.defaultdict(list)
     for layer in sorted(layers, key=lambda layer: type(layer).__name__):
         for variable in keras_objects.own_variables(layer):
             owners[id(variable)].append(layer)
-    found = {id(layer): layer for v in graphs.variables_in(graph) for layer in owners[id(v)]}
+    used = {id(layer): layer for v in graphs.variables_in(graph) for layer in owners[id(v)]}
     declared = [
         layer
         for layer in filter(declarations.is_per_replica, layers)
-        if found.keys() & map(id, keras_compat.layers(layer))
+        if used.keys() & map(id, keras_compat.layers(layer))
     ]
-    return [*found.values(), *declared]
+    return [*used.values(), *declared]
 
 
 def _as_output(value: Any) -> Any:

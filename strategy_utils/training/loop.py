@@ -19,12 +19,12 @@ from strategy_utils.training.runners.base import LoopResult, Runner
 from strategy_utils.training.runners.pace import MAX_STEPS, pace_of
 from strategy_utils.training.signals import Interrupted, pending_signal
 
-_INPUT_SECONDS = 2.0  # Over which the wait for input is judged.
+_INPUT_SECONDS = 2.0  # The wait for input is judged over this long.
 
 
 @dataclasses.dataclass
 class BatchCallbacks:
-    """What the loop asks of its callbacks."""
+    """The batch hooks that the loop calls, and how many steps they enclose."""
 
     begin: Callable[[int], None] = lambda step: None
     end: Callable[[int, Logs], None] = lambda step, logs: None
@@ -34,7 +34,7 @@ class BatchCallbacks:
 
 @dataclasses.dataclass
 class Agreement:
-    """What all tasks decide together between two calls."""
+    """The tasks' joint decision between two calls: how many steps, and whether to stop or save."""
 
     steps: int
     stop: bool
@@ -47,8 +47,8 @@ def naming_bad_input() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if found := re.search(rf"\[{BAD_INPUT}(.*?)\] \[(.*?)\]", str(error)):
-            raise InputError(f"{found[1]} {found[2]}.") from None
+        if match := re.search(rf"\[{BAD_INPUT}(.*?)\] \[(.*?)\]", str(error)):
+            raise InputError(f"{match[1]} {match[2]}.") from None
         raise
 
 
@@ -74,7 +74,7 @@ class Loop:
         room: Callable[[], int] = lambda: MAX_STEPS,
         wants_save: Callable[[], bool] = lambda: False,
     ) -> Iterator[LoopResult | Agreement]:
-        """From `step` to `limit`, or to the end of the pass. Yields each call and agreement.
+        """Runs from `step` to `limit` or the pass's end. Yields each agreement and each result.
 
         `room` bounds the next call. The callbacks enclose their `steps_per_loop`, if set.
         """
@@ -141,10 +141,10 @@ class Loop:
                 warnings.warn(message, stacklevel=2)
 
     def agree(self, steps: int = 1, stop: bool = False, save: bool = False) -> Agreement:
-        """One exchange between the tasks. Raises `Interrupted` if any was signalled."""
-        mine = [steps, stop, save, pending_signal(), self._digest]
-        everyones = self.job.communicator.all_gather_object("a step", mine)
-        sizes, stops, saves, numbers, digests = zip(*everyones, strict=True)
+        """Settles the next call with the other tasks. Raises `Interrupted` if any got a signal."""
+        proposal = [steps, stop, save, pending_signal(), self._digest]
+        proposals = self.job.communicator.all_gather_object("a step", proposal)
+        sizes, stops, saves, numbers, digests = zip(*proposals, strict=True)
         compare_digests(self.job, digests)
         self._digest = 0
         if any(numbers):

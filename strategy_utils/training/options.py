@@ -13,7 +13,7 @@ from strategy_utils.training import checks
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions:
-    """Besides those that `fit` documents:
+    """The arguments of `fit`, which documents all of them but one.
 
     Attributes:
         like_keras: The call is `model.fit`, so where Keras 3's conventions differ, they hold.
@@ -61,7 +61,7 @@ class FitOptions:
             raise UsageError("validation_device needs validation_data or validation_split.")
 
     def data(self) -> tuple[DataArguments, DataArguments | None]:
-        """For training, and for validation."""
+        """Returns the training data, and the validation data or None."""
         given = (self.x, self.y, self.sample_weight, self.batch_size, self.shuffle)
         data = DataArguments(*given, self.class_weight, self.like_keras)
         if self.validation_data is not None:
@@ -82,7 +82,7 @@ class FitOptions:
         return (epoch + 1) % self.validation_freq == 0
 
     def comparable(self) -> dict[str, Any]:
-        """Those on which the tasks must agree. Only the chief's `model_dir` is used."""
+        """Returns the options on which the tasks must agree. Their `model_dir`s may differ."""
         harmless = ("x", "y", "sample_weight", "verbose", "callbacks", "like_keras")
         values = {name: value for name, value in vars(self).items() if name not in harmless}
         for name in ("validation_data", "model_dir"):

@@ -1,4 +1,4 @@
-"""`predict` and `predict_batches`."""
+"""Runs `predict_step` over the data, for `predict` and `predict_batches`."""
 
 import contextlib
 import threading
@@ -52,19 +52,19 @@ def run_prediction(
         cursor, length = loop.cursor, steps or loop.cursor.source.length
         if cursor.source.per_replica and job.context.size > 1:
             warnings.warn(_ORDER_OF_SHARES, stacklevel=2)
-        watchers = Callbacks(
+        hooks = Callbacks(
             model, callbacks, job, verbose, False, data.like_keras, epochs=1, steps=length
         )
-        stack.callback(watchers.close)
-        watchers.list.on_predict_begin()
-        predictions, on_batch = Predictions(), watchers.for_batches("predict")
+        stack.callback(hooks.close)
+        hooks.list.on_predict_begin()
+        predictions, on_batch = Predictions(), hooks.for_batches("predict")
         with loop.runner.session():
             for event in loop.steps(on_batch, 0, steps, predictions.steps_per_call):
                 if isinstance(event, LoopResult):
                     for outputs in event.outputs:
                         predictions.add(outputs)
         cursor.end_pass()
-        watchers.list.on_predict_end()
+        hooks.list.on_predict_end()
     return predictions.result()
 
 
@@ -131,5 +131,5 @@ def _loop(runner: Runner, data: DataArguments, steps: int | None, settings: dict
 
 
 def _runs_users_code(data: DataArguments) -> bool:
-    """Such code runs on a thread of TensorFlow's, and may itself ask the model to predict."""
+    """Tells whether the data may run user code, on another thread, that itself predicts."""
     return data.x.runs_python() if isinstance(data.x, Source) else not data.is_arrays

@@ -1,4 +1,4 @@
-"""BatchNormalization that is declared `per_replica`: each row gets its replica's moments."""
+"""Implements `per_replica` BatchNormalization, in which each row gets its replica's moments."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from strategy_utils._compat.types import Layer
 def call_on_local_rows(
     layer: Layer, call: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None
 ) -> tf.Tensor:
-    """Stands for the layer's `call`."""
+    """Replaces a BatchNormalization layer's `call`, and uses each replica's moments in training."""
     if training is not True or mask is not None:
         return call(inputs, training=training, mask=mask)
     rank, dtype = inputs.shape.rank, tf.float32 if inputs.dtype.size < 4 else inputs.dtype
@@ -26,7 +26,7 @@ def call_on_local_rows(
         for name, is_used, unused in (("gamma", layer.scale, 1), ("beta", layer.center, 0))
     )
     is_fused = getattr(layer, "fused", False) and rank == 4 and dtype == tf.float32
-    normalise = _fused if is_fused and inputs.dtype != tf.bfloat16 else _plain
+    normalise = _fused if is_fused and inputs.dtype != tf.bfloat16 else _unfused
     normalised, *moments = normalise(inputs, gain, offset, channel, layer.epsilon)
     for moving, value in zip((layer.moving_mean, layer.moving_variance), moments, strict=True):
         of_batch = tf.reduce_mean(value, [axis for axis in range(rank) if axis != channel])
@@ -34,7 +34,7 @@ def call_on_local_rows(
     return normalised
 
 
-def _plain(
+def _unfused(
     inputs: tf.Tensor, gain: tf.Tensor, offset: tf.Tensor, channel: int, epsilon: float
 ) -> list[tf.Tensor]:
     """Returns the normalised rows, and for each row the mean and the variance that it got."""
@@ -62,7 +62,7 @@ def _mean_in_each_row(x: tf.Tensor) -> tf.Tensor:
 def _fused(
     inputs: tf.Tensor, gain: tf.Tensor, offset: tf.Tensor, channel: int, epsilon: float
 ) -> list[tf.Tensor]:
-    """Does what `_plain` does with Keras 2's fused kernel, which gives the variance that it stores.
+    """Normalises with Keras 2's fused kernel, which gives the variance that Keras 2 stores.
 
     Each vector is repeated for every row, so that all of the kernel's tensors have rows.
     """
@@ -79,25 +79,25 @@ def _fused(
 
     def forward(x: tf.Tensor, gain: tf.Tensor, offset: tf.Tensor) -> list[tf.Tensor]:
         y, *vectors = tf.raw_ops.FusedBatchNormV2(
-            x=x, scale=_first(gain), offset=_first(offset), mean=[], variance=[], **options
+            x=x, scale=_first_row(gain), offset=_first_row(offset), mean=[], variance=[], **options
         )
         return [y, *(in_rows(vector, x) for vector in vectors)]
 
     def backward(upstream: tf.Tensor, x: tf.Tensor, *in_each_row: tf.Tensor) -> list[tf.Tensor]:
         names = ("scale", "reserve_space_1", "reserve_space_2")
-        vectors = dict(zip(names, map(_first, in_each_row), strict=True))
+        vectors = dict(zip(names, map(_first_row, in_each_row), strict=True))
         of_x, *sums = tf.raw_ops.FusedBatchNormGradV2(
             y_backprop=upstream, x=x, **vectors, **options
         )
         return [
             of_x,
-            *(in_rows(each / tf.cast(tf.shape(x)[0], each.dtype), x) for each in sums[:2]),
+            *(in_rows(x_sum / tf.cast(tf.shape(x)[0], x_sum.dtype), x) for x_sum in sums[:2]),
         ]
 
     def plain_backward(upstream: tf.Tensor, x: tf.Tensor, gain: tf.Tensor) -> list[tf.Tensor]:
-        given = [x, gain, tf.zeros_like(gain)]
+        at = [x, gain, tf.zeros_like(gain)]
         return _gradients(
-            lambda x, gain, offset: _plain(x, gain, offset, channel, epsilon)[:1], given, [upstream]
+            lambda x, gain, offset: _unfused(x, gain, offset, channel, epsilon)[:1], at, [upstream]
         )
 
     @tf.custom_gradient
@@ -114,7 +114,7 @@ def _fused(
     return normalise(inputs, in_rows(gain, inputs), in_rows(offset, inputs))
 
 
-def _first(rows: tf.Tensor) -> tf.Tensor:
+def _first_row(rows: tf.Tensor) -> tf.Tensor:
     return tf.reshape(rows[0], [-1])
 
 

@@ -1,4 +1,4 @@
-"""The evaluator task: it follows a job through its checkpoints, and nobody waits for it."""
+"""Runs the evaluator task, which follows a job through its checkpoints. No task waits for it."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ import tensorflow as tf
 from strategy_utils._compat.types import Model
 from strategy_utils.checkpoint import files
 from strategy_utils.checkpoint.progress import Progress
-from strategy_utils.checkpoint.saved import DamagedCheckpoint, Saved
+from strategy_utils.checkpoint.saved import DamagedCheckpoint, SavedCheckpoint
 from strategy_utils.cluster import peers
 from strategy_utils.cluster.heartbeat import Heartbeat, lost_message
 from strategy_utils.errors import CheckpointError, ClusterError, UsageError
@@ -92,7 +92,7 @@ def _evaluate(
         )
         if damage:
             raise DamagedCheckpoint(path, damage)
-        with contextlib.closing(Saved(store, path, job)) as saved:
+        with contextlib.closing(SavedCheckpoint(store, path, job)) as saved:
             if difference := state.difference(saved, "layers", "weights"):
                 raise CheckpointError(
                     f"{path} is of a different model: {difference}. Run the same program on the "

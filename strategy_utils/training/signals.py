@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, held back until the tasks can stop at one step."""
+"""Holds back SIGTERM and Ctrl-C until all tasks can stop after the same step."""
 
 import contextlib
 import signal
@@ -11,11 +11,11 @@ from strategy_utils.runtime import early_sigterm, servers
 from strategy_utils.runtime.stalls import StallWatchdog
 
 _signals: list[int] = []
-_fits: list[object] = []  # Those under way.
+_fits: list[object] = []  # One entry for each `fit` that is running.
 
 
 class Interrupted(Exception):
-    """A task was signalled. Raised on every task, after the same step."""
+    """Raised on every task, after the same step, when any of them has got a signal."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -23,7 +23,7 @@ class Interrupted(Exception):
 
 
 def pending_signal() -> int:
-    """The number of the signal that waits, or 0."""
+    """Returns the number of the signal that is being held back, or 0."""
     if _signals:
         return _signals[0]
     if _fits and (servers.has_notice() or early_sigterm.has_come()):
@@ -33,8 +33,10 @@ def pending_signal() -> int:
 
 @contextlib.contextmanager
 def signals_deferred(stalls: StallWatchdog) -> Iterator[None]:
-    """SIGTERM, here or to a ps task, and Ctrl-C wait for the next agreement. A second Ctrl-C does
-    not, nor does SIGTERM in a task that has stalled."""
+    """Holds back SIGTERM, here or on a ps task, and Ctrl-C until the tasks next agree.
+
+    A second Ctrl-C is not held back, nor is SIGTERM in a task that has stalled.
+    """
     _fits.append(stalls)
     try:
         with _handlers(stalls):
@@ -70,7 +72,7 @@ def _handlers(stalls: StallWatchdog) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _sigterm_seen() -> Iterator[Callable[[], bool]]:
-    """Python runs a handler only between its own instructions, but notes a signal at once."""
+    """Yields a test for SIGTERM that works even while a long op keeps handlers from running."""
     receiver, sender = socket.socketpair()
     noted = bytearray()
 

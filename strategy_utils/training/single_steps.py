@@ -1,4 +1,4 @@
-"""Steps that the user's own loop takes one at a time: `function` and the `*_on_batch` methods."""
+"""Runs steps one at a time for a user's loop: `function` and the `*_on_batch` methods."""
 
 import enum
 import threading
@@ -22,8 +22,8 @@ from strategy_utils.training.runners.step_call import StepCall, common_rows
 _MANY_TRACES = 8
 
 
-class _Known(enum.IntEnum):
-    """What a task has built for a call."""
+class _Built(enum.IntEnum):
+    """How much a task has already built for a call."""
 
     NOTHING = 0
     OTHER_SHAPES = 1
@@ -34,7 +34,7 @@ class SingleSteps:
     """The calls of one step. Before each, the tasks compare arguments and state in one exchange."""
 
     def __init__(self, name: str, strategy: Strategy, relaxes: bool, mismatch: str) -> None:
-        """Builds nothing yet.
+        """Creates an empty cache of traces.
 
         Args:
             relaxes: Whether a size that has changed once is left open from then on.
@@ -71,13 +71,13 @@ class SingleSteps:
             modes = tf.config.functions_run_eagerly(), micro_batch_size.of(self._strategy)
             spec = batches.spec_of(batch)
             calls = self._calls.setdefault((layout, common_rows(batch) > 0, modes), [])
-            calls[:] = [each for each in calls if each.is_current]
-            call = next((each for each in calls if batches.fits(spec, each.spec)), None)
-            known = _Known.THIS_CALL if call else _Known(bool(calls))
-            known, is_state_same = self._agree(layout, batch, call, known)
-            if known is _Known.NOTHING:
+            calls[:] = [c for c in calls if c.is_current]
+            call = next((c for c in calls if batches.fits(spec, c.spec)), None)
+            built = _Built.THIS_CALL if call else _Built(bool(calls))
+            built, is_state_same = self._agree(layout, batch, call, built)
+            if built is _Built.NOTHING:
                 calls.clear()
-            if call is None or known is not _Known.THIS_CALL:
+            if call is None or built is not _Built.THIS_CALL:
                 if signature is not None and not self._on_tpu:
                     spec = signature
                 elif calls and self._relaxes and micro_batch_size.AUTO not in modes:
@@ -89,22 +89,22 @@ class SingleSteps:
             return call(batch)
 
     def _agree(
-        self, layout: str, batch: batches.Batch, call: StepCall | None, known: _Known
-    ) -> tuple[_Known, bool]:
+        self, layout: str, batch: batches.Batch, call: StepCall | None, built: _Built
+    ) -> tuple[_Built, bool]:
         """Returns the least that any task has built, and whether all have the same state."""
         context = self._job.context
         if context.size == 1:
-            return known, True
+            return built, True
         arguments = [zlib.crc32(layout.encode()), hashes.of_values(batch)]
-        own = [arguments, known, call and call.state.digest(), InstanceKeys.unused]
-        everyones = self._job.communicator.all_gather_object(self._name, own)
-        given, built, states, keys = zip(*everyones, strict=True)
-        for rank, other in enumerate(given):
-            if other != given[0]:
+        report = [arguments, built, call and call.state.digest(), InstanceKeys.unused]
+        reports = self._job.communicator.all_gather_object(self._name, report)
+        digests, levels, states, keys = zip(*reports, strict=True)
+        for rank, other in enumerate(digests):
+            if other != digests[0]:
                 names = {"other": context.name(rank), "chief": context.name(0)}
                 raise UsageError(self._mismatch.format(**names))
         InstanceKeys.unused = max(keys)
-        return _Known(min(built)), None not in states and len(set(states)) == 1
+        return _Built(min(levels)), None not in states and len(set(states)) == 1
 
     def _count_trace(self) -> None:
         self._traces += 1

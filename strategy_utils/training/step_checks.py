@@ -1,4 +1,4 @@
-"""`STRATEGY_UTILS_CHECK`: comparing the first steps with one device, op by op."""
+"""Implements `STRATEGY_UTILS_CHECK`, which compares the first steps with one device's, op by op."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from strategy_utils.logs import log
 from strategy_utils.partition import DIFFERENCE
 
 VARIABLE = "STRATEGY_UTILS_CHECK"
-# Of an op's largest value. A GPU may choose another algorithm for fewer rows.
+# Relative to an op's largest value. A GPU may choose another algorithm for fewer rows.
 TOLERANCE = 2e-3
 
 

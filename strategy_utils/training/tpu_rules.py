@@ -1,4 +1,4 @@
-"""What a TPU cannot run, refused by name before any step."""
+"""Refuses, by name and before any step, what a TPU cannot run."""
 
 import tensorflow as tf
 
@@ -10,7 +10,7 @@ from strategy_utils.training.step import Step
 
 
 def check_tpu_input(step: Step, cursor: Cursor) -> None:
-    """Before the step is built."""
+    """Refuses data that a TPU cannot take, before the step is built."""
     for part in batches.leaves(cursor.spec):
         if not isinstance(part, tf.TensorSpec) or part.dtype == tf.string:
             raise unsupported(
@@ -25,7 +25,7 @@ def check_tpu_input(step: Step, cursor: Cursor) -> None:
 
 
 def check_tpu_step(step: Step) -> None:
-    """Once it is built."""
+    """Refuses a built step that runs eagerly, calls Python, or uses strings or float64."""
     if step.model.run_eagerly:
         raise UsageError("A TPU cannot run a step eagerly. Compile without run_eagerly.")
     for op in step.graph.get_operations():

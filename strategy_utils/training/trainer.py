@@ -1,4 +1,4 @@
-"""One `fit` from its first epoch to its last. Resuming is starting from a later `Progress`."""
+"""Runs a `fit` from its first epoch to its last. To resume, it starts from a later `Progress`."""
 
 import contextlib
 import signal
@@ -10,7 +10,7 @@ from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import History, Logs
 from strategy_utils.checkpoint import history, random_state
 from strategy_utils.checkpoint.files import Checkpoints
-from strategy_utils.checkpoint.saved import Saved, stored_progress
+from strategy_utils.checkpoint.saved import SavedCheckpoint, stored_progress
 from strategy_utils.checkpoint.saver import Saver
 from strategy_utils.checkpoint.schedule import SaveSchedule
 from strategy_utils.data.sources import Source
@@ -36,7 +36,7 @@ from strategy_utils.training.signals import Interrupted
 
 
 class Trainer:
-    """Builds the model, and takes it and the data to where the call's checkpoint left them."""
+    """Runs the epochs of one `fit`, starting where the call's checkpoint left off, if any."""
 
     def __init__(
         self, runner: Runner, source: Source, options: FitOptions, store: Checkpoints | None
@@ -84,7 +84,7 @@ class Trainer:
         return self.model.history
 
     def get_state(self) -> dict[str, Any]:
-        """A checkpoint's contents: the state of each part. Every task calls it."""
+        """Returns the contents of a checkpoint. Every task calls it."""
         call = self._start.call
         return {
             "history": history.get_state(self.model.history),
@@ -95,8 +95,8 @@ class Trainer:
             **self._model_state.get_state(),
         }
 
-    def set_state(self, saved: Saved) -> None:
-        """Puts back each part but the progress and the cursor, which were needed for building."""
+    def set_state(self, saved: SavedCheckpoint) -> None:
+        """Restores a checkpoint, except the progress and the cursor, which were set earlier."""
         compiled = optimizer_compat.learning_rate(self.model.optimizer)
         self.model.reset_metrics()
         self._model_state.set_state(saved, self._start.groups_to_restore())
@@ -116,7 +116,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _repeating_hooks(self) -> Iterator[None]:
-        """For hooks that ran before the checkpoint: a schedule must not lower the rate twice."""
+        """Undoes the effects of hooks that run again, so a schedule cannot lower a rate twice."""
         with self._model_state.counters_unchanged(), random_state.unchanged():
             yield
 
@@ -167,7 +167,7 @@ class Trainer:
             ):
                 if isinstance(event, LoopResult):
                     progress.advance(event.steps, event.logs)
-                elif event.save or self._schedule.is_step(progress.total):
+                elif event.save or self._schedule.is_due_at(progress.total):
                     self._save()
             if loop.ran_out or not limit:
                 loop.cursor.end_pass()
@@ -188,13 +188,13 @@ class Trainer:
         return self._schedule.steps_left(self.progress.total) or MAX_STEPS
 
     def _is_save_overdue(self) -> bool:
-        """The chief decides, since it is the one that writes."""
+        """Tells whether a save is due by the clock. Only the chief, which writes, says yes."""
         if not self._saver or self._saver.is_writing or not self.job.context.is_chief:
             return False
-        return self._schedule.is_time()
+        return self._schedule.is_overdue()
 
     def _save(self) -> None:
-        """Training goes on if it fails, but not if another job has taken the folder."""
+        """Saves a checkpoint. A failed write is survived, but another job in the folder raises."""
         if not self._saver or not self.store:
             return
         progress = self.progress
@@ -205,7 +205,7 @@ class Trainer:
             self._saver.save(progress.total, progress.epoch, contents, progress.earlier_phases)
 
     def _unsaved(self) -> str | None:
-        """Waits for the last write. If it failed, says so, and what is on disk."""
+        """Waits for the last write. Returns why it failed and what is on disk, or None."""
 
         def outcome() -> str | None:
             if not self._saver:

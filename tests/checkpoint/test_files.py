@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from strategy_utils import CheckpointError, UsageError, storage
 from strategy_utils.checkpoint import files, saver
-from strategy_utils.checkpoint.saved import Saved
+from strategy_utils.checkpoint.saved import SavedCheckpoint
 from strategy_utils.runtime import variable_io
 from strategy_utils.runtime.jobs import job_of
 
@@ -68,7 +68,7 @@ def test_variables_and_arrays_come_back_from_pieces(store, monkeypatch, backgrou
             variable_io.write_piece(variable, start, piece)
             start += len(piece) if piece.shape.rank else 0
         assert tf.reduce_all(variable == value)
-    for name, array in Saved(store, newest(store), job_of(None)).get("extra").items():
+    for name, array in SavedCheckpoint(store, newest(store), job_of(None)).get("extra").items():
         np.testing.assert_array_equal(array, arrays[name], strict=True)
 
 

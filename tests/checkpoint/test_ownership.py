@@ -140,4 +140,4 @@ def test_saves_come_each_minute_or_take_two_percent_of_the_time(monkeypatch, cos
         clock[0] = cost
     for later, is_due in ((interval - 1, False), (interval + 1, True)):
         clock[0] = cost + later
-        assert (saves.is_time(), saves.is_step(2)) == (is_due, False)
+        assert (saves.is_overdue(), saves.is_due_at(2)) == (is_due, False)

@@ -1,4 +1,4 @@
-"""Several tasks, one model. What can be copied is the chief's, and the rest must be the same."""
+"""Keeps one model on all tasks: copies the chief's variables, and compares everything else."""
 
 from typing import Any
 
@@ -30,20 +30,20 @@ __all__ = [
 
 
 def compare_calls(job: Job, call: str, model: Model, arguments: dict[str, Any]) -> None:
-    """At the start of `fit`, `evaluate` or `predict`. It is also a barrier."""
+    """Gives the tasks the chief's variables, and refuses calls that differ. It is a barrier."""
     if job.context.size > 1:
         take_chiefs_state(job, model, call)  # First: the learning rate is also a setting.
         compare_settings(job, call, model, arguments)
 
 
 def compare_steps(job: Job, step: Step) -> None:
-    """Once a step is traced: refuses tasks that differ in it, and has its variables follow."""
+    """Refuses tasks whose traced steps differ, and keeps the step's variables equal from now on."""
     if job.context.size > 1:
         compare_traces(job, step)
         follow_variables(job, step)
 
 
 def end_fit(job: Job, model: Model) -> None:
-    """After the last callback."""
+    """Gives every task the chief's variables and generators, after the last callback."""
     take_chiefs_state(job, model, "the end of fit")
     generators_of(job).rejoin()

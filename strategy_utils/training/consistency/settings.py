@@ -1,6 +1,6 @@
-"""A model's configuration as named values, which tasks compare and a checkpoint records.
+"""Describes a model's configuration as named values, for tasks and checkpoints to compare.
 
-It holds what decides the weights, and leaves out names, seeds, initialisers and metrics. Code of
+They hold what decides the weights, and leave out names, seeds, initialisers and metrics. Code of
 the user's own shows in the step's trace. What runs outside that trace, as a schedule or a
 constraint does, is described here by the numbers that it holds.
 """
@@ -20,6 +20,7 @@ import tensorflow as tf
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_settings, versions
 from strategy_utils._compat import optimizers as optimizer_compat
+from strategy_utils._compat.keras import keras_package
 from strategy_utils._compat.types import Layer, Model, Optimizer
 from strategy_utils._patches import adoption
 from strategy_utils.runtime.jobs import Job
@@ -33,11 +34,11 @@ _SKIPPED = re.compile(
     r"(?!class_).*name|.*(seed|initializer|input_shape|_config)|(query|key|value)_shape|"
     r"module|keras_history|layers|vocabulary|dtype|jit_compile|self|mesh"
 )
-_DEPTH = 4  # Of objects within objects.
+_DEPTH = 4  # How deep objects within objects are described.
 
 
 def compare_settings(job: Job, call: str, model: Model, arguments: dict[str, Any]) -> None:
-    """`call` is "fit", "evaluate" or "predict", and `arguments` those that must be the same."""
+    """Refuses tasks that differ in the model's settings, or in the `arguments` of `call`."""
     given = {**arguments, **versions_of(model), "run_eagerly": model.run_eagerly}
     settings = {name: str(value) for name, value in given.items()} | settings_of(model, call)
     job.communicator.require_same(call, settings)
@@ -56,11 +57,11 @@ def settings_of(model: Model, call: str, is_traced: bool = True) -> dict[str, st
     layers = described_layers(model)
     settings = {"the model's layers": " ".join(type(layer).__name__ for layer in layers)}
     for number, layer in enumerate(layers, 1):
-        settings.update(_of_layer(f"layer {number} ({type(layer).__name__})", layer, model))
+        settings.update(_from_layer(f"layer {number} ({type(layer).__name__})", layer, model))
     if call != "predict":
-        settings.update(_of_losses(model, is_traced))
+        settings.update(_from_losses(model, is_traced))
     if call == "fit":
-        settings.update([*_of_optimizers(model), *_of_constraints(model)])
+        settings.update([*_from_optimizers(model), *_from_constraints(model)])
     return settings
 
 
@@ -79,22 +80,22 @@ def optimizers_of(model: Model) -> list[Optimizer]:
 
 def learning_rates(model: Model) -> dict[str, str]:
     """Returns the settings that are plain learning rates, which a callback may change."""
-    rates = {k: v for k, v in _of_optimizers(model) if k.endswith(" learning_rate")}
+    rates = {k: v for k, v in _from_optimizers(model) if k.endswith(" learning_rate")}
     return {name: value for name, value in rates.items() if value[:1].isdigit()}
 
 
-def _of_layer(name: str, layer: Layer, model: Model) -> Settings:
+def _from_layer(name: str, layer: Layer, model: Model) -> Settings:
     yield f"{name} trainable", str(layer.trainable)
     yield f"{name} dtype", layer.dtype_policy.name
     is_model = isinstance(layer, keras_compat.keras_of(model).Model)
-    if _is_keras_own(layer) and not (is_model or type(layer).__name__.startswith(_WITH_USERS_CODE)):
+    if keras_package(layer) and not (is_model or type(layer).__name__.startswith(_WITH_USERS_CODE)):
         yield from _flat(name, _config_of(layer))
-    if layer.activity_regularizer is None or _is_keras_own(layer.activity_regularizer):
+    if layer.activity_regularizer is None or keras_package(layer.activity_regularizer):
         yield from _flat(f"{name} activity_regularizer", layer.activity_regularizer)
 
 
-def _of_losses(model: Model, is_traced: bool) -> Settings:
-    """A name, a function and a class of Keras's that mean one loss give the same values."""
+def _from_losses(model: Model, is_traced: bool) -> Settings:
+    """Yields the losses' settings, equal for the name, function and class of one Keras loss."""
     keras, losses = keras_compat.keras_of(model), tf.nest.flatten(getattr(model, "loss", None))
     yield "the number of losses", str(len(losses))
     yield "loss_weights", _text(tf.nest.flatten(keras_settings.loss_weights(model)))
@@ -106,7 +107,7 @@ def _of_losses(model: Model, is_traced: bool) -> Settings:
         if loss is not None:
             yield f"{name} reduction", _reduction_of(loss)
             yield f"{name} dtype", str(getattr(loss, "dtype", None) or keras.backend.floatx())
-        if _is_keras_own(function) or not is_traced or not callable(function):
+        if keras_package(function) or not is_traced or not callable(function):
             yield from _flat(name, function)
             yield from _flat(name, dict(arguments))
         else:
@@ -118,7 +119,7 @@ def _reduction_of(loss: Any) -> str:
     return "sum_over_batch_size" if reduction in ("auto", "mean") else reduction
 
 
-def _of_optimizers(model: Model) -> Settings:
+def _from_optimizers(model: Model) -> Settings:
     weights = model.trainable_weights if model.built else []
     for number, optimizer in enumerate(optimizers_of(model)):
         for place, part in enumerate(optimizer_compat.parts(optimizer)):
@@ -133,7 +134,7 @@ def _of_optimizers(model: Model) -> Settings:
                 yield f"{name} exclude_from_weight_decay", _text(undecayed)
 
 
-def _of_constraints(model: Model) -> Settings:
+def _from_constraints(model: Model) -> Settings:
     weights = model.trainable_weights if model.built else []
     constraints = {i: v.constraint for i, v in enumerate(weights) if v.constraint is not None}
     yield "the weights that have a constraint", _text(list(constraints))
@@ -166,7 +167,7 @@ def _parts_of(thing: Any) -> dict[str, Any]:
     if isinstance(thing, functools.partial):
         return {"function": thing.func, "arguments": thing.args, **thing.keywords}
     if inspect.isfunction(thing):
-        if _is_keras_own(thing):
+        if keras_package(thing):
             return {}
         named = inspect.getclosurevars(thing)
         values = {**named.globals, **named.nonlocals, "defaults": thing.__defaults__}
@@ -194,10 +195,6 @@ def _config_of(thing: Any) -> dict[str, Any]:
         return {}
 
 
-def _is_keras_own(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
-
-
 def _is_variable(value: Any) -> bool:
     return hasattr(value, "assign") and hasattr(value, "shape")
 
@@ -216,7 +213,7 @@ def _text(value: Any) -> str:
         return f"{part:.6g}" if isinstance(part, float) else str(part)
 
     parts = (part if _is_plain(part) else "a variable" for part in tf.nest.flatten(value))
-    text = " ".join(word(each) for part in parts for each in np.ravel(part).tolist()) or "none"
+    text = " ".join(word(item) for part in parts for item in np.ravel(part).tolist()) or "none"
     if len(text) <= 100:
         return text
     return f"{text[:40]}... (checksum {zlib.crc32(text.encode()):08x})"

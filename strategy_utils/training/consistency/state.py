@@ -1,4 +1,4 @@
-"""Every variable that a step uses follows the chief's, wherever it is held."""
+"""Keeps every variable that a step uses equal to the chief's, whatever object holds it."""
 
 import functools
 import weakref
@@ -21,13 +21,13 @@ from strategy_utils.training.step import Step
 _ROUNDING = 1e-3  # Of a variable's norm. A GPU adds the rows of repeated ids in any order.
 
 
-class _Used(NamedTuple):
-    """Of the variables of one traced step.
+class _StepVariables(NamedTuple):
+    """The variables of one traced step, by how it uses them.
 
     Attributes:
-        outside: Those that neither the model nor its optimizers hold.
-        controls: Those that steer it: it only reads them, and they are scalars or outside.
-        read_only: The ids of all that it only reads.
+        outside: The variables that neither the model nor its optimizers hold.
+        controls: The variables that steer the step: read-only, and either scalars or outside.
+        read_only: The ids of all variables that the step only reads.
     """
 
     outside: list[Variable]
@@ -35,7 +35,7 @@ class _Used(NamedTuple):
     read_only: set[int]
 
 
-_used: "weakref.WeakKeyDictionary[Model, dict[str, _Used]]" = weakref.WeakKeyDictionary()
+_used: "weakref.WeakKeyDictionary[Model, dict[str, _StepVariables]]" = weakref.WeakKeyDictionary()
 
 
 class FollowedState:
@@ -54,7 +54,7 @@ class FollowedState:
         return replicated.digest_of(self._variables)
 
     def take_chiefs(self, topic: str) -> None:
-        """Copies those that differ, and says so the first time. Every task calls it."""
+        """Copies the variables that differ, and logs that the first time. Every task calls it."""
         copied = _copy_differing(self._job, self._model, self._variables, topic)
         if copied and not self._has_announced:
             self._has_announced = True
@@ -70,14 +70,14 @@ def outside_variables(step: Step, variables: list[Variable]) -> list[Variable]:
 
 
 def follow_variables(job: Job, step: Step) -> None:
-    """From now on the variables that a traced step uses are kept equal too."""
+    """Registers a traced step's variables, so that they are kept equal to the chief's too."""
     changing = set(map(id, step.written + keras_compat.trainable_variables(step.model)))
     read_only = [variable for variable in step.variables if id(variable) not in changing]
     scalars = [v for v in keras_compat.model_variables(step.model) if v.shape.rank == 0]
     outside = outside_variables(step, step.variables)
     steering = set(map(id, scalars + outside))
     controls = [variable for variable in read_only if id(variable) in steering]
-    used = _Used(outside, controls, set(map(id, read_only)))
+    used = _StepVariables(outside, controls, set(map(id, read_only)))
     _used.setdefault(step.model, {})[step.method] = used
     if any(job.communicator.all_gather_object("tracing", bool(outside))):
         _announce(job, _copy_differing(job, step.model, outside, "tracing"))
@@ -90,25 +90,25 @@ def has_controls(model: Model, method: str) -> bool:
 
 
 def take_chiefs_controls(job: Job, model: Model, method: str) -> None:
-    """Copies such variables, after the batch hooks and before the next step."""
+    """Copies the variables that steer a step from the chief, after the batch hooks."""
     _copy_differing(job, model, _used[model][method].controls, "a batch's callbacks")
 
 
 def take_chiefs_state(job: Job, model: Model, topic: str) -> None:
-    """After code that one task may have run alone. `topic` says where the tasks are."""
+    """Copies the chief's variables to tasks that differ. `topic` says where the tasks are."""
     _announce(job, _copy_differing(job, model, _variables(job, model), topic))
 
 
 def check_after_steps(job: Job, model: Model) -> None:
-    """Steps keep the tasks equal but for rounding, unless a callback came between them."""
+    """Copies the chief's variables, and raises if the weights had drifted beyond rounding."""
     distances = _copy_differing(job, model, _variables(job, model), "the end of an epoch's steps")
-    changed = [(variable, each) for variable, each in distances if max(each) > _ROUNDING]
+    changed = [(variable, gaps) for variable, gaps in distances if max(gaps) > _ROUNDING]
     deciding = set(map(id, keras_compat.trainable_variables(model))) if changed else set()
     if used := _used.get(model, {}).get("train_step"):
         deciding |= used.read_only.difference(map(id, used.controls))
-    for variable, each in changed:
+    for variable, gaps in changed:
         if id(variable) in deciding:
-            other, chief = job.context.name(each.index(max(each))), job.context.name(0)
+            other, chief = job.context.name(gaps.index(max(gaps))), job.context.name(0)
             raise ClusterError(
                 f"The weights of {other} have drifted from those of {chief} within an epoch "
                 f"({_name(variable)}), so its steps did not train one model. A callback that "
@@ -120,7 +120,7 @@ def check_after_steps(job: Job, model: Model) -> None:
 def _copy_differing(
     job: Job, model: Model, variables: list[Variable], topic: str
 ) -> list[tuple[Variable, list[float]]]:
-    """Returns each variable that differed, and how far each task's was from the chief's."""
+    """Copies the chief's value of each variable that differs, and returns each task's distance."""
     if job.context.size == 1:
         return []
     communicator, variables = job.communicator, list(filter(_is_replicated, variables))
@@ -132,12 +132,12 @@ def _copy_differing(
         for number, v in enumerate(variables)
     }
     communicator.require_same(topic, layouts)
-    everyones = zip(*communicator.all_gather_object(topic, checksums), strict=True)
-    differing = [v for v, each in zip(variables, everyones, strict=True) if len(set(each)) > 1]
-    own = [replicated.take_chiefs_value(communicator, topic, v) for v in differing]
+    by_variable = zip(*communicator.all_gather_object(topic, checksums), strict=True)
+    differing = [v for v, sums in zip(variables, by_variable, strict=True) if len(set(sums)) > 1]
+    gaps = [replicated.take_chiefs_value(communicator, topic, v) for v in differing]
     if not job.context.is_chief:
         refresh_constants(model, differing)
-    distances = map(list, zip(*communicator.all_gather_object(topic, own), strict=True))
+    distances = map(list, zip(*communicator.all_gather_object(topic, gaps), strict=True))
     return list(zip(differing, distances, strict=True))
 
 
@@ -155,14 +155,14 @@ def _held_variables(model: Model) -> list[Variable]:
 
 
 def _shards(variable: Variable) -> list[Variable]:
-    """Returns the variables that hold its values, if it does not."""
+    """Returns the shards that hold a variable's values, or nothing for a plain variable."""
     if isinstance(variable, VirtualVariable):
         return variable.held_shards()
     return [part for part in distribute.partitions_of(variable) if part is not variable]
 
 
 def _is_replicated(variable: Variable) -> bool:
-    """Sharded tables, and sums that each replica keeps, differ by design."""
+    """Tells whether all tasks hold one value. Sharded tables and per-replica sums differ."""
     if isinstance(variable, VirtualVariable):
         return False
     if not distribute.is_summed_on_read(variable):

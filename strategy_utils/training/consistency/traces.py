@@ -1,6 +1,6 @@
-"""What a step's trace holds: its ops, and values that cannot be copied.
+"""Lists the ops and constants of a step's trace, and compares them across tasks.
 
-It shows what the configuration of a user's own code cannot. Tasks compare all of it, and a
+A trace shows what the configuration of a user's own code cannot. Tasks compare all of it, and a
 checkpoint records the part that decides the weights.
 """
 
@@ -52,7 +52,7 @@ class StepContents:
 
 
 def contents_of(step: Step, with_reports: bool) -> StepContents:
-    """Returns what decides the weights, and `with_reports` the logs and metrics too.
+    """Returns the ops and constants that decide the weights, and `with_reports` the logs too.
 
     It never holds what only prints or asserts, which one task may do alone, or a random op's seed.
     """
@@ -68,7 +68,7 @@ def contents_of(step: Step, with_reports: bool) -> StepContents:
 
 def count_ops(sites: list[Site]) -> dict[str, int]:
     """Counts ops by their type and their settings, as in "LeakyRelu(alpha=0.2)"."""
-    return Counter(_described(site.op) for site in sites if site.op.type not in _PLUMBING)
+    return Counter(_describe_op(site.op) for site in sites if site.op.type not in _PLUMBING)
 
 
 def name_of(site: Site) -> str:
@@ -83,35 +83,35 @@ def compare_traces(job: Job, step: Step) -> None:
     # Each task finds its own rows of a sharded table by their bounds.
     tables = keras_compat.model_variables(step.model)
     bounds = {bound for table in tables for bound in getattr(table, "bounds", ())}
-    constants = [each for each in contents.constants if not _is_one_of(each.value, bounds)]
+    constants = [c for c in contents.constants if not _is_one_of(c.value, bounds)]
     settings = {f"the number of {op} ops in {step.method}": str(n) for op, n in counts.items()}
     settings[f"the number of constants in {step.method}"] = str(len(constants))
     settings["the metrics"] = " ".join(type(m).__name__ for m in keras_compat.metrics(step.model))
     job.communicator.require_same("tracing", settings)
-    own_hashes = [replicated.hash_of(each.value) for each in constants]
+    own_hashes = [replicated.hash_of(c.value) for c in constants]
     if len(set(job.communicator.all_gather_object("tracing", hash(tuple(own_hashes))))) > 1:
-        everyones = zip(*job.communicator.all_gather_object("tracing", own_hashes), strict=True)
-        for constant, task_hashes in zip(constants, everyones, strict=True):
+        by_constant = zip(*job.communicator.all_gather_object("tracing", own_hashes), strict=True)
+        for constant, task_hashes in zip(constants, by_constant, strict=True):
             if len(set(task_hashes)) > 1:
                 _require_close(job, step, constant, task_hashes[job.context.rank] == task_hashes[0])
 
 
 def _require_close(job: Job, step: Step, constant: Constant, is_same: bool) -> None:
-    """Another kind of processor may have rounded a float otherwise."""
+    """Refuses a constant that differs by more than another processor's rounding explains."""
     communicator, value = job.communicator, constant.value
     is_float = tf.as_dtype(value.dtype).is_floating
-    own = value.astype(np.float64) if is_float else np.zeros(0)
-    chiefs = communicator.broadcast("tracing", own)
-    if is_float and own.shape == chiefs.shape:
+    floats = value.astype(np.float64) if is_float else np.zeros(0)
+    chiefs = communicator.broadcast("tracing", floats)
+    if is_float and floats.shape == chiefs.shape:
         scale = np.abs(chiefs[np.isfinite(chiefs)]).mean() if np.isfinite(chiefs).any() else 0
-        is_same = bool(np.allclose(own, chiefs, 1e-5, 1e-7 * min(scale, 1), equal_nan=True))
+        is_same = bool(np.allclose(floats, chiefs, 1e-5, 1e-7 * min(scale, 1), equal_nan=True))
     shown = f" ({value!s:.60})" if constant.kind == "constant" and value.size <= 4 else ""
     verdicts = communicator.all_gather_object("tracing", [is_same, constant.place, shown])
-    for rank, (agrees, _, theirs) in enumerate(verdicts):
+    for rank, (agrees, _, other) in enumerate(verdicts):
         if not agrees:
             raise UsageError(
                 f"The tasks differ in the {constant.kind} of {verdicts[0][1]!r}, among the "
-                f"constants in {step.method}: that of {job.context.name(rank)}{theirs} is not that "
+                f"constants in {step.method}: that of {job.context.name(rank)}{other} is not that "
                 f"of {job.context.name(0)}{verdicts[0][2]}, and it cannot be copied. "
                 f"{_CAUSES[constant.kind]}"
             )
@@ -121,7 +121,7 @@ def _is_one_of(value: np.ndarray, integers: set[int]) -> bool:
     return value.dtype.kind == "i" and value.shape == () and int(value) in integers
 
 
-def _described(op: tf.Operation) -> str:
+def _describe_op(op: tf.Operation) -> str:
     if graphs.is_legacy_call(op):
         return "function"
     settings = []

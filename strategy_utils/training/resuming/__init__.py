@@ -1,1 +1,1 @@
-"""What a checkpoint holds of a model and its call, and where a `fit` starts."""
+"""Describes a model and its call for a checkpoint, and decides where a `fit` starts."""

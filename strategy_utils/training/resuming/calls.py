@@ -1,4 +1,4 @@
-"""Describing a `fit` call for its checkpoints, from the description that tasks compare."""
+"""Describes a `fit` call for its checkpoints, from the description that tasks compare."""
 
 import dataclasses
 import re
@@ -31,7 +31,7 @@ _VARYING_OPS = re.compile(
 
 
 @dataclasses.dataclass
-class _Past:
+class _CallHistory:
     """A model's calls in this process: the last that has ended, and one that has not."""
 
     ended: Call | None = None
@@ -40,13 +40,13 @@ class _Past:
     is_ahead: bool = False
 
 
-_pasts: "weakref.WeakKeyDictionary[Model, _Past]" = weakref.WeakKeyDictionary()
+_pasts: "weakref.WeakKeyDictionary[Model, _CallHistory]" = weakref.WeakKeyDictionary()
 _traces: "weakref.WeakKeyDictionary[Step, TracedStep]" = weakref.WeakKeyDictionary()
 
 
 def call_of(step: Step, cursor: Cursor, options: FitOptions) -> Call:
     """Describes the call that begins now, with its step built."""
-    model, past = step.model, _pasts.setdefault(step.model, _Past())
+    model, past = step.model, _pasts.setdefault(step.model, _CallHistory())
     described = settings.settings_of(model, "fit", is_traced=bool(step.variables))
     described["class_weight"] = str(sorted(options.comparable()["class_weight"].items()))
     values, built = _variables(step), filter(is_built, settings.optimizers_of(model))
@@ -56,10 +56,10 @@ def call_of(step: Step, cursor: Cursor, options: FitOptions) -> Call:
         variables={name: [value] for name, value in values.items()},
         replicas=distribute.replica_count(step.strategy),
         data=cursor.source.fingerprint(),
-        step=_traced(step, cursor) if step.variables else None,
+        step=_traced_step(step, cursor) if step.variables else None,
         earlier_fits=past.ended.earlier_fits + 1 if past.ended else 0,
         before=past.ended and dataclasses.replace(past.ended, before=None),
-        is_under_way=any(np.asarray(each.iterations) for each in built),
+        is_under_way=any(np.asarray(x.iterations) for x in built),
         is_ahead=past.is_ahead,
         as_format_3={name: [value] for name, value in format3.settings_of(model)},
     )
@@ -75,7 +75,7 @@ def call_of(step: Step, cursor: Cursor, options: FitOptions) -> Call:
 
 def note_end(model: Model, folder: str, is_ahead: bool) -> None:
     """Notes that a `fit` has ended, so that the model holds the state that is in `folder`."""
-    _pasts[model] = _Past(_pasts.get(model, _Past()).begun, None, folder, is_ahead)
+    _pasts[model] = _CallHistory(_pasts.get(model, _CallHistory()).begun, None, folder, is_ahead)
 
 
 def has_ended_in(model: Model, folder: str) -> bool:
@@ -84,9 +84,9 @@ def has_ended_in(model: Model, folder: str) -> bool:
 
 
 def with_present_values(call: Call, step: Step) -> Call:
-    """A model that was saved during the call, and is loaded to resume it, has these values."""
+    """Adds the variables' current values, which a model saved now has when it resumes."""
     now = _variables(step)
-    variables = {name: [*then, now.get(name, then[0])] for name, then in call.variables.items()}
+    variables = {name: [*old, now.get(name, old[0])] for name, old in call.variables.items()}
     return dataclasses.replace(call, variables=variables)
 
 
@@ -107,9 +107,9 @@ def _variables(step: Step) -> dict[str, str]:
     return values
 
 
-def _traced(step: Step, cursor: Cursor) -> TracedStep:
+def _traced_step(step: Step, cursor: Cursor) -> TracedStep:
     if step not in _traces:
-        _traces[step] = _summarised(step)
+        _traces[step] = _summarise_step(step)
     rows, replicas = cursor.batch_size() or 1, distribute.replica_count(step.strategy)
     sizes = (
         [rows * replicas, rows] if cursor.source.per_replica else [rows, max(rows // replicas, 1)]
@@ -117,12 +117,12 @@ def _traced(step: Step, cursor: Cursor) -> TracedStep:
     return dataclasses.replace(_traces[step], batch_sizes=sizes)
 
 
-def _summarised(step: Step) -> TracedStep:
+def _summarise_step(step: Step) -> TracedStep:
     model, contents = step.model, traces.contents_of(step, with_reports=False)
     layers = keras_compat.layers(model)
     varying = _scopes([x for x in layers if _VARYING_LAYERS.fullmatch(type(x).__name__)])
     adapted = _scopes(state.adapted_layers(model))  # Their constants are weights, and are restored.
-    constants = [each for each in contents.constants if not adapted.search(each.place)]
+    constants = [x for x in contents.constants if not adapted.search(x.place)]
     summaries = [summary_of(x.value, tf.as_dtype(x.value.dtype).is_floating) for x in constants]
     backward = _backward_ops(step.graph)
     floats: list[Summary] = [
@@ -134,7 +134,7 @@ def _summarised(step: Step) -> TracedStep:
     functions = [
         site
         for site in contents.sites
-        if all(each.dtype.is_floating for each in (*site.op.inputs, *site.op.outputs))
+        if all(x.dtype.is_floating for x in (*site.op.inputs, *site.op.outputs))
         if not _VARYING_OPS.fullmatch(site.op.type) and not varying.search(traces.name_of(site))
     ]
     has_gpus = bool(tf.config.list_logical_devices("GPU"))
@@ -147,7 +147,7 @@ def _summarised(step: Step) -> TracedStep:
         constants=summaries,
         functions=sorted(traces.count_ops(functions)),
         floats=floats,
-        places=[each.place for each in constants],
+        places=[x.place for x in constants],
     )
 
 
@@ -161,13 +161,13 @@ def _backward_ops(graph: tf.Graph) -> set[tf.Operation]:
     """Returns the ops of TensorFlow's gradient functions, and all that follow from them."""
     backward: set[tf.Operation] = set()
     for op in graph.get_operations():
-        if "gradient_tape/" in op.name or any(each.op in backward for each in op.inputs):
+        if "gradient_tape/" in op.name or any(x.op in backward for x in op.inputs):
             backward.add(op)
     return backward
 
 
 def _is_forward(constant: Site, backward: set[tf.Operation]) -> bool:
-    """The constants of gradients, such as a mean's divisor, depend on the shapes that are known."""
+    """Tells whether a constant is in the forward pass. Gradients' depend on the known shapes."""
     if constant.callers:
         return constant.callers[0] not in backward
     return constant.op not in backward and not backward.issuperset(

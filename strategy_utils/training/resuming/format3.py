@@ -1,4 +1,4 @@
-"""A model's settings under the names that format 3 recorded, to judge its checkpoints by."""
+"""Names a model's settings as format 3 did, so that such checkpoints can be compared with it."""
 
 import re
 from collections.abc import Iterator

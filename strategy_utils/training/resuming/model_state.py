@@ -1,4 +1,4 @@
-"""The variables of a model and of its step, as a part of a checkpoint."""
+"""Converts the variables of a model and of its step to and from a checkpoint's state."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Optimizer, Variable
 from strategy_utils._patches import adoption
 from strategy_utils.checkpoint.bundles import FORMAT_VERSION
-from strategy_utils.checkpoint.saved import Saved
+from strategy_utils.checkpoint.saved import SavedCheckpoint
 from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime import replicated, variable_io
@@ -21,8 +21,11 @@ from strategy_utils.training.step import Step
 
 
 class ModelState:
-    """Four groups of variables: "weights", "optimizer", "metrics", and "others", which the step
-    uses and the model does not hold, as a global optimizer's. Every task makes each call."""
+    """The variables that a checkpoint holds. Every task must call each method.
+
+    They are in four groups: "weights", "optimizer", "metrics", and "others", which the step uses
+    and the model does not hold, such as a global optimizer's.
+    """
 
     def __init__(self, step: Step) -> None:
         self._step = step
@@ -30,7 +33,7 @@ class ModelState:
     def get_state(self) -> dict[str, Any]:
         return {"model": describe(self._step), **variable_groups(self._step)}
 
-    def set_state(self, saved: Saved, groups: Iterable[str]) -> None:
+    def set_state(self, saved: SavedCheckpoint, groups: Iterable[str]) -> None:
         for group in groups:
             if group not in saved.state:
                 continue
@@ -48,18 +51,18 @@ class ModelState:
         groups = variable_groups(self._step)
         metrics = groups.pop("metrics")
         scalars = [v for variables in groups.values() for v in variables if v.shape.rank == 0]
-        held = [(v, list(variable_io.read_pieces(v))) for v in (*scalars, *metrics)]
+        before = [(v, list(variable_io.read_pieces(v))) for v in (*scalars, *metrics)]
         yield
-        for variable, pieces in held:
+        for variable, pieces in before:
             write(variable, pieces)
 
-    def difference(self, saved: Saved, *aspects: str) -> str | None:
-        """How the model differs from the saved one in `aspects` of `describe`, if it does."""
+    def difference(self, saved: SavedCheckpoint, *aspects: str) -> str | None:
+        """Returns how the model differs from the saved one in `aspects` of `describe`, or None."""
         return difference(saved.state["model"], describe(self._step, saved.version), *aspects)
 
 
-def take_adapted_weights(model: Model, saved: Saved) -> bool:
-    """Restores the weights that a trace holds as constants. Tells whether it must be made again."""
+def take_adapted_weights(model: Model, saved: SavedCheckpoint) -> bool:
+    """Restores the weights that a trace holds as constants, and tells whether to trace again."""
     layers, changed = state.adapted_layers(model), []
     adapted = {id(v) for layer in layers for v in keras_compat.distinct(layer.weights)}
     variables = keras_compat.model_variables(model)
@@ -75,10 +78,10 @@ def take_adapted_weights(model: Model, saved: Saved) -> bool:
     return bool(changed)
 
 
-def difference(then: dict[str, Any], now: dict[str, Any], *aspects: str) -> str | None:
+def difference(old_layout: dict[str, Any], now: dict[str, Any], *aspects: str) -> str | None:
     """Returns how two results of `describe` differ in one of `aspects`, if they do."""
     for aspect in aspects:
-        there, here = then.get(aspect, []), now[aspect]
+        there, here = old_layout.get(aspect, []), now[aspect]
         if there != here:
             at = next(
                 (i for i, x in enumerate(zip(there, here, strict=False)) if x[0] != x[1]), None
@@ -89,7 +92,7 @@ def difference(then: dict[str, Any], now: dict[str, Any], *aspects: str) -> str 
 
 
 def write(variable: Variable, pieces: Iterable[tf.Tensor]) -> None:
-    """Sets a variable from its runs of rows."""
+    """Sets a variable from consecutive blocks of its rows."""
     start = 0
     for piece in pieces:
         variable_io.write_piece(variable, start, piece)
@@ -98,7 +101,7 @@ def write(variable: Variable, pieces: Iterable[tf.Tensor]) -> None:
 
 def variable_groups(step: Step, version: int = FORMAT_VERSION) -> dict[str, list[Variable]]:
     model = step.model
-    slots = (v for each in _optimizers(model, version) for v in optimizer_compat.variables_of(each))
+    slots = (v for x in _optimizers(model, version) for v in optimizer_compat.variables_of(x))
     groups = {
         "weights": keras_compat.model_variables(model),
         "optimizer": list(slots),
@@ -110,7 +113,7 @@ def variable_groups(step: Step, version: int = FORMAT_VERSION) -> dict[str, list
 
 
 def require_known_optimizers(step: Step) -> None:
-    """A step's own variables are found in its graph, so without one they cannot be saved."""
+    """Refuses an eager step with an optimizer outside the model, which no graph would reveal."""
     held = set(map(id, optimizer_compat.held_by(step.model)))
     is_traced = bool(step.variables)
     if not is_traced and not held.issuperset(map(id, adoption.named_optimizers(step.model))):
@@ -126,7 +129,7 @@ def _optimizers(model: Model, version: int) -> list[Optimizer]:
 
 
 def describe_model(model: Model, version: int = FORMAT_VERSION) -> dict[str, Any]:
-    """What must be the same to take a checkpoint's weights. Not names, which Keras numbers."""
+    """Returns what must match to load a checkpoint's weights. Keras's numbered names need not."""
     layers = settings.described_layers(model)
     if version < 4:
         layers = [x for x in keras_compat.layers(model)[1:] if type(x).__name__ != "InputLayer"]
@@ -140,7 +143,7 @@ def describe_model(model: Model, version: int = FORMAT_VERSION) -> dict[str, Any
 
 
 def describe(step: Step, version: int = FORMAT_VERSION) -> dict[str, Any]:
-    """What must be the same to take each group of a checkpoint's variables."""
+    """Returns what must match to load each group of a checkpoint's variables."""
     model, groups = step.model, variable_groups(step, version)
     trainable = set(map(id, keras_compat.trainable_variables(model)))
     optimizers = map(optimizer_compat.inner, _optimizers(model, version))
@@ -155,5 +158,5 @@ def describe(step: Step, version: int = FORMAT_VERSION) -> dict[str, Any]:
 
 
 def layout_of(variable: Variable) -> str:
-    """Returns its type and shape, as in "float32[4, 3]"."""
+    """Returns a variable's type and shape, as in "float32[4, 3]"."""
     return f"{tf.as_dtype(variable.dtype).name}{list(variable.shape)}"

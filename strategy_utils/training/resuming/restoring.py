@@ -1,4 +1,4 @@
-"""`restore`: a checkpoint's weights, without the call that trained them."""
+"""Implements `restore`, which loads a checkpoint's weights without the call that trained them."""
 
 import contextlib
 import os
@@ -8,8 +8,8 @@ from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import keras_settings
 from strategy_utils._compat.types import Model, Variable
 from strategy_utils.checkpoint import files
-from strategy_utils.checkpoint.files import Checkpoints, Stored
-from strategy_utils.checkpoint.saved import DamagedCheckpoint, Saved
+from strategy_utils.checkpoint.files import Checkpoints, Reader
+from strategy_utils.checkpoint.saved import DamagedCheckpoint, SavedCheckpoint
 from strategy_utils.errors import CheckpointError, ClusterError, UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
@@ -32,7 +32,7 @@ def restore_weights(job: Job, model: Model, model_dir: str, epoch: int | None) -
         path = job.communicator.on_chief("restore", lambda: folder.choose(epoch))  # noqa: B023
         try:
             with job.communicator.failing_together():
-                _load(model, Saved(folder.store, path, job))
+                _load(model, SavedCheckpoint(folder.store, path, job))
             break
         except (DamagedCheckpoint, ClusterError):
             is_there = job.communicator.on_chief("restore", lambda: path in folder.store.paths())  # noqa: B023
@@ -45,7 +45,7 @@ def restore_weights(job: Job, model: Model, model_dir: str, epoch: int | None) -
         log.info("Restored the weights of %s.", path)
 
 
-def _load(model: Model, saved: Saved) -> None:
+def _load(model: Model, saved: SavedCheckpoint) -> None:
     variables: list[Variable] = keras_compat.model_variables(model)
     stored, layouts = saved.state["weights"], saved.state["model"]["weights"]
     if layouts != list(map(model_state.layout_of, variables)):
@@ -57,7 +57,7 @@ def _load(model: Model, saved: Saved) -> None:
 
 
 class _Folder:
-    """The chief's look into a `model_dir`, its `checkpoints`, or one checkpoint. It only reads."""
+    """The chief's read-only view of a `model_dir`, its `checkpoints`, or one checkpoint."""
 
     def __init__(self, given: str, model: Model) -> None:
         self._model, self._given, self._only = model, given, None
@@ -84,9 +84,9 @@ class _Folder:
     def _choose(self, epoch: int | None) -> str:
         everything = self.store.readable()
         named = [x for x in everything if self._only in (None, os.path.basename(x.path))]
-        differences = {each.path: self._difference(each) for each in named}
-        fitting = [each for each in named if not differences[each.path]]
-        wanted = [each for each in self._likest(fitting) if epoch in (None, _finished_epochs(each))]
+        differences = {x.path: self._difference(x) for x in named}
+        fitting = [x for x in named if not differences[x.path]]
+        wanted = [x for x in self._best_runs(fitting) if epoch in (None, _finished_epochs(x))]
         if not named:
             cause = "holds no checkpoint" if not everything else "is not there"
         elif not fitting:
@@ -95,54 +95,54 @@ class _Folder:
             cause = f"has no checkpoint after epoch {epoch}, as keep_checkpoints=None would keep"
         elif len(set(map(_run_of, wanted))) > 1:
             cause = "holds several runs of this model, so give the path of one checkpoint"
-        elif path := self.store.newest_whole([each.path for each in wanted]):
+        elif path := self.store.newest_whole([x.path for x in wanted]):
             for newer in set(self.store.paths()).intersection(self.store.damage):
                 log.warning("Skipping the damaged checkpoint %s.", newer)
             return path
         else:
             cause = "has no such checkpoint that is whole"
-        lines = [f"  {each.path}: {_place_of(each)}" for each in everything]
+        lines = [f"  {x.path}: {_place_of(x)}" for x in everything]
         lines += [f"  {path}: damaged: {damage}" for path, damage in self.store.damage.items()]
         lines = lines if len(lines) <= 40 else [*lines[:20], "  ...", *lines[-20:]]
         listing = "\n".join(lines) or "  nothing that fit(..., model_dir=...) has written"
         raise CheckpointError(f"{self._given} {cause}. {self.store.folder} has:\n{listing}")
 
-    def _difference(self, stored: Stored) -> str | None:
+    def _difference(self, stored: Reader) -> str | None:
         def without_seeds(layout: dict[str, list[str]]) -> dict[str, list[str]]:
-            return layout | {"weights": [each for each in layout["weights"] if each not in _SEEDS]}
+            return layout | {"weights": [x for x in layout["weights"] if x not in _SEEDS]}
 
-        ours = model_state.describe_model(self._model, stored.state["format_version"])
-        theirs = stored.state["model"]
+        current = model_state.describe_model(self._model, stored.state["format_version"])
+        saved = stored.state["model"]
         return model_state.difference(
-            without_seeds(theirs), without_seeds(ours), "layers", "weights"
+            without_seeds(saved), without_seeds(current), "layers", "weights"
         )
 
-    def _likest(self, fitting: list[Stored]) -> list[Stored]:
+    def _best_runs(self, fitting: list[Reader]) -> list[Reader]:
         """Returns the runs of a sweep that have the model's settings, or else all of them."""
         is_compiled = keras_compat.compilation(self._model) is not None
-        ours = settings.settings_of(self._model, "fit" if is_compiled else "predict")
+        current = settings.settings_of(self._model, "fit" if is_compiled else "predict")
         runs = set()
         for stored in fitting:
             call = stored.state.get("call") or {}
             first_values = {name: values[0] for name, values in call.get("variables", {}).items()}
             if all(
-                ours.get(k, v) == v for k, v in (call.get("settings", {}) | first_values).items()
+                current.get(k, v) == v for k, v in (call.get("settings", {}) | first_values).items()
             ):
                 runs.add(_run_of(stored))
         return [stored for stored in fitting if _run_of(stored) in runs] or fitting
 
 
-def _run_of(stored: Stored) -> str | None:
+def _run_of(stored: Reader) -> str | None:
     return stored.state["progress"].get("run")
 
 
-def _finished_epochs(stored: Stored) -> int | None:
-    """Returns their number, or None for a checkpoint from within an epoch."""
+def _finished_epochs(stored: Reader) -> int | None:
+    """Returns the number of finished epochs, or None for a checkpoint from within an epoch."""
     progress = stored.state["progress"]
     return None if progress["step"] else progress["epoch"]
 
 
-def _place_of(stored: Stored) -> str:
+def _place_of(stored: Reader) -> str:
     progress = stored.state["progress"]
     within = f" and {progress['step']} more steps" if progress["step"] else ""
     return f"after epoch {progress['epoch']}{within}"

@@ -1,4 +1,4 @@
-"""Where a `fit` starts: from nothing, from a checkpoint, or at the beginning of a new phase."""
+"""Decides whether a `fit` starts from nothing, from a checkpoint, or with a new phase."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from strategy_utils.checkpoint import ownership, phases
 from strategy_utils.checkpoint.files import Checkpoints
 from strategy_utils.checkpoint.ownership import Call, Record
 from strategy_utils.checkpoint.progress import Progress
-from strategy_utils.checkpoint.saved import Saved
+from strategy_utils.checkpoint.saved import SavedCheckpoint
 from strategy_utils.data.arguments import DataArguments, are_same_labels
 from strategy_utils.data.cursor import Cursor, Place
 from strategy_utils.data.sources import Source
@@ -31,7 +31,7 @@ from strategy_utils.training.runners.base import Runner
 
 
 class Start:
-    """A decision, which `Trainer` carries out. Every task makes each call.
+    """The starting point of a `fit`, which `Trainer` acts on. Every task must call each method.
 
     Attributes:
         saved: The checkpoint to go on from, if any.
@@ -39,18 +39,18 @@ class Start:
             there: with its optimizer as it is now, and with fresh callbacks.
         passed_phase: If the call is a phase whose result is no longer kept, the note of it.
         progress, place: Where training and the data begin.
-        call: What the chief knows of this one, if it has a folder of checkpoints.
+        call: The description of this call, on the chief, if it has a folder of checkpoints.
     """
 
     def __init__(
         self, runner: Runner, cursor: Cursor, options: FitOptions, store: Checkpoints | None
     ) -> None:
-        """`runner` is built, and `cursor` has looked at the data."""
+        """Decides the start. `runner` must be built, and `cursor` must have looked at the data."""
         self._job, self._options, self._step = runner.job, options, runner.step
         self._model, source = runner.step.model, cursor.source
         self._store = store
         context, first = runner.input_contexts()[0], options.initial_epoch
-        self.saved: Saved | None = None
+        self.saved: SavedCheckpoint | None = None
         self.call: Call | None = None
         self.is_new_phase = self._holds_state = False
         self._layouts: dict[int, dict[str, Any]] = {}
@@ -62,8 +62,8 @@ class Start:
         self._order = json.loads(json.dumps([source.order(), width]))
         sizes = {"batch size": cursor.batch_size(), "steps_per_epoch": options.steps_per_epoch}
         # With an input function each worker has its own order; the chief's decides.
-        mine = [self._order == stored.order, source.may_repeat(), sizes]
-        chiefs = self._job.communicator.all_gather_object("starting", mine)[0]
+        facts = [self._order == stored.order, source.may_repeat(), sizes]
+        chiefs = self._job.communicator.all_gather_object("starting", facts)[0]
         self._is_same_order, self._may_repeat, self._sizes = chiefs
         rate = optimizer_compat.learning_rate(self._model.optimizer)
         self._fresh = Progress(
@@ -81,7 +81,7 @@ class Start:
             self.place = Place(self.place.seed, pauses=self.place.pauses)
 
     def _look_in(self, store: Checkpoints, cursor: Cursor) -> int | None:
-        """Returns the call's place among the ended phases, if it has to pass."""
+        """Opens the call's checkpoint. Returns its index among the ended phases, if it is one."""
         self._holds_state = calls.has_ended_in(self._model, store.folder)
         if self._job.context.is_chief:
             self.call = calls.call_of(self._step, cursor, self._options)
@@ -89,23 +89,23 @@ class Start:
             "looking for a checkpoint", lambda: self._choose(store)
         )
         if path:
-            self.saved = Saved(store, path, self._job)
+            self.saved = SavedCheckpoint(store, path, self._job)
         else:
             _warn_of_other_disks(store, self._job)
         return passed
 
     def _choose(self, store: Checkpoints) -> tuple[str | None, bool, int | None]:
-        """On the chief: the checkpoint, and how it is used. A refusal leaves every file alone."""
+        """Returns the checkpoint and how it is used, on the chief. A refusal changes no file."""
         assert self.call
         call, epochs = self.call, self._options.epochs
-        records = own = candidates = [self._record(x.path, x.state) for x in store.readable()]
+        records = owned = candidates = [self._record(x.path, x.state) for x in store.readable()]
         if store.is_shared:
-            own = [record for record in records if not ownership.why_not_own(record, call)]
-            candidates = own or [record for record in records if ownership.precedes(record, call)]
-        by_path = {each.path: each for each in ownership.by_preference(candidates, call, epochs)}
+            owned = [record for record in records if not ownership.why_not_own(record, call)]
+            candidates = owned or [record for record in records if ownership.precedes(record, call)]
+        by_path = {x.path: x for x in ownership.by_preference(candidates, call, epochs)}
         path = store.newest_whole(list(by_path))
         is_new_phase = path is not None and self._begins_phase(by_path[path])
-        passed = phases.passed_by(by_path[path], call, epochs) if path else None
+        passed = phases.find_ended(by_path[path], call, epochs) if path else None
         if path and not is_new_phase and passed is None:
             self._require_own(by_path[path], call)
         elif records and not candidates:
@@ -113,22 +113,22 @@ class Start:
                 "%s is left alone: it is the backup of a call with %s. This call starts anew. %s",
                 records[-1].path,
                 ownership.why_not_own(records[-1], call),
-                ownership.way_out(records[-1].path),
+                ownership.restore_hint(records[-1].path),
             )
-        store.take_over([record.path for record in own], has_found_one=path is not None)
+        store.take_over([record.path for record in owned], has_found_one=path is not None)
         return path, is_new_phase, passed
 
     def _record(self, path: str, state: dict[str, Any]) -> Record:
         version, call = state["format_version"], state.get("call")
         if version not in self._layouts:
             self._layouts[version] = describe(self._step, version)
-        then, now = state["model"], self._layouts[version]
+        stored, now = state["model"], self._layouts[version]
         return Record(
             path,
             Progress.from_state(state["progress"]),
             Call.from_state(call) if call else None,
-            difference(then, now, "layers", "weights"),
-            difference(then, now, "trainable weights", "optimizer", "optimizer variables"),
+            difference(stored, now, "layers", "weights"),
+            difference(stored, now, "trainable weights", "optimizer", "optimizer variables"),
         )
 
     def _require_own(self, record: Record, call: Call) -> None:
@@ -164,7 +164,7 @@ class Start:
             passes = [0] * len(place.passes) if source.batch_size else []
             record = self._record(self.saved.path, self.saved.state)._replace(progress=stored)
             history, keep = self.saved.get("history"), options.keep_checkpoints
-            ended = phases.after(record, history, self.call, keep)
+            ended = phases.end_phase(record, history, self.call, keep)
             kept = {name: getattr(ended, name) for name in ("earlier_phases", "ended_phases")}
             return dataclasses.replace(self._fresh, **kept), Place(place.seed, passes)
         if stored.epoch < options.initial_epoch:
@@ -196,13 +196,13 @@ class Start:
             raise undoing.refusal(path, "the checkpoint with which its epoch began is not kept")
         undoing.announce(lost)
         self.saved.close()
-        self.saved = Saved(store, earlier, self._job) if earlier else None
+        self.saved = SavedCheckpoint(store, earlier, self._job) if earlier else None
         self._stored = self.saved.progress() if self.saved else Progress(phase=lost.phase)
         self.is_new_phase = self._stored.phase != lost.phase
         self.progress = dataclasses.replace(lost, step=0, logs={}, begun=self._stored.begun)
 
     def _check_labels(self, record: Record) -> None:
-        """Format 2 knows only the labels of its data."""
+        """Compares the data's labels with a format 2 checkpoint's, which has no fingerprint."""
         stored, options = record.progress, self._options
         labels = stored.labels and DataArguments(options.x, options.y).labels_digest()
         if not stored.labels or not labels or are_same_labels(stored.labels, labels):
@@ -211,7 +211,7 @@ class Start:
             raise CheckpointError(
                 f"{record.path} is a finished run on other data: the labels differ. Its model "
                 "is not returned for this data. Give each run, such as each fold, a model_dir of "
-                "its own. " + ownership.way_out(record.path)
+                "its own. " + ownership.restore_hint(record.path)
             )
         log.info("The labels are not those that %s was trained on.", record.path)
 
@@ -241,13 +241,13 @@ class Start:
             if self.saved:  # There is none if the first epoch has been taken back.
                 where = (self.saved.path, progress.epoch + 1, self._stored.total)
                 log.info("Resuming from %s: epoch %d, step %d.", *where)
-            for name, then in self._earlier_sizes.items():
+            for name, old in self._earlier_sizes.items():
                 now = (progress.sizes or {})[name]
-                if then != now and (name != "batch size" or (then and now)):
-                    log.warning("Resuming with another %s: it was %s, and is %s.", name, then, now)
+                if old != now and (name != "batch size" or (old and now)):
+                    log.warning("Resuming with another %s: it was %s, and is %s.", name, old, now)
 
     def groups_to_restore(self) -> list[str]:
-        """Of `ModelState`, if there is a checkpoint."""
+        """Returns the groups of `ModelState` to load, if there is a checkpoint."""
         if self.is_new_phase:
             return [] if self._holds_state else ["weights"]
         if self.passed_phase:
@@ -259,24 +259,24 @@ class Start:
 
 
 def _warn_of_other_disks(store: Checkpoints, job: Job) -> None:
-    """Without a shared disk, the machine that was the chief last time may now be another task."""
+    """Warns if only another task has checkpoints, as when the chief moves between machines."""
     if job.context.size == 1:
         return
     has_some = False
     with contextlib.suppress(*storage.ERRORS):
         has_some = bool(store.paths())
-    everyones = job.communicator.all_gather_object("starting", has_some)
-    if any(everyones) and not everyones[0]:
+    by_rank = job.communicator.all_gather_object("starting", has_some)
+    if any(by_rank) and not by_rank[0]:
         log.warning(
             "%s has checkpoints and the chief has none, so training starts from the beginning. "
             "Only the chief's model_dir is used: to resume, stop the job and copy them there, or "
             "put model_dir on storage that every machine sees.",
-            job.context.name(everyones.index(True)),
+            job.context.name(by_rank.index(True)),
         )
 
 
 def _seed(model: Model) -> int:
-    """For shuffling: from the global seed if there is one, and new for each further `fit`."""
+    """Returns the seed for shuffling: from any global seed, and new for each further `fit`."""
     seed = tf_compat.global_seed()
     if seed is None:
         return random.SystemRandom().getrandbits(31)

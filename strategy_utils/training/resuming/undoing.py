@@ -51,7 +51,7 @@ def start_of_epoch(store: Checkpoints, progress: Progress) -> str | None:
     paths = []
     for checkpoint in store.readable():
         other = Progress.from_state(checkpoint.state["progress"])
-        is_same_run = other.run == progress.run if other.run else checkpoint.path in store.own
+        is_same_run = other.run == progress.run if other.run else checkpoint.path in store.owned
         if is_same_run and (other.epoch, other.step) == (progress.epoch, 0):
             paths.append(checkpoint.path)
     return store.newest_whole(paths)
@@ -71,5 +71,5 @@ def refusal(path: str, reason: str) -> CheckpointError:
     return CheckpointError(
         f"{path} cannot be resumed without losing or repeating examples. {_CAUSES} The steps so "
         f"far cannot be taken back, since {reason}. It is left as it is. Resume with the data and "
-        f"the workers that it had. {ownership.way_out(path)}"
+        f"the workers that it had. {ownership.restore_hint(path)}"
     )

@@ -160,7 +160,7 @@ def test_the_limit_of_a_devices_allocator_can_be_read():
 @given(st.text() | st.integers() | st.floats() | st.booleans())
 def test_a_size_is_a_positive_number_or_auto_or_refused(value):
     try:
-        setting = micro_batch_size.parsed(value)
+        setting = micro_batch_size.parse(value)
     except su.UsageError as error:
         assert "give a number of rows" in str(error)
     else:
