@@ -43,7 +43,8 @@ class Process:
         """Returns how the task ended, such as "worker 1 exited with code 1"."""
         code = self.popen.returncode
         if code < 0:
-            return f"{self.name} was killed by {signal.Signals(-code).name}"
+            names = {member.value: member.name for member in signal.Signals}  # Not real-time ones.
+            return f"{self.name} was killed by {names.get(-code, f'signal {-code}')}"
         return f"{self.name} exited with code {code}"
 
     def signal(self, number: int) -> None:
