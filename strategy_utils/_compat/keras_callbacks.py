@@ -31,7 +31,7 @@ def profiles(tensorboard: Callback) -> bool:
 
 
 def start_monitoring(early_stopping: Callback) -> None:
-    """Some releases of Keras 3 do this after the first epoch, and reset the best value with it."""
+    """Sets the monitor's direction now. Some releases do it later, and reset the best value."""
     if early_stopping.monitor_op is None:
         private(early_stopping, "_set_monitor_op")()
 

@@ -1,4 +1,4 @@
-"""Compiled losses and metrics, and the logs that they give, in Keras 2 and Keras 3."""
+"""Reads compiled losses and metrics, and the logs that they give, in Keras 2 and Keras 3."""
 
 import importlib
 from collections.abc import Callable

@@ -54,7 +54,7 @@ def cores(optimizer: Optimizer) -> list[Optimizer]:
 def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
     if inner(optimizer) is not optimizer:
         return [inner(optimizer)]
-    return list(vars(optimizer).get("_inner_optimizers", ()))  # Of a `MultiOptimizer`.
+    return list(vars(optimizer).get("_inner_optimizers", ()))  # A `MultiOptimizer` has these.
 
 
 def variables_of(optimizer: Optimizer) -> list[Variable]:

@@ -1,4 +1,4 @@
-"""TensorFlow's private names: its runtime, graphs, AutoGraph and tf.data."""
+"""Wraps TensorFlow's private names for its runtime, graphs, AutoGraph and tf.data."""
 
 import functools
 import sys

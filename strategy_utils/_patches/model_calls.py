@@ -71,7 +71,7 @@ class GlobalSeeds:
     """
 
     def __init__(self, generator: Any, from_chief: Callable[[Any], Any]) -> None:
-        """`generator` is the step's, or None. `from_chief` gives every task the chief's value."""
+        """Links the step's `generator`, if any. `from_chief` gives every task the chief's value."""
         self._generator, self._from_chief, self._last_state = generator, from_chief, None
         self.take()
 

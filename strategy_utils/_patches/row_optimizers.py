@@ -110,16 +110,16 @@ def updates_diverted(
     def update_3(
         gradients: list[Gradient], variables: list[Variable], learning_rate: Variable
     ) -> None:
-        rest, ours = split_pairs(zip(gradients, variables, strict=True))
+        rest, diverted = split_pairs(zip(gradients, variables, strict=True))
         update(
             [gradient for gradient, _ in rest], [variable for _, variable in rest], learning_rate
         )
-        for run in ours:
+        for run in diverted:
             run()
 
     def update_2(pairs: Any) -> Any:
-        rest, ours = split_pairs(pairs)
-        for run in ours:  # First, because Keras 2's update counts the step.
+        rest, diverted = split_pairs(pairs)
+        for run in diverted:  # First, because Keras 2's update counts the step.
             run()
         return update(rest)
 

@@ -29,8 +29,8 @@ def unpartitioned(strategy: Strategy) -> AbstractContextManager[Any]:
     return patched(strategy.extended, _variable_partitioner=None)
 
 
-def create_without_broadcast(strategy: Strategy, then: Callable[[Variable], None]) -> None:
-    """Makes each eagerly created variable start from this task's own value, and go to `then`.
+def create_without_broadcast(strategy: Strategy, on_create: Callable[[Variable], None]) -> None:
+    """Makes each eagerly created variable start from this task's value, and go to `on_create`.
 
     TensorFlow would broadcast the chief's value in one message, which holds at most 2 GB.
     """
@@ -42,7 +42,7 @@ def create_without_broadcast(strategy: Strategy, then: Callable[[Variable], None
             return original(next_creator, **arguments)
         with patched(extended, _num_workers=1):
             variable = original(next_creator, **arguments)
-        then(variable)
+        on_create(variable)
         return variable
 
     def validate(variable: Variable) -> None:

@@ -27,7 +27,7 @@ class VirtualVariable(private_import(_VARIABLES, "UninitializedVariable")):  # t
     """
 
     def __init__(self, stand_in: Variable, shape: list[int], name: str, trainable: bool) -> None:
-        """`stand_in` is a small variable of the strategy, on which optimizers are built."""
+        """Creates the variable. Optimizers are built on `stand_in`, a small one of the strategy."""
         strategy = distribute.strategy_of_variable(stand_in)
         with tf.device(distribute.copies_of(stand_in)[0].device):
             super().__init__(

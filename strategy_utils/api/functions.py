@@ -88,7 +88,7 @@ def fit(
 @contextlib.contextmanager
 def on_every_task(model: Model, call: str) -> Iterator[None]:
     """Encloses a call from which either every task returns, or every task raises."""
-    keras_compat.keras_of(model)  # It refuses what is not a model.
+    keras_compat.keras_of(model)  # This refuses what is not a model.
     job = job_of(keras_compat.strategy_of(model))
     with job.communicator.failing_together():
         yield

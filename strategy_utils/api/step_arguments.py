@@ -27,7 +27,7 @@ class ObjectNumbers:
         """Returns the number of this object, or of one that is equal to it."""
         try:
             key = hash(value), value
-        except TypeError:  # As for a variable. It is kept alive, so its id stays its own.
+        except TypeError:  # A variable has no hash. It is kept alive, so its id stays unique.
             key = id(value), None
         return self._seen.setdefault(key, (len(self._seen), value))[0]
 

@@ -28,7 +28,7 @@ class BundleWriter:
     """Writes a checkpoint's folder, with no more than about two pieces in memory at a time."""
 
     def __init__(self, folder: str, making_room: Callable[[Callable[[], object]], None]) -> None:
-        """`making_room(write)` must call `write`, and again after freeing space on a full disk."""
+        """Prepares to write. `making_room(write)` calls `write`, and retries on a full disk."""
         self._folder, self._count, self._making_room = folder, 0, making_room
         self._arrays: list[dict[str, Any]] = []
         self._sizes: dict[str, int] = {}

@@ -190,8 +190,8 @@ class Checkpoints:
 
     def _candidates(self) -> list[str]:
         names = set(storage.names_in(self.folder))
-        ours = [name for name in names if _NAME.fullmatch(name) and name + _NOTE not in names]
-        return [os.path.join(self.folder, name) for name in sorted(ours, key=_numbers)]
+        usable = [name for name in names if _NAME.fullmatch(name) and name + _NOTE not in names]
+        return [os.path.join(self.folder, name) for name in sorted(usable, key=_numbers)]
 
     def _passes(self, path: str, check: Callable[[Reader], str | None]) -> bool:
         if damage := damage_in(lambda: check(self.open(path))):

@@ -1,4 +1,4 @@
-"""How far a `fit` has come. To store one more fact about it, add a field with a default."""
+"""Records how far a `fit` has come. To store one more fact, add a field with a default."""
 
 import dataclasses
 from typing import Any

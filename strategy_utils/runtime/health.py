@@ -17,7 +17,7 @@ from strategy_utils.runtime.exiting import exit_now
 from strategy_utils.runtime.notices import NoticeBoard, failure_message
 from strategy_utils.runtime.stalls import StallWatchdog
 
-_EXIT_SECONDS = 8.0  # For an aborted call to return, before the process is ended from outside.
+_EXIT_SECONDS = 8.0  # An aborted call gets this long to return, and then the process exits.
 _BLAME_SECONDS = 5.0  # A task that fails takes a while to say so, or to exit.
 _STUCK_SECONDS = 1.5  # In one op, after a peer has failed. This task may be about to fail alike.
 

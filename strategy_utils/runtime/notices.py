@@ -59,7 +59,7 @@ class NoticeBoard:
     def read(self) -> Notice | None:
         """Asks the store, and returns `standing`."""
         if self._is_open and not (self._seen and self._seen.is_final):
-            with contextlib.suppress(tf.errors.OpError, RuntimeError):  # As with a lost chief.
+            with contextlib.suppress(tf.errors.OpError, RuntimeError):  # The chief may be lost.
                 if fields := json.loads(tf_compat.published(_KEY) or "null"):
                     self._seen = Notice(*fields)
         return self.standing

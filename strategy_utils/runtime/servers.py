@@ -27,7 +27,7 @@ from strategy_utils.logs import log
 from strategy_utils.runtime.exiting import exit_now
 from strategy_utils.runtime.jobs import Job
 
-# After SIGTERM. A scheduler signals all tasks at once, and the chief needs them for its save.
+# Servers outlive SIGTERM: a scheduler signals all tasks at once, and the chief needs them to save.
 _LINGER_SECONDS = {"worker": 10, "ps": 25}
 _notice = threading.Event()
 _exit_code = 0  # What the chief tells its servers, unless it ends with an exception.

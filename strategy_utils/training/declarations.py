@@ -34,7 +34,7 @@ def per_example(function_or_object: _Declared) -> _Declared:
     given: Any = function_or_object
     if not callable(given):
         raise UsageError(f"per_example takes a model, a method or a metric, not {given!r}.")
-    if inspect.ismethod(given):  # Of this one object, not of its class.
+    if inspect.ismethod(given):  # The mark goes on this one object, not on its class.
         declared = vars(given.__self__).get(_PER_EXAMPLE, ())
         object.__setattr__(given.__self__, _PER_EXAMPLE, (*declared, given.__name__))
     elif inspect.isclass(given):

@@ -66,7 +66,7 @@ def _handlers(stalls: StallWatchdog) -> Iterator[None]:
         _signals.clear()
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    if late:  # It came after the last agreement.
+    if late:  # The signal came after the last agreement.
         signal.raise_signal(late[0])
 
 

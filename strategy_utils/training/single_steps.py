@@ -42,7 +42,7 @@ class SingleSteps:
         """
         self._name, self._job, self._mismatch = name, job_of(strategy), mismatch
         self._strategy = strategy
-        self._on_tpu = is_tpu(strategy)  # It needs a trace for each shape.
+        self._on_tpu = is_tpu(strategy)  # A TPU needs a trace for each shape.
         self._relaxes = relaxes and not self._on_tpu
         self._calls: dict[Hashable, list[StepCall]] = {}
         self._turn, self._traces = threading.RLock(), 0

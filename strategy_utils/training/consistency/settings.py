@@ -189,9 +189,9 @@ def _arguments_of(kind: type) -> list[str]:
 
 def _config_of(thing: Any) -> dict[str, Any]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of a lambda, which could not be saved.
+        with warnings.catch_warnings(action="ignore"):  # Keras warns that a lambda is not saved.
             return dict(thing.get_config())
-    except (AttributeError, NotImplementedError, TypeError, ValueError):  # It, or a part, has none.
+    except (AttributeError, NotImplementedError, TypeError, ValueError):  # A config may be missing.
         return {}
 
 

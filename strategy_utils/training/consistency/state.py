@@ -18,7 +18,7 @@ from strategy_utils.runtime import replicated
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.step import Step
 
-_ROUNDING = 1e-3  # Of a variable's norm. A GPU adds the rows of repeated ids in any order.
+_ROUNDING = 1e-3  # Relative to a variable's norm. A GPU adds repeated ids' rows in any order.
 
 
 class _StepVariables(NamedTuple):

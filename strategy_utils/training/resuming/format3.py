@@ -26,7 +26,7 @@ def settings_of(model: Model) -> Iterator[tuple[str, str]]:
         yield "class of the loss", " ".join(type(loss).__name__ for loss in losses)
     try:
         config = optimizer_compat.inner(model.optimizer).get_config()
-    except (AttributeError, NotImplementedError, TypeError):  # It, or its schedule, has none.
+    except (AttributeError, NotImplementedError, TypeError):  # A schedule may have no config.
         return
     yield from _flat("", config)
 
