@@ -12,6 +12,7 @@ import time
 import uuid
 from pathlib import Path
 
+import filelock
 import portpicker
 import psutil
 import pytest
@@ -32,6 +33,7 @@ needs_gpus = pytest.mark.skipif(bool(NO_GPUS), reason=str(NO_GPUS))
 
 # Name: flags for launch, flags for the script.
 SETTINGS = {
+    "stock": ([], ["--strategy=off", "--stock"]),
     "off": ([], ["--strategy=off"]),
     "auto": ([], []),
     "one_device": ([], ["--strategy=one_device"]),
@@ -146,7 +148,7 @@ def until(condition, seconds, process=None):
     while not condition():
         if time.monotonic() > deadline:
             pytest.fail(f"Not within {seconds} s.\n{process.output[-6000:] if process else ''}")
-        time.sleep(0.05)
+        time.sleep(0.02)
 
 
 def run(command, code=0, seconds=240, **options):
@@ -168,79 +170,152 @@ def tf_config(cluster, role, index):
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})}
 
 
-class Cases:
-    """Many cases in one cluster, started once for each setting. See programs/cases.py."""
+class Cluster:
+    """The tasks of one setting, which run cases on request. See programs/cases.py."""
 
-    def __init__(self, module, folder, names, env=None, seconds=540):
-        self._env, self._seconds = env, seconds
-        self._module, self._folder, self._names, self._outputs = module, folder, names, {}
+    def __init__(self, setting, env):
+        self._requests, self._count = tempfile.TemporaryDirectory(), 0
+        command = [*program("cases"), f"--requests={self._requests.name}"]
+        self._process = Process(under(setting, command), env)
+        self._seconds = int((env or {}).get("CASE_SECONDS", 300)) + 120
+        self._tasks = 1  # Under parameter server only the chief runs the script.
+        if len(launch_flags := SETTINGS[setting][0]) == 1:
+            self._tasks = int(launch_flags[0].removeprefix("--workers="))
+
+    def run(self, module, folder, name):
+        """Returns each task's traceback and result."""
+        paths = [folder / f"{name}.{rank}.pickle" for rank in range(self._tasks)]
+
+        def is_done():
+            return all(path.exists() for path in paths)
+
+        self._ask([module, str(folder), name])
+        until(
+            lambda: is_done() or self._process.popen.poll() is not None,
+            self._seconds,
+            self._process,
+        )
+        assert is_done(), self._process.output[-8000:]
+        return [pickle.loads(path.read_bytes()) for path in paths]
+
+    def end(self):
+        """Checks that every task exits well."""
+        self._ask(None)
+        with self._requests, self._process:
+            assert self._process.wait() == 0, self._process.output[-8000:]
+            self._process.assert_nothing_left()
+
+    def kill(self):
+        self._process.__exit__()
+        self._requests.cleanup()
+
+    def _ask(self, request):
+        unfinished = Path(self._requests.name, "unfinished")
+        unfinished.write_text(json.dumps(request))
+        unfinished.rename(unfinished.with_name(str(self._count)))
+        self._count += 1
+
+
+SHARED_CLUSTERS = {}
+
+
+def end_clusters(clusters, but=()):
+    with contextlib.ExitStack() as stack:
+        for setting in clusters.keys() - set(but):
+            stack.callback(clusters.pop(setting).end)
+
+
+class Cases:
+    """Runs the functions of a module in programs/, each at most once in a setting."""
+
+    def __init__(self, module, folder, env=None, shared=False):
+        assert not (shared and env)
+        self._module, self._folder, self._env = module, folder, env
+        self._clusters = SHARED_CLUSTERS if shared else {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._clusters is not SHARED_CLUSTERS:
+            end_clusters(self._clusters)
 
     def __call__(self, setting, name):
         """Each task's result, the chief's first. "stock" is stock Keras on one device."""
-        folder, selected = self._folder / setting, self._names(setting)
-        names = selected if name in selected else [name]  # A test may compare with another setting.
-        key = setting, *names
-        if key not in self._outputs:
-            folder.mkdir(exist_ok=True)
-            command = [*program("cases"), self._module, folder, *names]
-            command = (
-                under("off", [*command, "--stock"])
-                if setting == "stock"
-                else under(setting, command)
-            )
-            self._outputs[key] = "The cluster did not finish; see its first test."
-            self._outputs[key] = run(command, seconds=self._seconds, env=self._env)
-        results = [pickle.loads(p.read_bytes()) for p in sorted(folder.glob(f"{name}.*.pickle"))]
-        assert results, self._outputs[key][-4000:]
-        for failure, _ in results:
-            assert not failure, failure
+        kept = self._folder / setting / f"{name}.results"
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(kept.with_suffix(".lock"), timeout=600):
+            if not kept.exists():
+                failure = f"{name} has failed under {setting}. See its first test."
+                kept.write_bytes(pickle.dumps((failure, None)))
+                kept.write_bytes(pickle.dumps((None, self._run(setting, kept.parent, name))))
+        failure, results = pickle.loads(kept.read_bytes())
+        assert not failure, failure
+        return results
+
+    def _run(self, setting, folder, name):
+        if setting not in self._clusters:
+            self._clusters[setting] = Cluster(setting, self._env)
+        try:
+            results = self._clusters[setting].run(self._module, folder, name)
+            for failure, _ in results:
+                assert not failure, failure
+        except BaseException:
+            self._clusters.pop(setting).kill()  # The next case gets tasks that are in step.
+            raise
         return [value for _, value in results]
 
 
-def cases_fixture(module, references=(), env=None, seconds=540):
-    """A fixture that runs, for each setting, the cases that the selected tests name.
+def cases_fixture(module, references=(), env=None, seconds=None, shared=False):
+    """Returns a fixture that gives the `Cases` of a module in programs/.
 
-    Those among `references` also run under stock Keras. Each setting's run has `seconds` to end.
+    With `shared`, they run in the clusters that other modules use too. Leave it out for cases that
+    need new processes or an `env`, or that leave a job unable to go on.
     """
 
     @pytest.fixture(scope="module")
-    def cases(request, tmp_path_factory):
-        wanted = [
-            item.callspec.params
-            for item in request.session.items
-            if item.module is request.module and hasattr(item, "callspec")
-        ]
-
-        def names(setting):
-            if setting == "stock":
-                chosen = (p["case"] for p in wanted if p.get("case") in references)
-            else:
-                chosen = (p["case"] for p in wanted if p.get("setting") == setting)
-            return list(dict.fromkeys(chosen))
-
-        return Cases(module, tmp_path_factory.mktemp("cases"), names, env, seconds)
+    def cases(tmp_path_factory):
+        base = tmp_path_factory.getbasetemp()
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            base = base.parent  # All of its processes see the results.
+        folder = base / "cases" / "-".join([module, *(env or ())])
+        with Cases(module, folder, env, shared) as runner:
+            yield runner
 
     return cases
 
 
-def on(settings, names, core=("workers2", "ps", "ps2"), core_names=None, extra=(), slow=()):
-    """Parametrises `setting` and `case`.
+def on(
+    settings,
+    names,
+    core=("workers2", "ps", "ps2"),
+    core_names=None,
+    extra=(),
+    some=None,
+    quick=(),
+    slow=(),
+):
+    """Parametrises `setting` and `case`, and marks the runs of the suite that have each pair.
 
-    The core also runs on the Keras 2 stacks. The `extra` settings are marked exhaustive, and
-    the settings and names in `slow` as that.
+    Args:
+      settings: Where CI runs all the cases.
+      names: The cases.
+      core: The settings that CI runs on Keras 2 too.
+      core_names: The cases that it runs there. Left out, all.
+      extra: Settings that only an exhaustive run has.
+      some: For further settings, the cases that CI runs there. An exhaustive run has the others.
+      quick: The cases that a plain `make test` runs in the first setting, or True for all.
     """
-    names = [names] if isinstance(names, str) else names
-    params = [
-        pytest.param(
-            setting,
-            name,
-            marks=[pytest.mark.stack]
-            * (setting in (*core, *extra) and name in (core_names or names))
-            + [pytest.mark.exhaustive] * (setting in extra)
-            + [pytest.mark.slow] * (setting in slow or name in slow)
-            + [needs_gpus] * setting.startswith("gpu"),
-        )
-        for setting in (*settings, *extra)
-        for name in names
-    ]
+    names, some = [names] if isinstance(names, str) else names, some or {}
+    params = []
+    for setting in (*settings, *some, *extra):
+        for name in names:
+            marks = [needs_gpus] if setting.startswith("gpu") else []
+            if setting not in settings and name not in some.get(setting, ()):
+                marks.append(pytest.mark.exhaustive)
+            elif setting not in settings[:1] or not (quick is True or name in quick):
+                marks.append(pytest.mark.slow)
+            if setting in (*core, *extra) and name in (core_names or names):
+                marks.append(pytest.mark.stack)
+            params.append(pytest.param(setting, name, marks=marks))
     return pytest.mark.parametrize(("setting", "case"), params)

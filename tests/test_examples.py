@@ -32,12 +32,16 @@ def printed(name, setting, figure, *flags):
     return float(run([*launcher, *example(name), *flags]).split(f"{figure}: ")[1].split()[0])
 
 
-def keras_3(*settings):
+def keras_3(setting, extra=()):
     skip = pytest.mark.skipif(not KERAS_3, reason="model.fit is ours on Keras 3")
-    return [pytest.param(setting, marks=[skip, pytest.mark.system]) for setting in settings]
+    return [
+        pytest.param(setting, marks=[skip, pytest.mark.system]),
+        *(pytest.param(each, marks=[skip, pytest.mark.exhaustive]) for each in extra),
+    ]
 
 
-@pytest.mark.parametrize("setting", ["off", *keras_3("workers2", "ps")])
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["off", *keras_3("workers2", extra=["ps"])])
 def test_scope(setting):
     assert printed("scope", setting, "loss") < 0.01
 
@@ -59,7 +63,7 @@ def test_recommender_learns_synthetic_ratings(setting):
 
 
 @needs_data
-@pytest.mark.parametrize("setting", keras_3("off", "workers2", "ps2"))
+@pytest.mark.parametrize("setting", keras_3("ps2", extra=["off", "workers2"]))
 def test_recommender_beats_the_mean_rating_on_movielens(setting):
     ratings = DATA / "movielens/train.csv"
     spread = polars.read_csv(ratings)["rating"].std()

@@ -5,7 +5,7 @@ import pytest
 
 from tests.harness import KERAS_3, cases_fixture, on
 
-cases = cases_fixture("owners")
+cases = cases_fixture("owners", shared=True)
 
 
 @pytest.mark.skipif(not KERAS_3, reason="it uses Keras 3's SwapEMAWeights")

@@ -15,7 +15,7 @@ from tests.programs.owners import crash_at
 from tests.programs.resuming import Crash
 from tests.programs.stored_runs import table_model
 
-cases = cases_fixture("owners")
+cases = cases_fixture("owners", shared=True)
 
 
 def build(rate=0.0, **last):

@@ -1,11 +1,10 @@
 """A job that is run again ends as one that was never stopped."""
 
 import numpy as np
-import pytest
 
 from tests.harness import KERAS_3, cases_fixture, on
 
-cases = cases_fixture("resuming")
+cases = cases_fixture("resuming", shared=True)
 
 
 def assert_same(resumed, whole, tolerance=1e-6):
@@ -14,22 +13,14 @@ def assert_same(resumed, whole, tolerance=1e-6):
         np.testing.assert_allclose(resumed["result"][name], values, 0, tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize(
-    ("setting", "case"),
-    [
-        *(("off", name) for name in ("arrays", "dataset")),
-        *(
-            pytest.param("off", name, marks=pytest.mark.slow)
-            for name in ("endless_dataset", "py_dataset")
-        ),
-        pytest.param("workers2", "arrays", marks=pytest.mark.stack),
-        pytest.param("workers2", "input_function", marks=pytest.mark.slow),
-        *(
-            pytest.param("workers2", name, marks=[pytest.mark.exhaustive, pytest.mark.stack])
-            for name in ("dataset", "endless_dataset", "py_dataset")
-        ),
-        pytest.param("off", "input_function", marks=pytest.mark.exhaustive),
-    ],
+@on(
+    [],
+    ["arrays", "dataset", "endless_dataset", "py_dataset", "input_function"],
+    core_names=["arrays"],
+    some={
+        "off": ["dataset", "endless_dataset", "py_dataset"],
+        "workers2": ["arrays", "input_function"],
+    },
 )
 def test_resuming_in_mid_epoch_is_exact(cases, setting, case):
     results = cases(setting, case)
@@ -56,7 +47,6 @@ def test_such_an_optimizer_is_refused_in_a_step_that_cannot_be_traced(cases, set
 
 
 @on(["workers2"], "in_validation", core=[])
-@pytest.mark.slow
 def test_sigterm_in_validation_loses_no_step(cases, setting, case):
     for whole, resumed in cases(setting, case):
         assert_same(resumed, whole)
@@ -99,7 +89,6 @@ def test_a_full_disk_warns_and_keeps_the_earlier_checkpoints(cases, setting, cas
 
 
 @on(["mirrored3"], "other_strategy")
-@pytest.mark.slow
 def test_resuming_under_another_strategy(cases, setting, case):
     ((whole, resumed),) = cases(setting, case)
     assert_same(resumed, whole, 1e-5)

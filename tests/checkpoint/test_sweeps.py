@@ -15,7 +15,8 @@ from tests.programs.common import X, Y, dense, keras, layers
 from tests.programs.owners import crash_at
 from tests.programs.resuming import Crash
 
-cases = cases_fixture("owners")
+pytestmark = pytest.mark.slow
+cases = cases_fixture("owners", shared=True)
 
 # For arguments whose default does not suggest another value: that of the first call, and of the
 # second. An argument that a new Keras adds fails the sweep until a value here fits it.
@@ -262,7 +263,7 @@ def test_a_loop_of_one_epoch_fits_keeps_three_checkpoints_and_resumes(tmp_path, 
     assert len(list(tmp_path.glob("*/checkpoints/*"))) == 6
 
 
-@on(["mirrored2"], "traced_otherwise", core=["mirrored2"], slow=["mirrored2"])
+@on(["mirrored2"], "traced_otherwise", core=["mirrored2"])
 def test_another_strategy_or_batch_size_hides_no_constant_and_refuses_no_run(cases, setting, case):
     (outcomes,) = cases(setting, case)
     assert "(0.3 there, 0.4 here)" in outcomes.pop()

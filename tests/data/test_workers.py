@@ -167,8 +167,8 @@ def killed_scripts(tmp_path_factory):
 
 @pytest.mark.parametrize("then", ["off", pytest.param("workers3", marks=pytest.mark.exhaustive)])
 def test_killed_scripts_resume_on_another_number_of_workers(killed_scripts, tmp_path, then):
-    again = Cases("inputs", tmp_path, lambda _: [], {"KILLED_SCRIPTS": str(killed_scripts)})
-    chief, *_ = again(then, "resumed_scripts")
+    with Cases("inputs", tmp_path, {"KILLED_SCRIPTS": str(killed_scripts)}) as again:
+        chief, *_ = again(then, "resumed_scripts")
     assert len(chief) == 10
     for parts, result in chief:
         assert isinstance(result, dict), (parts, result)

@@ -9,12 +9,11 @@ from tests.harness import cases_fixture, on, program, run, under
 from tests.programs.tables import IDS
 from tests.training.replicas.test_agreement import assert_same
 
-pytestmark = pytest.mark.slow
-cases = cases_fixture("tables", ["equals_embedding"])
-EVERYWHERE = ["off", "workers2", "ps2"]
+cases = cases_fixture("tables", shared=True)
+EVERYWHERE = ["workers2", "off", "ps2"]
 
 
-@on(EVERYWHERE, "equals_embedding")
+@on(["workers2", "ps2"], "equals_embedding", extra=["off"])
 def test_with_sgd_and_adagrad_a_table_equals_stock_embedding(cases, setting, case):
     (stock,) = cases("stock", case)
     assert len(stock[0]) == 5
@@ -31,7 +30,7 @@ def test_no_op_of_a_step_reads_or_makes_a_whole_stock_table(cases, setting, case
         assert wholes == [], name
 
 
-@on(EVERYWHERE, "row_wise_adam")
+@on(EVERYWHERE, "row_wise_adam", quick=True)
 def test_adam_moves_only_touched_rows_and_each_task_holds_its_own(cases, setting, case):
     results = cases(setting, case)
     for ours, reference, _ in results:
@@ -41,7 +40,7 @@ def test_adam_moves_only_touched_rows_and_each_task_holds_its_own(cases, setting
     assert len({device for _, device in shards}) == len(shards)
 
 
-@on(["workers2", "workers4"], "bytes_of_a_step", core=[], slow=["workers2", "workers4"])
+@on(["workers2", "workers4"], "bytes_of_a_step", core=[])
 def test_a_worker_sends_little_more_when_there_are_more_workers(cases, setting, case):
     rows_and_gradients = 2 * 2000 * 32 * 4
     on_two = cases("workers2", case)[0][0]
@@ -59,7 +58,7 @@ def test_every_optimizer_equals_itself_on_a_variable_of_the_touched_rows(cases, 
         assert {name: error for name, error in errors.items() if not error < 1e-5} == {}
 
 
-@on(["workers2", "ps2"], "saved_whole")
+@on(["workers2", "ps2"], "saved_whole", core=["workers2"])
 def test_saving_and_exporting_give_the_whole_table(cases, setting, case):
     for pairs in cases(setting, case):
         assert pairs.shape == (3, 2, len(IDS), 1)
@@ -90,7 +89,7 @@ def test_workers_that_wait_for_decoding_are_shown_an_input_function(cases, setti
         assert "its `map` stage is in the way" in warnings
 
 
-@on(["ps2"], "where_input_is_read")
+@on(["ps2"], "where_input_is_read", core=[])
 def test_workers_read_their_input_unless_they_cannot(cases, setting, case):
     (found,) = cases(setting, case)
     assert list(found) == ["on_workers", "in_python", "from_chiefs_file"]

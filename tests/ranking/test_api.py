@@ -19,6 +19,7 @@ from strategy_utils.ranking.settings import METRICS
 from tests.harness import DATA, needs_data, run
 from tests.ranking.data import writers
 
+pytestmark = pytest.mark.slow
 ROLES = {"categorical_columns": ["item"], "text_columns": "query,title"}
 SMALL = {"hidden_layer_dims": [16], "dropout": 0, "learning_rate": 0.02, "strategy": "off"}
 PRICE = "Unit price (€)"

@@ -18,6 +18,7 @@ from strategy_utils.cli import main
 from tests.harness import DATA, needs_data
 from tests.ranking.data import writers
 
+pytestmark = pytest.mark.slow
 SMALL = {"hidden_layer_dims": [32], "dropout": 0, "learning_rate": 0.02, "strategy": "off"}
 ROLES = {"categorical_columns": "sku", "text_columns": "query,title", "tag_columns": "tags"}
 TAGS = ["c", "c++", "c#", "objective-c", "new york"]

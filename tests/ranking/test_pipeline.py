@@ -5,15 +5,14 @@ import pytest
 
 from tests.harness import cases_fixture, on
 
-cases = cases_fixture("ranker")
+cases = cases_fixture("ranker", shared=True)
 
 
 @on(
-    ["off", "workers2", "ps"],
+    ["off", "workers2"],
     "every_flag",
     core=["off"],
-    extra=["mirrored3"],
-    slow=["workers2", "ps"],
+    extra=["mirrored3", "ps"],
 )
 def test_every_flag_gives_one_model_on_every_synchronous_strategy(cases, setting, case):
     (alone,) = cases("off", case)
@@ -34,9 +33,10 @@ def test_every_flag_gives_one_model_on_every_synchronous_strategy(cases, setting
 @pytest.mark.parametrize(
     ("setting", "case"),
     [
-        *((setting, "every_role") for setting in ("off", "workers2")),
+        ("workers2", "every_role"),
+        ("workers2", "large_vocabulary"),
+        ("ps", "large_vocabulary"),
         pytest.param("mirrored3", "every_role", marks=pytest.mark.exhaustive),
-        *((setting, "large_vocabulary") for setting in ("off", "workers2", "ps")),
     ],
 )
 def test_a_table_gives_one_model_on_every_synchronous_strategy(cases, setting, case):
@@ -74,7 +74,7 @@ def test_the_ranker_equals_keras_layers_on_the_documents_alone(cases, setting, c
         np.testing.assert_allclose(mine, reference, atol=1e-5)
 
 
-@on(["mirrored3"], "mixed_precision", slow=["mirrored3"])
+@on(["mirrored3"], "mixed_precision")
 def test_mixed_precision_follows_float32(cases, setting, case):
     ((exact, *mixed),) = cases(setting, case)
     for losses in mixed:

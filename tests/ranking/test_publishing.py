@@ -13,6 +13,7 @@ from sklearn.metrics import ndcg_score
 from strategy_utils import StrategyUtilsError, UsageError, ranking
 from strategy_utils.cli import main
 
+pytestmark = pytest.mark.slow
 SMALL = {"hidden_layer_dims": 8, "dropout": 0, "learning_rate": 0.03, "num_epochs": 3}
 
 

@@ -9,6 +9,8 @@ from sklearn.metrics import ndcg_score
 
 from strategy_utils import CheckpointError, UsageError, ranking
 from strategy_utils.cli import main
+
+pytestmark = pytest.mark.slow
 from tests.harness import KERAS_3, ROOT
 
 

@@ -16,6 +16,7 @@ from strategy_utils.cluster import peers
 from strategy_utils.cluster.spec import Task
 from tests.harness import Process, addresses, program, run, tf_config, under, until
 
+pytestmark = [pytest.mark.slow, pytest.mark.waits]
 JOB = program("job")
 ENDLESS = ["--epochs=1000000", "--pause=0.02"]
 IMPATIENT = {"STRATEGY_UTILS_PEER_TIMEOUT": "8"}
@@ -47,7 +48,8 @@ def test_a_missing_peer_is_named_while_waiting_and_at_the_deadline():
     "place",
     [
         pytest.param("training", marks=pytest.mark.stack),
-        *(pytest.param(place, marks=pytest.mark.slow) for place in ("evaluation", "saving")),
+        "evaluation",
+        pytest.param("saving", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_killed_peer_ends_the_job_by_name(place, tmp_path):
@@ -64,7 +66,6 @@ def test_a_killed_peer_ends_the_job_by_name(place, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_tasks_meet_through_torchruns_variables_outlive_a_pause_and_name_a_kill():
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(os.getpid()), "WORLD_SIZE": "2"}
     with (
@@ -134,7 +135,6 @@ def test_a_peer_that_has_restarted_is_a_cluster_error(tmp_path):
     assert "Lost worker 0" in worker.output
 
 
-@pytest.mark.slow
 def test_a_frozen_chief_ends_the_job_by_name():
     cluster = addresses(chief=1, worker=1)
     with by_hand(cluster, *ENDLESS, env=IMPATIENT) as start:
@@ -146,8 +146,9 @@ def test_a_frozen_chief_ends_the_job_by_name():
         assert "frozen or cut off" in worker.output
 
 
-@pytest.mark.system
-@pytest.mark.parametrize("place", ["evaluation", "saving"])
+@pytest.mark.parametrize(
+    "place", [pytest.param("evaluation", marks=pytest.mark.exhaustive), "saving"]
+)
 def test_a_peer_that_freezes_outside_training_ends_the_job_by_name(place, tmp_path):
     cluster = addresses(worker=2)
     flags = ["--epochs=1", f"--hold={place}", f"--result={tmp_path}/out"]
@@ -159,7 +160,6 @@ def test_a_peer_that_freezes_outside_training_ends_the_job_by_name(place, tmp_pa
         assert f"Lost worker 1 ({cluster['worker'][1]}) during {place}" in first.output
 
 
-@pytest.mark.slow
 def test_a_slow_peer_gets_a_warning_and_is_never_declared_lost():
     output = run(under("workers2", [*JOB, "--epochs=1", "--stall=15"]), env=IMPATIENT)
     assert re.search(r"worker 0.*No progress in training .* the others wait for worker 1", output)
@@ -196,7 +196,6 @@ def test_sigterm_to_one_task_saves_and_a_restart_after_a_kill_resumes(uninterrup
     assert_same(tmp_path / "result", uninterrupted)
 
 
-@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_costs_one_interval(tmp_path):
     command = [*JOB, "--strategy=off", f"--model_dir={tmp_path}/model", "--epochs=2"]
     run([*command, "--kill_in_save=8"], -signal.SIGKILL)
@@ -216,7 +215,6 @@ def test_ctrl_c_leaves_a_checkpoint(tmp_path):
 
 
 @pytest.mark.stack
-@pytest.mark.slow
 def test_parameter_server_outlives_workers_and_its_servers_end_with_the_chief(tmp_path):
     cluster = addresses(chief=1, worker=2, ps=1)
     with by_hand(cluster, *ENDLESS, f"--until={tmp_path}/stop", env=IMPATIENT) as start:
@@ -268,7 +266,6 @@ su.fit(model, endless, steps_per_epoch=10**7, callbacks=begun, verbose=0, model_
 """
 
 
-@pytest.mark.slow
 def test_a_lost_workers_share_goes_on_and_sigterm_to_a_ps_task_saves(tmp_path):
     cluster, command = addresses(chief=1, worker=2, ps=1), [sys.executable, "-c", LOSES_A_WORKER]
     with contextlib.ExitStack() as stack:
@@ -288,7 +285,6 @@ def test_a_lost_workers_share_goes_on_and_sigterm_to_a_ps_task_saves(tmp_path):
     assert "Executor.__del__" not in chief.output, chief.output
 
 
-@pytest.mark.slow
 def test_servers_fail_when_the_chief_is_gone():
     cluster = addresses(chief=1, worker=1, ps=1)
     with by_hand(cluster, *ENDLESS) as start:
@@ -300,7 +296,6 @@ def test_servers_fail_when_the_chief_is_gone():
             assert "Lost chief 0" in server.output
 
 
-@pytest.mark.slow
 def test_a_lost_ps_task_ends_the_job_by_name():
     cluster = addresses(chief=1, worker=1, ps=1)
     with by_hand(cluster, *ENDLESS) as start:
@@ -312,7 +307,6 @@ def test_a_lost_ps_task_ends_the_job_by_name():
         assert worker.wait(30) == 1
 
 
-@pytest.mark.slow
 def test_launch_passes_sigterm_to_a_parameter_server_chief_which_saves(tmp_path):
     with Process(under("ps", [*JOB, *ENDLESS, f"--model_dir={tmp_path}"])) as job:
         job.wait_for("step 3 done")
@@ -322,7 +316,6 @@ def test_launch_passes_sigterm_to_a_parameter_server_chief_which_saves(tmp_path)
         job.assert_nothing_left()
 
 
-@pytest.mark.slow
 def test_a_parameter_server_chief_with_no_worker_left_still_saves_on_sigterm(tmp_path):
     cluster = addresses(chief=1, worker=1, ps=1)
     with by_hand(cluster, *ENDLESS, f"--model_dir={tmp_path}") as start:
@@ -336,7 +329,6 @@ def test_a_parameter_server_chief_with_no_worker_left_still_saves_on_sigterm(tmp
         assert ps.wait(60) == 143, ps.output
 
 
-@pytest.mark.slow
 def test_an_evaluator_follows_the_checkpoints_and_exits_inside_fit(tmp_path):
     cluster = addresses(worker=1)
     with by_hand(cluster, f"--model_dir={tmp_path}", "--epochs=2", "--pause=0.7") as start:
@@ -350,7 +342,6 @@ def test_an_evaluator_follows_the_checkpoints_and_exits_inside_fit(tmp_path):
     until(lambda: list(tmp_path.glob("validation/*.evaluator")), 1)
 
 
-@pytest.mark.system
 def test_launch_runs_an_evaluator_beside_several_workers(tmp_path):
     command = [*JOB, f"--model_dir={tmp_path}", "--epochs=2"]
     output = run(under("workers2", command, "--evaluator"))
@@ -389,7 +380,6 @@ def test_an_evaluator_ends_well_when_the_backup_is_deleted(tmp_path):
         assert "its backup was deleted" in evaluator.output
 
 
-@pytest.mark.slow
 def test_a_second_job_in_one_folder_is_refused_and_sigterm_ends_a_stalled_one(tmp_path):
     command = [*JOB, "--strategy=off", f"--model_dir={tmp_path}", "--hold=evaluation", "--holder=0"]
     with Process(command) as first:
@@ -401,7 +391,6 @@ def test_a_second_job_in_one_folder_is_refused_and_sigterm_ends_a_stalled_one(tm
         assert "in on_test_begin" in first.output
 
 
-@pytest.mark.slow
 def test_a_stall_past_its_timeout_fails_and_names_the_late_task():
     flags = ["--epochs=1", "--hold=evaluation", "--stall_timeout=16"]
     with by_hand(addresses(worker=2), *flags) as start:
@@ -423,7 +412,6 @@ with su.strategy_scope(strategy):
 """
 
 
-@pytest.mark.slow
 def test_a_peer_that_is_lost_between_calls_is_a_cluster_error():
     cluster, command = addresses(worker=2), [sys.executable, "-c", LATER_MODEL]
     with Process(command, tf_config(cluster, "worker", 1)):

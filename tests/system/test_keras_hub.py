@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("keras_hub") is None, reason="needs the hub stack"
 )
 TASKS = ["image_classifier", "text_classifier", "masked_language_model", "causal_language_model"]
-cases = cases_fixture("hub", [*TASKS, "large_language_model"])
+cases = cases_fixture("hub", shared=True)
 limited = cases_fixture("hub", env=LIMIT)
 
 

@@ -19,7 +19,7 @@ SCRIPTS = [
     "optional_inputs_and_frames",
     "global_optimizer",
 ]
-cases = cases_fixture("published", SCRIPTS, EXTRAS)
+cases = cases_fixture("published", env=EXTRAS)
 
 
 @on([], SCRIPTS, core=[], extra=["auto", "mirrored2", "workers2"])

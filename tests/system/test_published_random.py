@@ -13,7 +13,7 @@ SCRIPTS = [
     "wasserstein_gan",
     "vision_transformer",
 ]
-cases = cases_fixture("published_random", SCRIPTS, EXTRAS)
+cases = cases_fixture("published_random", env=EXTRAS)
 
 
 @on([], SCRIPTS, core=[], extra=["auto", "mirrored2", "workers2"])

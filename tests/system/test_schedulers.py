@@ -94,6 +94,7 @@ def test_mpirun(tmp_path):
     assert_one_job(isolated(script, "mpirun"), "Open MPI", tmp_path)
 
 
+@pytest.mark.waits
 def test_two_hosts_with_separate_disks_are_cut_off_and_resume(tmp_path):
     """Each host mounts its own folder as `disk`. The link between them is cut in mid-job."""
     for name in ("disk", "disk0", "disk1"):

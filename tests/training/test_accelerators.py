@@ -21,8 +21,12 @@ AGREEING = [
     "resumed_and_validated_on_the_cpu",
     "ranker",
 ]
-GPUS = ["gpu", "gpus4", "gpu_workers"]
-cases = cases_fixture("accelerators", [*AGREEING, "sharded_embedding"])
+ON_GPUS = {
+    "gpu": ["embeddings_gathered_and_inference", "resumed_and_validated_on_the_cpu", "ranker"],
+    "gpus4": ["masked_recurrence_on_an_idle_replica", "resumed_and_validated_on_the_cpu"],
+    "gpu_workers": ["embeddings_gathered_and_inference", "wide_rows_in_order"],
+}
+cases = cases_fixture("accelerators", shared=True)
 
 
 def assert_equals_stock(cases, setting, case):
@@ -30,18 +34,17 @@ def assert_equals_stock(cases, setting, case):
         assert_same(result, cases("stock", case)[0], 1e-5)
 
 
-@on(GPUS, AGREEING, core=[], slow=GPUS)
+@on([], AGREEING, some=ON_GPUS)
 def test_gpus_give_stock_keras_model(cases, setting, case):
     assert_equals_stock(cases, setting, case)
 
 
 @on(["gpus_hierarchical", "collective"], AGREEING[0], core=["collective"])
-@pytest.mark.slow
 def test_so_do_their_other_reductions(cases, setting, case):
     assert_equals_stock(cases, setting, case)
 
 
-@on(["gpu_workers"], "sharded_embedding", core=[], slow=GPUS)
+@on(["gpu_workers"], "sharded_embedding")
 def test_so_does_a_sharded_table_on_workers_with_gpus(cases, setting, case):
     assert_equals_stock(cases, setting, case)
 
@@ -53,7 +56,7 @@ def test_so_do_twelve_workers_which_tensorflow_ranks_as_text(cases, setting, cas
     assert_equals_stock(cases, setting, case)
 
 
-@on(GPUS, "costs_of_a_step", core=[], slow=GPUS)
+@on(["gpu", "gpus4"], "costs_of_a_step", extra=["gpu_workers"])
 def test_a_step_on_a_gpu_has_few_collectives_and_copies_to_the_host(cases, setting, case):
     for (model, is_static), costs in cases(setting, case)[0].items():
         # Five layers of BatchNorm have one forward and one backward each.
@@ -70,7 +73,7 @@ def test_a_step_on_a_gpu_has_few_collectives_and_copies_to_the_host(cases, setti
 
 
 @pytest.mark.skipif(not KERAS_3, reason="Keras 2's own optimizers call tf.unique")
-@on(["one_device", "tpu"], "loops_in_hlo", core=[], slow=["one_device"])
+@on(["one_device", "tpu"], "loops_in_hlo", core=[])
 def test_xla_gets_no_loop_over_a_tables_ids(cases, setting, case):
     (tables,) = cases(setting, case)
     assert len(tables) == (2 if setting == "tpu" else 1)
@@ -116,8 +119,7 @@ def test_a_metric_is_restored_whole_on_a_tpu(cases, setting, case):
     assert cases(setting, case) == [[8, 8]]
 
 
-@on(["gpus4", "gpu_workers", "gpu_workers_ring"], "collectives_of_a_step", core=[])
-@pytest.mark.slow
+@on(["gpus4", "gpu_workers_ring"], "collectives_of_a_step", extra=["gpu_workers"])
 def test_gradients_travel_in_buckets_for_the_back_end_beside_batch_norms_sums(cases, setting, case):
     step = cases(setting, case)[0]
     moments, their_gradient, largest_weight = 4 * 3 * 8, 2 * 8, 1024 * 4400
@@ -137,7 +139,7 @@ def test_gradients_travel_in_buckets_for_the_back_end_beside_batch_norms_sums(ca
         assert max(chain) >= 25 * 2**20 / 4
 
 
-@on(["gpu", "gpus4"], "xla_by_default", core=[], slow=GPUS)
+@on(["gpu", "gpus4"], "xla_by_default")
 def test_auto_means_xla_on_one_gpu_and_several_say_that_they_lose_it(cases, setting, case):
     (results,) = cases(setting, case)
     is_compiled, lines = results.pop("auto")
@@ -146,7 +148,7 @@ def test_auto_means_xla_on_one_gpu_and_several_say_that_they_lose_it(cases, sett
     assert results == {True: (True, []), False: (False, [])}
 
 
-@on(["collective"], "cudnn", core=[], slow=["collective"])
+@on(["collective"], "cudnn", core=[])
 def test_cudnn_gets_only_the_replicas_rows(cases, setting, case):
     ((lines, rows),) = cases(setting, case)
     assert lines == ["Each step is split over 2 replicas."]
@@ -188,7 +190,7 @@ def on_gpus(count, *arguments, before="pass", workers=False):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("setting", ["workers2", "ps"])
+@pytest.mark.parametrize("setting", [pytest.param("workers2", marks=pytest.mark.exhaustive), "ps"])
 def test_the_selftest_passes(setting):
     output = run(under(setting, [*CLI, "doctor", "--selftest"]))
     assert output.split().count("pass") == (9 if setting == "workers2" else 8)
@@ -197,7 +199,10 @@ def test_the_selftest_passes(setting):
 
 @needs_gpus
 @pytest.mark.system
-@pytest.mark.parametrize(("count", "workers"), [(1, False), (4, False), (4, True)])
+@pytest.mark.parametrize(
+    ("count", "workers"),
+    [(4, True), *(pytest.param(count, False, marks=pytest.mark.exhaustive) for count in (1, 4))],
+)
 def test_the_selftest_passes_on_gpus_and_claims_no_back_end(count, workers):
     output = run(on_gpus(count, "doctor", "--selftest", workers=workers))
     assert output.split().count("pass") == (10 if count > 1 else 8)

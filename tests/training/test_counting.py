@@ -5,12 +5,12 @@ import pytest
 
 from tests.harness import KERAS_3, cases_fixture, on
 
-cases = cases_fixture("counting", ["stateful_metrics", "no_lost_update"])
-EVERYWHERE, EXTRA = ["mirrored3", "workers2", "ps2"], ["one_device", "workers3"]
-SLOW = ["mirrored3"]
+cases = cases_fixture("counting", shared=True)
+in_new_processes = cases_fixture("counting")
+EVERYWHERE, EXTRA = ["workers2", "ps2"], ["one_device", "mirrored3", "workers3"]
 
 
-@on(EVERYWHERE, "every_example_once", extra=EXTRA, slow=SLOW)
+@on(EVERYWHERE, "every_example_once", extra=EXTRA)
 def test_each_example_is_used_once_an_epoch(cases, setting, case):
     for seen in cases(setting, case):
         assert len(seen) == 6
@@ -18,7 +18,7 @@ def test_each_example_is_used_once_an_epoch(cases, setting, case):
             np.testing.assert_array_equal(counts, np.ones((len(counts), 23)), form)
 
 
-@on(EVERYWHERE, "rows_in_order", extra=EXTRA, slow=SLOW)
+@on([*EVERYWHERE, "mirrored3"], "rows_in_order", extra=["one_device", "workers3"], quick=True)
 def test_predict_returns_every_row_in_order(cases, setting, case):
     for predictions in cases(setting, case):
         for rows in predictions:
@@ -26,13 +26,13 @@ def test_predict_returns_every_row_in_order(cases, setting, case):
 
 
 @on(["workers2"], "memory_of_predict", core=[])
-def test_predict_holds_its_outputs_once(cases, setting, case):
-    chief, other = cases(setting, case)
+def test_predict_holds_its_outputs_once(in_new_processes, setting, case):
+    chief, other = in_new_processes(setting, case)
     assert 0.5 < chief < 1.6
     assert 0.5 < other < 1.6
 
 
-@on(EVERYWHERE, "stateful_metrics", extra=EXTRA, slow=SLOW)
+@on(EVERYWHERE, "stateful_metrics", extra=EXTRA)
 def test_evaluate_equals_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
     for results in cases(setting, case):
@@ -40,7 +40,7 @@ def test_evaluate_equals_stock_keras(cases, setting, case):
             assert ours == pytest.approx(reference, abs=1e-6)
 
 
-@on(["workers2"], "disagreement")
+@on(["workers2"], "disagreement", core=[])
 def test_workers_that_disagree_are_refused_with_the_fix(cases, setting, case):
     for *data_errors, calls in cases(setting, case):
         for error in data_errors:
@@ -59,8 +59,8 @@ def test_parameter_server_loses_no_update(cases, setting, case):
 
 @pytest.mark.system
 @on(["ps"], "beyond_2_gb", core=[])
-def test_parameter_server_takes_arrays_and_datasets_beyond_2_gb(cases, setting, case):
-    assert cases(setting, case) == [[2200, 2200]]
+def test_parameter_server_takes_arrays_and_datasets_beyond_2_gb(in_new_processes, setting, case):
+    assert in_new_processes(setting, case) == [[2200, 2200]]
 
 
 @on(["ps2"], "places_of_an_update")
@@ -83,7 +83,7 @@ def test_what_parameter_server_cannot_honour_is_refused(cases, setting, case):
     assert all("UsageError" in error and "cannot be honoured" in error for error in errors)
 
 
-@on(["mirrored3", "workers2", "ps2"], "files_written_once", slow=SLOW)
+@on(EVERYWHERE, "files_written_once", core=["workers2"], extra=["mirrored3"])
 def test_callbacks_write_on_the_chief_and_all_tasks_stop_together(cases, setting, case):
     chief, *others = cases(setting, case)
     assert chief["files"] == ["1.keras", "2.keras", *["alone.keras"] * KERAS_3, "board", "log.csv"]
@@ -98,7 +98,7 @@ def test_callbacks_write_on_the_chief_and_all_tasks_stop_together(cases, setting
             np.testing.assert_array_equal(ours, chiefs)  # BatchNorm's statistics too.
 
 
-@on(["mirrored3", "workers2"], "failed_output", slow=SLOW)
+@on(["workers2", "mirrored3"], "failed_output", core=[], quick=True)
 def test_output_path_keeps_the_old_result_if_any_task_fails(cases, setting, case):
     for error, files in cases(setting, case):
         assert "disk on fire" in error

@@ -5,7 +5,7 @@ import pytest
 from tests.harness import cases_fixture, on
 from tests.training.replicas.test_agreement import assert_same
 
-cases = cases_fixture("mistakes", ["eager", "unknown_rank"])
+cases = cases_fixture("mistakes", shared=True)
 
 
 REFUSALS = [

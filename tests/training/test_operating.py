@@ -5,12 +5,13 @@ import pytest
 
 from tests.harness import cases_fixture, on
 
-cases = cases_fixture("operating")
+cases = cases_fixture("operating", shared=True)
+in_new_processes = cases_fixture("operating")
 
 
 @on(["workers2"], "differing_tasks")
-def test_a_setting_that_differs_is_named_with_each_value(cases, setting, case):
-    results = cases(setting, case)
+def test_a_setting_that_differs_is_named_with_each_value(in_new_processes, setting, case):
+    results = in_new_processes(setting, case)
     assert [len(errors) for errors in results] == [11, 11]
     for errors in results:
         for expected, error in errors.items():
@@ -18,8 +19,8 @@ def test_a_setting_that_differs_is_named_with_each_value(cases, setting, case):
 
 
 @on(["workers2"], "memory_after_sending", core=[])
-def test_memory_does_not_grow_with_what_tasks_have_sent(cases, setting, case):
-    assert max(cases(setting, case)) < 200e6
+def test_memory_does_not_grow_with_what_tasks_have_sent(in_new_processes, setting, case):
+    assert max(in_new_processes(setting, case)) < 200e6
 
 
 @on(["off"], "one_bad_batch", core=["off"])

@@ -7,10 +7,7 @@ from tests.harness import KERAS_3, cases_fixture, on
 from tests.programs.common import X, dense
 from tests.training.replicas.test_agreement import assert_same
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not KERAS_3, reason="Keras 2's variables cannot be moved"),
-]
+pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's variables cannot be moved")
 SCRIPTS = [
     "metrics_and_optimizer_first",
     "adapt_and_compile_again",
@@ -25,32 +22,33 @@ SCRIPTS = [
     "single_batches",
     "unusual_single_batches",
 ]
-ON_WORKERS = ["backbone_first", "single_batches"]
-cases = cases_fixture("outside_scope", SCRIPTS)
+cases = cases_fixture("outside_scope", shared=True)
 
 
-@pytest.mark.parametrize(
-    ("setting", "case"),
-    [
-        *(("mirrored2", case) for case in SCRIPTS),
-        *(("workers2", case) for case in ON_WORKERS),
-        ("micro", "single_batches"),
-        pytest.param("micro_workers", "single_batches", marks=pytest.mark.exhaustive),
-        *(
-            pytest.param(setting, case, marks=pytest.mark.exhaustive)
-            for setting in ("workers2", "one_device")
-            for case in SCRIPTS
-            if setting != "workers2" or case not in ON_WORKERS
-        ),
-    ],
-)
-def test_the_result_is_stock_keras_on_one_device(cases, setting, case):
+def assert_equals_stock(cases, setting, case):
     (stock,) = cases("stock", case)
     assert stock["results"]
     assert not stock["ours"]
     for found in cases(setting, case):
         assert found["ours"]
         assert_same(found["results"], stock["results"], 1e-5)
+
+
+@on(
+    ["mirrored2"],
+    SCRIPTS,
+    core=[],
+    some={"workers2": ["backbone_first", "single_batches"]},
+    extra=["one_device"],
+    quick=["backbone_first"],
+)
+def test_the_result_is_stock_keras_on_one_device(cases, setting, case):
+    assert_equals_stock(cases, setting, case)
+
+
+@on(["micro"], "single_batches", extra=["micro_workers"])
+def test_so_it_is_in_micro_batches(cases, setting, case):
+    assert_equals_stock(cases, setting, case)
 
 
 @on(["mirrored2"], "traced_outside", core=[])

@@ -7,8 +7,6 @@ import pytest
 from tests.harness import Process, addresses, cases_fixture, on, tf_config
 from tests.training.replicas.test_agreement import assert_same
 
-pytestmark = pytest.mark.slow
-
 # Each loop, and whether its steps may gather rows, as they must to return them.
 DIVIDED = {
     "dcgan": False,
@@ -29,20 +27,8 @@ DIVIDED = {
 LOOPS = [*DIVIDED, "style_transfer", "run_eagerly"]
 ON_WORKERS = ["autoencoder", "without_keras", "sharded_table", "changed_by_the_chief", "resumed"]
 ON_DEVICES = [name for name in LOOPS if name not in (*ON_WORKERS, "loss_scaling", "run_eagerly")]
-cases = cases_fixture("own_loops", LOOPS)
-
-
-def each_loop(setting, in_ci, on_keras_2=()):
-    """The loops that CI does not run in this setting are marked exhaustive."""
-    return [
-        pytest.param(
-            setting,
-            name,
-            marks=[pytest.mark.exhaustive] * (name not in in_ci)
-            + [pytest.mark.stack] * (name in on_keras_2 or name not in in_ci),
-        )
-        for name in LOOPS
-    ]
+cases = cases_fixture("own_loops", shared=True)
+in_new_processes = cases_fixture("own_loops")
 
 
 def assert_equals_one_device(cases, setting, case):
@@ -53,9 +39,12 @@ def assert_equals_one_device(cases, setting, case):
     return " ".join(tasks[0]["lines"])
 
 
-@pytest.mark.parametrize(
-    ("setting", "case"),
-    [*each_loop("mirrored2", ON_DEVICES, ["dcgan"]), *each_loop("workers2", ON_WORKERS)],
+@on(
+    [],
+    LOOPS,
+    core=["mirrored2"],
+    core_names=["dcgan"],
+    some={"mirrored2": ON_DEVICES, "workers2": ON_WORKERS},
 )
 def test_a_loop_is_divided_and_gives_one_devices_result(cases, setting, case):
     logged = assert_equals_one_device(cases, setting, case)
@@ -119,8 +108,8 @@ def test_what_cannot_be_divided_is_refused_with_the_cause(cases, setting, case):
 
 
 @on(["mirrored2"], "undivided_updates", core=["mirrored2"])
-def test_an_update_outside_our_steps_is_logged_once(cases, setting, case):
-    (found,) = cases(setting, case)
+def test_an_update_outside_our_steps_is_logged_once(in_new_processes, setting, case):
+    (found,) = in_new_processes(setting, case)
     ((bare,), (taped,)) = found.pop("bare"), found.pop("taped")
     assert "put @strategy_utils.function on the step" in bare
     assert taped.startswith("<lambda>() is called within a tf.function or a GradientTape")
@@ -132,7 +121,7 @@ def test_per_replica_holds_for_a_model_that_the_step_calls(cases, setting, case)
     assert cases(setting, case) == [pytest.approx([0] * 4, abs=1e-3)]
 
 
-@on(["mirrored2"], "traces", core=[])
+@on(["mirrored2"], "traces", quick=True)
 def test_traces_are_reused_and_end_with_their_object(cases, setting, case):
     expected = {"again": 4.0, "runs": 0, "other number": 3.0, "concrete": 5.0, "pickled": 2.0}
     assert cases(setting, case) == [{**expected, "doc": "Its own words.", "is freed": True}]
@@ -157,6 +146,7 @@ for step in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_a_killed_peer_is_named():
     cluster, command = addresses(worker=2), [sys.executable, "-c", ENDLESS]
     with (

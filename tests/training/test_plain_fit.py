@@ -7,26 +7,27 @@ from tests.harness import KERAS_3, cases_fixture, on
 from tests.training.replicas.test_agreement import assert_same
 
 pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's methods stay its own")
-REFERENCES = ["same_as_stock", "grouped_steps_and_limits", "what_scripts_do_around_fit"]
-cases = cases_fixture("plain_fit", REFERENCES)
+cases = cases_fixture("plain_fit", shared=True)
 
 
-@pytest.mark.parametrize(
-    ("setting", "case"),
-    [
-        *((setting, "same_as_stock") for setting in ("auto", "mirrored2", "workers2")),
-        pytest.param("ps", "same_as_stock", marks=pytest.mark.slow),
-        ("mirrored2", "grouped_steps_and_limits"),
-    ],
-)
-def test_results_and_callbacks_are_stock_keras(cases, setting, case):
+def assert_equals_stock(cases, setting, case):
     (stock,) = cases("stock", case)
     for ours in cases(setting, case):
         assert ours["events"] == stock["events"]
         assert_same([ours["results"], ours["weights"]], [stock["results"], stock["weights"]], 1e-5)
 
 
-@on(["workers2", "ps"], "backup_and_restore", core=[], slow=["ps"])
+@on(["auto", "workers2", "ps"], "same_as_stock", core=[], extra=["mirrored2"])
+def test_results_and_callbacks_are_stock_keras(cases, setting, case):
+    assert_equals_stock(cases, setting, case)
+
+
+@on(["mirrored2"], "grouped_steps_and_limits")
+def test_so_they_are_with_grouped_steps_and_limits(cases, setting, case):
+    assert_equals_stock(cases, setting, case)
+
+
+@on(["workers2", "ps"], "backup_and_restore", core=[], quick=True)
 def test_backup_and_restore_resumes_in_mid_epoch_and_cleans_up(cases, setting, case):
     for runs, folders in cases(setting, case):
         assert [steps for steps, _ in runs.values()] == [18, 10, 10]
@@ -61,7 +62,7 @@ def test_only_models_of_our_scope_are_ours_and_a_fallback_says_so(cases, setting
     assert "under one strategy object (OneDeviceStrategy)" in found["mixed outside"]
 
 
-@on(["ps"], "own_step", core=[], slow=["ps"])
+@on(["ps"], "own_step", core=[])
 def test_function_is_refused_under_parameter_server(cases, setting, case):
     (error,) = cases(setting, case)
     assert error.startswith("UsageError: abs() cannot run under parameter server")

@@ -12,7 +12,7 @@ LIKE_THE_CHIEF_ALONE = [
     "chief_alone_has_callbacks",
     "chief_alone_steers_the_loss",
 ]
-cases = cases_fixture("one_model", LIKE_THE_CHIEF_ALONE)
+cases = cases_fixture("one_model", shared=True)
 
 
 @on(["workers2"], "chief_loads_the_best", core=[])
@@ -25,7 +25,12 @@ def test_weights_that_the_chief_loads_are_evaluated(cases, setting, case):
     assert (len(chief[-1]), other[-1]) == (1, [])
 
 
-@on(["workers2"], LIKE_THE_CHIEF_ALONE, core_names=["chief_alone_has_callbacks"])
+@on(
+    ["workers2"],
+    LIKE_THE_CHIEF_ALONE,
+    core_names=["chief_alone_has_callbacks"],
+    quick=["chief_loads_a_frozen_layer"],
+)
 def test_the_result_is_that_of_the_chiefs_script_on_one_device(cases, setting, case):
     assert_same(cases(setting, case), cases("stock", case) * 2, 1e-5)
 
@@ -72,7 +77,7 @@ def test_what_cannot_be_copied_is_compared_whole(cases, setting, case, kind, wor
         assert all(word in error for word in words), error
 
 
-@on(["workers2"], "constants_of_every_type")
+@on(["workers2"], "constants_of_every_type", core=[])
 def test_every_constant_is_compared_but_a_seed(cases, setting, case):
     for errors in cases(setting, case):
         assert errors.pop("seed") == "nothing was raised"

@@ -31,7 +31,22 @@ CORE += (
 )
 if KERAS_3 or HAS_TF_RANKING:
     CORE.append("ranking_library")
-cases = cases_fixture("agreement", [*CORE, "every_optimizer_of_keras_2"])
+# Workers add to two devices their input, their callbacks and their collectives.
+ON_WORKERS = [
+    "masked_sequences_sparse_gradients",
+    "py_dataset_unbuilt_model_and_saving",
+    "strings_and_sparse_inputs",
+    "vocabulary_own_logs_and_seeded_shuffle",
+    "steering_callbacks",
+    "ragged_inputs",
+]
+# GPUs add that some types and ops must stay on the host.
+ON_GPUS = {
+    "gpu": ["adam_global_clipnorm_class_weight", "strings_and_sparse_inputs", "mixed_precision"],
+    "gpus4": ["masked_sequences_sparse_gradients", "strings_and_sparse_inputs", "mixed_precision"],
+    "gpu_workers": ["whole_batch_loss_and_metric"],
+}
+cases = cases_fixture("agreement", shared=True)
 
 
 def assert_same(ours, stock, tolerance, where="result"):
@@ -73,16 +88,18 @@ def assert_shared(task):
 
 
 @on(
-    ["mirrored2", "workers2"],
+    ["mirrored2"],
     CORE,
+    core=["mirrored2", "workers2"],
+    some={"workers2": ON_WORKERS},
     extra=["off", "one_device", "mirrored3", "workers3"],
-    slow=["mirrored2"],
+    quick=["adam_global_clipnorm_class_weight", "synchronised_batch_norm", "custom_train_step"],
 )
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
-@on(["gpu", "gpus4", "gpu_workers"], CORE, core=[], slow=["gpu", "gpus4", "gpu_workers"])
+@on([], CORE, core=[], some=ON_GPUS)
 def test_so_it_does_on_simulated_gpus(cases, setting, case):
     assert_agrees(cases, setting, case)
 

@@ -9,19 +9,23 @@ NAMES = [
     "batch_norm_in_a_branch_and_a_loop",
     "python_that_differs_between_replicas",
 ]
-cases = cases_fixture("control_flow", [*NAMES, "per_replica_on_images"])
+cases = cases_fixture("control_flow", shared=True)
 
 
-@on(["workers2"], NAMES, core_names=ALSO_ON_KERAS_2, extra=["mirrored3"], slow=["workers2"])
+@on(
+    ["mirrored2"],
+    NAMES,
+    core=["mirrored2"],
+    core_names=ALSO_ON_KERAS_2,
+    some={
+        "workers2": ["batch_norm_in_a_branch_and_a_loop", "python_that_differs_between_replicas"]
+    },
+    extra=["mirrored3"],
+)
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
-@on(["mirrored2"], "batch_norm_in_a_branch_and_a_loop", slow=["mirrored2"])
-def test_the_loops_of_two_devices_do_not_wait_for_each_other(cases, setting, case):
-    assert_agrees(cases, setting, case)
-
-
-@on(["mirrored2"], "per_replica_on_images", core=["mirrored2"], slow=["mirrored2"])
+@on(["mirrored2"], "per_replica_on_images", core=["mirrored2"])
 def test_per_replica_has_the_gradients_of_each_half_by_itself(cases, setting, case):
     assert_same(cases(setting, case), cases("stock", case), 1e-5)

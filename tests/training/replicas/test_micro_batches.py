@@ -25,17 +25,9 @@ ON_ONE_DEVICE = [
     "table_that_the_step_writes",
     "py_dataset_unbuilt_model_and_saving",
 ]
-PLAIN = [
-    "steps_that_update_and_go_on",
-    "resumed_with_another_size",
-    "batch_norm_per_replica",
-    "input_function",
-    "equals_embedding",
-]
-SLOW = ["micro_workers", "micro_mirrored", *EVERYWHERE[2:], *ON_ONE_DEVICE, *PLAIN]
-cases = cases_fixture("micro_batches", [*EVERYWHERE, *ON_ONE_DEVICE, *PLAIN])
+cases = cases_fixture("micro_batches", shared=True)
 limited = cases_fixture("limited_memory", env=LIMIT)
-unlimited = cases_fixture("limited_memory", ["retrieval"])
+unlimited = cases_fixture("limited_memory", shared=True)
 
 
 def assert_cut_and_equal(cases, setting, case):
@@ -45,34 +37,42 @@ def assert_cut_and_equal(cases, setting, case):
         assert_same(task["result"], stock["result"], task["expected"]["tolerance"])
 
 
-@on(["micro", "micro_workers"], EVERYWHERE, core=["micro"], extra=["micro_mirrored"], slow=SLOW)
+@on(
+    ["micro"],
+    EVERYWHERE,
+    core=["micro"],
+    core_names=[*QUICK, "in_batch_negatives"],
+    some={"micro_workers": ["in_batch_negatives", "dropout_and_xla"]},
+    extra=["micro_mirrored"],
+    quick=["in_batch_negatives"],
+)
 def test_equals_stock_keras_on_the_whole_batch(cases, setting, case):
     assert_cut_and_equal(cases, setting, case)
 
 
-@on(["micro"], ON_ONE_DEVICE, core=[], extra=["micro_mirrored", "micro_workers"], slow=SLOW)
+@on(["micro"], ON_ONE_DEVICE, core=[], extra=["micro_mirrored", "micro_workers"])
 def test_so_do_other_kinds_of_step(cases, setting, case):
     assert_cut_and_equal(cases, setting, case)
 
 
-@on(["gpus_micro"], [*QUICK, "in_batch_negatives"], core=[], slow=["gpus_micro"])
+@on([], [*QUICK, "in_batch_negatives"], core=[], some={"gpus_micro": ["in_batch_negatives"]})
 def test_so_it_does_on_simulated_gpus(cases, setting, case):
     assert_cut_and_equal(cases, setting, case)
 
 
-@on(["micro", "micro_mirrored"], "steps_that_update_and_go_on", core=[], slow=SLOW)
+@on(["micro_mirrored"], "steps_that_update_and_go_on", core=[], extra=["micro"])
 def test_a_step_may_update_and_go_on(cases, setting, case):
     (ours,), (stock,) = cases(setting, case), cases("stock", case)
     assert_same(ours["result"], stock["result"], 1e-5)
     assert ["takes 2 passes" in line for line in ours["cuts"]] == [True, True]
 
 
-@on(["micro"], PLAIN[1:3], core=[], slow=SLOW)
+@on(["micro"], ["resumed_with_another_size", "batch_norm_per_replica"], core=[])
 def test_so_do_a_run_that_resumes_with_other_sizes_and_statistics_per_replica(cases, setting, case):
     assert_same(cases(setting, case), cases("stock", case), 1e-5)
 
 
-@on(["micro_workers"], ["input_function", "equals_embedding"], core=[], slow=SLOW)
+@on(["micro_workers"], ["input_function", "equals_embedding"], core=[])
 def test_so_are_unequal_shares_and_a_sharded_table(cases, setting, case):
     for result in cases(setting, case):
         assert_same(result, cases("stock", case)[0], 1e-5)
@@ -94,13 +94,13 @@ def test_what_cannot_be_cut_is_refused_before_the_first_step(cases, setting, cas
         assert "--micro_batch_size" in error and is_untouched
 
 
-@on(["micro_workers"], "sizes_that_differ", core=[], slow=SLOW)
+@on(["micro_workers"], "sizes_that_differ", core=[])
 def test_so_are_workers_with_different_sizes(cases, setting, case):
     for error in cases(setting, case):
         assert "--micro_batch_size: worker 0 has 1, worker 1 has 2" in error
 
 
-@on(["micro_workers"], "lines_and_graphs", core=[], slow=SLOW)
+@on(["micro_workers"], "lines_and_graphs", core=[])
 def test_the_graph_does_not_grow_and_the_log_says_what_is_not_cut(cases, setting, case):
     found = cases(setting, case)[0]
     assert found["ops"][0] == found["ops"][1]
@@ -111,7 +111,7 @@ def test_the_graph_does_not_grow_and_the_log_says_what_is_not_cut(cases, setting
     assert sum("--micro_batch_size" in line for line in found["accumulating"]) == KERAS_3
 
 
-@on(["micro_auto"], "retrieval", core=[], slow=["micro_auto"])
+@on(["micro_auto"], "retrieval", core=[])
 def test_auto_trains_stocks_model_where_stock_runs_out_of_memory(limited, unlimited, setting, case):
     (ours,), (stock,) = limited(setting, case), unlimited("stock", case)
     assert re.search(r"auto: train_step takes micro-batches of \d+ rows", ours.pop("lines")[0])
@@ -119,20 +119,20 @@ def test_auto_trains_stocks_model_where_stock_runs_out_of_memory(limited, unlimi
     assert_same(ours, stock, 1e-5)
 
 
-@on(["micro_auto"], "batch_that_fits", core=[], slow=["micro_auto"])
+@on(["micro_auto"], "batch_that_fits", core=[])
 def test_auto_does_not_cut_a_batch_that_fits(limited, setting, case):
     ((small, large, _),) = limited(setting, case)
     assert "train_step takes the whole batch" in small
     assert "train_step takes micro-batches of" in large
 
 
-@on(["micro_auto"], "large_batch", core=[], slow=["micro_auto"])
+@on(["micro_auto"], "large_batch", core=[])
 def test_so_does_a_contrastive_batch_of_16384(limited, setting, case):
     (history,) = limited(setting, case)
     assert np.log(16_384) / 2 < history["loss"][0] < np.log(16_384) * 2
 
 
-@on(["workers2"], "running_out", core=[], slow=["workers2"], extra=["auto"])
+@on(["workers2"], "running_out", core=[], extra=["auto"])
 def test_without_the_flag_running_out_of_memory_names_it_on_every_task(limited, setting, case):
     for error in limited(setting, case):
         assert "The device ran out of memory. Pass --micro_batch_size=auto" in error

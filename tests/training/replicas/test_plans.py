@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import cases_fixture, on
 
-cases = cases_fixture("plans")
+cases = cases_fixture("plans", shared=True)
 SPLIT = "Each step is split over 3 replicas."
 
 

@@ -1,7 +1,5 @@
 """Dropout, BatchNorm and layers that mix examples give the model of stock Keras on one device."""
 
-import pytest
-
 from tests.harness import KERAS_3, cases_fixture, on
 from tests.training.replicas.test_agreement import assert_agrees
 
@@ -27,38 +25,39 @@ ON_KERAS_3 = [
     "every_kind_of_draw",
 ]
 NAMES = ON_EVERY_KERAS + ON_KERAS_3 if KERAS_3 else ON_EVERY_KERAS
-pytestmark = pytest.mark.slow
-cases = cases_fixture(
-    "real_models",
-    [
-        *NAMES,
-        "padding_other_than_zeros",
-        "per_replica_on_two",
-        "resumed_on_fewer_replicas",
-        "mobilenet",
-    ],
-)
+ON_WORKERS = [
+    "batch_norm_of_large_values",
+    "summaries_on_the_chief_alone",
+    "wide_rows_and_batches_of_several_widths",
+    "dropout_with_an_input_function",
+    "padding_other_than_zeros",
+]
+cases = cases_fixture("real_models", shared=True)
 
 
 @on(
-    ["workers3"],
-    [*NAMES, "padding_other_than_zeros"],
-    core=["workers3"],
-    core_names=[ON_EVERY_KERAS[0], "declared_models", "recurrence_with_a_mask"],
-    slow=["recurrence_with_a_mask", "every_kind_of_draw", "declared_models"],
+    ["mirrored3"],
+    [name for name in NAMES if name not in ON_WORKERS],
+    core=["mirrored3"],
+    core_names=["batch_norm_and_convolution", "declared_models", "recurrence_with_a_mask"],
+    extra=["workers3"],
 )
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
-@on(["workers3", "mirrored2"], "resumed_on_fewer_replicas", core=[], slow=["workers3", "mirrored2"])
+@on(["workers3"], [name for name in ON_WORKERS if KERAS_3 or name not in ON_KERAS_3])
+def test_so_it_does_on_three_workers(cases, setting, case):
+    assert_agrees(cases, setting, case)
+
+
+@on(["workers3"], "resumed_on_fewer_replicas")
 def test_dropout_goes_on_as_it_would_have_after_a_resume(cases, setting, case):
-    assert len(cases("workers3", case)) == 3  # They go first.
-    if setting == "mirrored2":
-        assert_agrees(cases, setting, case)
+    assert len(cases(setting, case)) == 3  # They go first.
+    assert_agrees(cases, "mirrored2", case)
 
 
-@on(["mirrored2"], "per_replica_on_two", core=["mirrored2"], slow=["mirrored2"])
+@on(["mirrored2"], "per_replica_on_two", core=["mirrored2"])
 def test_per_replica_normalises_each_replicas_rows_by_themselves(cases, setting, case):
     assert_agrees(cases, setting, case)
 

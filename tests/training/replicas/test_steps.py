@@ -1,7 +1,5 @@
 """A step sees stock's shapes, and its effects happen as on one device."""
 
-import pytest
-
 from tests.harness import cases_fixture, on
 from tests.training.replicas.test_agreement import assert_agrees, assert_same
 
@@ -15,17 +13,22 @@ AGREEING = [
     "xla_with_uneven_batches",
 ]
 OBSERVED = ["observed_on_every_task", "observed_on_the_chief_alone"]
-SETTINGS = ["mirrored2", "workers2"]
-cases = cases_fixture("steps", [*AGREEING, *OBSERVED])
-pytestmark = pytest.mark.slow
+ON_WORKERS = ["checks_and_lookups_on_both_sides_of_an_exchange", "python_runs_once_in_a_process"]
+cases = cases_fixture("steps", shared=True)
 
 
-@on(SETTINGS, AGREEING, core=["mirrored2"], core_names=AGREEING[:5])
+@on(
+    ["mirrored2"],
+    AGREEING,
+    core=["mirrored2"],
+    core_names=AGREEING[:5],
+    some={"workers2": ON_WORKERS},
+)
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
-@on(SETTINGS, OBSERVED, core=[])
+@on([], OBSERVED, core=[], some={"mirrored2": ["observed_on_every_task"], "workers2": OBSERVED})
 def test_prints_and_summaries_are_those_of_one_device(cases, setting, case):
     (stock,), chief = cases("stock", case), cases(setting, case)[0]
     assert len(stock["printed"]) == 6
@@ -41,13 +44,13 @@ def test_a_loop_that_one_replica_must_run_and_all_must_is_refused(cases, setting
     assert total == 0
 
 
-@on(SETTINGS, "traces_and_plans", core=[])
+@on(["mirrored2"], "traces_and_plans", extra=["workers2"], quick=True)
 def test_a_step_is_traced_and_planned_once_with_the_batchs_size(cases, setting, case):
     # Two dry runs find its variables and its logs.
     assert cases(setting, case)[0] == {"shapes": [[6, 4]] * 3, "plans": 1}
 
 
-@on(SETTINGS, "checked", core=[])
+@on(["workers2"], "checked", core=[], extra=["mirrored2"])
 def test_the_check_passes_and_names_the_op_of_a_broken_rule(cases, setting, case):
     for task in cases(setting, case):
         assert [line.split()[0] for line in task["log"]] == [

@@ -21,31 +21,26 @@ WRITTEN = [
 if KERAS_3:
     WRITTEN += ["connectionist_loss", "stateful_recurrence", "retrieval_library"]
 GENERATED = [f"generated_{seed}" for seed in range(int(os.environ.get("GENERATED_PROGRAMS", 4)))]
-pytestmark = pytest.mark.slow
-cases = cases_fixture(
-    "user_steps", [*WRITTEN, *GENERATED, "small_programs", "what_steps_are_given"]
-)
+ON_WORKERS = [
+    "in_batch_negatives",
+    "two_scalers_and_a_resume",
+    "parts_with_different_numbers_of_rows",
+]
+cases = cases_fixture("user_steps", shared=True)
 
 
 @on(
-    ["workers2"],
+    ["mirrored2"],
     WRITTEN + GENERATED,
-    core_names=WRITTEN + GENERATED[:2],
-    extra=["mirrored3"],
-    slow=WRITTEN[3:] + GENERATED[2:],
+    core=["mirrored2"],
+    core_names=WRITTEN,
+    some={"workers2": ON_WORKERS, "mirrored3": ["generated_1"]},
 )
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
-@on(["mirrored3"], "generated_1", core=["mirrored3"], slow=["mirrored3"])
-def test_so_it_does_on_three_replicas_of_one_task(cases, setting, case):
-    assert_agrees(cases, setting, case)
-
-
-@on(
-    ["off", "mirrored3", "workers2"], "small_programs", core=["off", "workers2"], slow=["mirrored3"]
-)
+@on(["off", "mirrored3"], "small_programs", core=["off", "mirrored3"], extra=["workers2"])
 def test_small_programs_give_the_values_worked_out_by_hand(cases, setting, case):
     stock = cases("stock", case)[0]["result"]
     for task in cases(setting, case):
@@ -63,7 +58,7 @@ def test_small_programs_give_the_values_worked_out_by_hand(cases, setting, case)
             assert_shared(task)
 
 
-@on(["mirrored3"], "parts_that_come_to_differ", slow=["mirrored3"])
+@on(["mirrored3"], "parts_that_come_to_differ")
 def test_a_batch_is_never_cut_to_the_rows_of_its_first_part(cases, setting, case):
     (error,) = cases(setting, case)
     assert error.startswith("InputError: The parts of the first batch had equally many rows")
@@ -79,7 +74,7 @@ def test_on_one_device_a_step_gets_what_stock_keras_gives_it(cases, setting, cas
     assert ours == stock
 
 
-@on(["mirrored3", "workers2"], "noise", slow=["mirrored3"])
+@on(["mirrored3", "workers2"], "noise")
 def test_each_replica_draws_its_own_noise(cases, setting, case):
     rows = cases(setting, case)[0]
     assert len({row[:64].tobytes() for row in rows}) == len(rows)
