@@ -34,26 +34,30 @@ def test_a_model_dir_is_returned_refused_or_taken_further(cases, setting, case):
 
 @on(["off"], "users_files")
 def test_a_users_files_and_log_rows_stay(cases, setting, case):
-    assert cases(setting, case) == [(["checkpoints", "best.keras"], ["epoch", "0", "1", "2", "3"])]
+    (found,) = cases(setting, case)
+    assert found["left"] == ["checkpoints", "best.keras"]
+    assert found["logged epochs"] == ["epoch", "0", "1", "2", "3"]
 
 
 @on(["off"], "lost_folder")
 def test_a_job_that_has_lost_its_folder_says_so_and_never_mixes_with_another(cases, setting, case):
     ((alone, live, ended),) = cases(setting, case)
-    assert alone[0] == "nothing was raised"
-    assert "was removed during training" in alone[1]
-    assert alone[2:] == ([True, False, True], ["ckpt-000000002-00002", "ckpt-000000003-00003"])
-    assert "has lost" in live[0]
-    assert "has lost" in ended[0]
-    assert (live[3], ended[3]) == ([], ["ckpt-000000001-00001"])
+    assert alone["error"] == "nothing was raised"
+    assert "was removed during training" in alone["log"]
+    assert alone["locked after each epoch"] == [True, False, True]
+    assert alone["checkpoints"] == ["ckpt-000000002-00002", "ckpt-000000003-00003"]
+    assert "has lost" in live["error"]
+    assert "has lost" in ended["error"]
+    assert live["checkpoints"] == []
+    assert ended["checkpoints"] == ["ckpt-000000001-00001"]
 
 
 @on(["off"], "large_and_damaged")
 def test_damage_that_shows_while_restoring_ends_that_run_and_not_the_next(cases, setting, case):
     ((first, second, is_kept),) = cases(setting, case)
-    assert "is damaged" in first[0]
-    assert second[0] == "nothing was raised"
-    assert "ckpt-000000001-00001: epoch 2" in second[1]
+    assert "is damaged" in first["error"]
+    assert second["error"] == "nothing was raised"
+    assert "ckpt-000000001-00001: epoch 2" in second["log"]
     assert is_kept
 
 

@@ -317,7 +317,7 @@ def metric_restored_on_a_tpu(c):
         metric = keras.metrics.Sum()
     total = getattr(metric.variables[0], "_value", metric.variables[0])
     variable_io.write_piece(total, 0, tf.constant(8.0))
-    return [float(copy.numpy()) for copy in total._values]
+    return {"written": 8.0, "copies": [float(copy.numpy()) for copy in total._values]}
 
 
 def collectives_of_a_step(c):

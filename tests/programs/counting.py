@@ -157,9 +157,10 @@ def beyond_2_gb(c):
         return keras.Sequential([keras.Input(x.shape[1:]), first, layers.Dense(1)])
 
     model = compiled(c, make, metrics=lambda: [Seen()])
-    runs = [c.fit(model, x, y, batch_size=20)]
-    runs.append(c.fit(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(20)))
-    return [history.history["seen"][0].sum() for history in runs]
+    runs = {"arrays": c.fit(model, x, y, batch_size=20)}
+    runs["dataset"] = c.fit(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(20))
+    seen = {form: history.history["seen"][0].sum() for form, history in runs.items()}
+    return {"rows": len(x), **seen}
 
 
 def places_of_an_update(c):

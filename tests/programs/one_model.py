@@ -52,7 +52,13 @@ def chief_loads_the_best(c):
             model.load_weights(best)
         evaluated = c.evaluate(model, X, Y)
         wrong = np.abs(c.predict(model, X) - np.asarray(model(X))).max()
-    return history.history["val_loss"], evaluated, own_error(model), wrong, copies_in(lines)
+    return {
+        "val_loss": history.history["val_loss"],
+        "evaluated": evaluated,
+        "loss of its own weights": own_error(model),
+        "error of predict": wrong,
+        "logged copies": len(copies_in(lines)),
+    }
 
 
 def chief_loads_a_frozen_layer(c):
@@ -83,14 +89,14 @@ def chief_changes_a_large_table(c):
     def last_bit(table):
         table[-1, -1] = np.nextafter(table[-1, -1], np.float32(1))
 
-    model, ids, found = compiled(c, make), np.array([[3], [7], [40_000]] * 2), []
+    model, ids, is_copied = compiled(c, make), np.array([[3], [7], [40_000]] * 2), {}
     (table,) = model.get_weights()
     for change in (swapped, neighbours, last_bit):
         change(table)
         if su.is_chief(c.strategy):
             model.set_weights([table])
-        found.append(np.array_equal(c.predict(model, ids), table[ids]))
-    return found
+        is_copied[change.__name__] = np.array_equal(c.predict(model, ids), table[ids])
+    return is_copied
 
 
 def each_adapts_on_its_share(c):
@@ -291,4 +297,10 @@ def writer_subclasses(c):
         history = c.fit(model, X, Y, epochs=5, callbacks=callbacks, **HOW)
         server.shutdown()
     files = sorted(path.name for path in own.iterdir())
-    return history.epoch, calls, files, len(posts), scored.filename == str(own / "log.csv")
+    return {
+        "epochs": history.epoch,
+        "calls": calls,
+        "files": files,
+        "posts": len(posts),
+        "keeps its file name": scored.filename == str(own / "log.csv"),
+    }

@@ -141,7 +141,7 @@ def users_files(c):
             options = {"callbacks": [log], "model_dir": c.folder / "phases"}
             c.fit(model, X, Y, initial_epoch=first, epochs=first + 2, **options)
     epochs = [row.split(",")[0] for row in (c.folder / "log.csv").read_text().split()]
-    return [path.name for path in (c.folder / "out").rglob("*")], epochs
+    return {"left": [path.name for path in (c.folder / "out").rglob("*")], "logged epochs": epochs}
 
 
 def lost_folder(c):
@@ -160,7 +160,8 @@ def lost_folder(c):
                 lambda: c.fit(compiled(c), X, Y, epochs=3, model_dir=c.folder / name, **options)
             )
         names = sorted(path.name for path in (c.folder / name).glob("checkpoints/*"))
-        return error, "\n".join(lines), locks, names
+        log = "\n".join(lines)
+        return {"error": error, "log": log, "locked after each epoch": locks, "checkpoints": names}
 
     with contextlib.ExitStack() as stack:
         return [
@@ -174,7 +175,7 @@ def large_and_damaged(c):
     def fit():
         with Messages() as lines:
             error = error_of(lambda: c.fit(compiled(c), X, Y, epochs=2, model_dir=c.folder))
-        return error, "\n".join(lines)
+        return {"error": error, "log": "\n".join(lines)}
 
     fit()
     (tensors,) = c.folder.glob("checkpoints/*-00002/*.data-*")

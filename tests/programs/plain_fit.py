@@ -256,8 +256,14 @@ def one_device_by_default(c):
     model.fit(X, Y, verbose=0)
     own = compiled(c, lambda: OwnLoop([keras.Input((4,)), layers.Dense(1)]))
     own.fit(X, Y, verbose=0)
-    steps = [int(each.optimizer.iterations) for each in (sharded, model, own)]
-    return is_plain, steps, model.jit_compile, own.was_asked
+    return {
+        "the scope has no strategy": is_plain,
+        "steps of fit and train_on_batch": int(sharded.optimizer.iterations),
+        "steps of a tape and fit": int(model.optimizer.iterations),
+        "steps of its own train function": int(own.optimizer.iterations),
+        "jit_compile": model.jit_compile,
+        "make_train_function was called": own.was_asked,
+    }
 
 
 def sigterm_with_a_backup(c):
@@ -273,7 +279,8 @@ def sigterm_with_a_backup(c):
     except su.Preempted as stop:
         code = stop.code
     compiled(c).fit(X, Y, 3, 1, 0, [backup, recorder])
-    return code, [event for event in recorder.events if event.startswith("train_batch_begin")]
+    begun = [event for event in recorder.events if event.startswith("train_batch_begin")]
+    return {"exit code": code, "batches after resuming": begun}
 
 
 def what_scripts_do_around_fit(c):

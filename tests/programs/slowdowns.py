@@ -40,11 +40,10 @@ def data(c, wait):
 
 
 def run(c, folder, wait):
-    """The steps and weights of a `fit`."""
     model = compiled(c, optimizer=lambda: tf.keras.optimizers.SGD(0.001))
     with contextlib.suppress(su.Preempted):
         c.fit(model, data(c, wait), model_dir=c.folder / folder)
-    return int(np.asarray(model.optimizer.iterations)), flat(model)
+    return {"steps": int(np.asarray(model.optimizer.iterations)), "weights": flat(model)}
 
 
 def sigterm_after_a_slowdown(c):
@@ -79,4 +78,4 @@ def moving_slowly(c):
         time.sleep(0.2)
         seen[stalls._moved_at] += 1
 
-    return run(c, "run", wait)[0], max(seen.values())
+    return run(c, "run", wait)["steps"], max(seen.values())

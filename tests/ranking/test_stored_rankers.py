@@ -9,9 +9,9 @@ from sklearn.metrics import ndcg_score
 
 from strategy_utils import CheckpointError, UsageError, ranking
 from strategy_utils.cli import main
+from tests.harness import KERAS_3, ROOT
 
 pytestmark = pytest.mark.slow
-from tests.harness import KERAS_3, ROOT
 
 
 @pytest.fixture

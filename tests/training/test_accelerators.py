@@ -116,7 +116,7 @@ def test_what_a_tpu_cannot_do_is_refused(cases, setting, case):
 
 @on(["tpu"], "metric_restored_on_a_tpu", core=["tpu"])
 def test_a_metric_is_restored_whole_on_a_tpu(cases, setting, case):
-    assert cases(setting, case) == [[8, 8]]
+    assert cases(setting, case) == [{"written": 8, "copies": [8, 8]}]
 
 
 @on(["gpus4", "gpu_workers_ring"], "collectives_of_a_step", extra=["gpu_workers"])

@@ -60,7 +60,7 @@ def test_parameter_server_loses_no_update(cases, setting, case):
 @pytest.mark.system
 @on(["ps"], "beyond_2_gb", core=[])
 def test_parameter_server_takes_arrays_and_datasets_beyond_2_gb(in_new_processes, setting, case):
-    assert in_new_processes(setting, case) == [[2200, 2200]]
+    assert in_new_processes(setting, case) == [{"rows": 2200, "arrays": 2200, "dataset": 2200}]
 
 
 @on(["ps2"], "places_of_an_update")

@@ -129,7 +129,8 @@ def test_traces_are_reused_and_end_with_their_object(cases, setting, case):
 
 @on([], "on_a_tpu", extra=["tpu"])
 def test_on_a_tpu_every_gradient_crosses_the_replicas(cases, setting, case):
-    assert cases(setting, case) == [[True] * 4]
+    (follows_a_sum,) = cases(setting, case)
+    assert follows_a_sum == [True] * 4  # The kernel and the bias of two layers.
 
 
 ENDLESS = """

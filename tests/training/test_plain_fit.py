@@ -70,12 +70,24 @@ def test_function_is_refused_under_parameter_server(cases, setting, case):
 
 @on(["auto"], "one_device_by_default")
 def test_auto_on_one_device_is_ours_and_leaves_tape_loops_and_xla_alone(cases, setting, case):
-    assert cases(setting, case) == [(True, [2, 2, 1], True, True)]
+    (found,) = cases(setting, case)
+    assert found == {
+        "the scope has no strategy": True,
+        "steps of fit and train_on_batch": 2,
+        "steps of a tape and fit": 2,
+        "steps of its own train function": 1,
+        "jit_compile": True,
+        "make_train_function was called": True,
+    }
 
 
 @on(["auto"], "sigterm_with_a_backup")
 def test_auto_on_one_device_saves_at_sigterm(cases, setting, case):
-    assert cases(setting, case) == [(143, ["train_batch_begin [4] []", "train_batch_begin [5] []"])]
+    (found,) = cases(setting, case)
+    assert found == {
+        "exit code": 143,
+        "batches after resuming": ["train_batch_begin [4] []", "train_batch_begin [5] []"],
+    }
 
 
 @on(["auto", "mirrored2"], "what_scripts_do_around_fit")

@@ -18,11 +18,13 @@ cases = cases_fixture("one_model", shared=True)
 @on(["workers2"], "chief_loads_the_best", core=[])
 def test_weights_that_the_chief_loads_are_evaluated(cases, setting, case):
     chief, other = cases(setting, case)
-    for losses, evaluated, own, wrong, _ in (chief, other):
-        assert losses[-1] > 1.5 * min(losses)
-        assert [evaluated, own] == pytest.approx([min(losses)] * 2, rel=1e-5)
-        assert wrong < 1e-5
-    assert (len(chief[-1]), other[-1]) == (1, [])
+    for task in (chief, other):
+        best = min(task["val_loss"])
+        assert task["val_loss"][-1] > 1.5 * best
+        assert task["evaluated"] == pytest.approx(best, rel=1e-5)
+        assert task["loss of its own weights"] == pytest.approx(best, rel=1e-5)
+        assert task["error of predict"] < 1e-5
+    assert (chief["logged copies"], other["logged copies"]) == (1, 0)
 
 
 @on(
@@ -37,7 +39,7 @@ def test_the_result_is_that_of_the_chiefs_script_on_one_device(cases, setting, c
 
 @on(["workers2"], "chief_changes_a_large_table")
 def test_the_smallest_change_of_a_large_weight_is_copied(cases, setting, case):
-    assert cases(setting, case) == [[True] * 3] * 2
+    assert cases(setting, case) == [{"swapped": True, "neighbours": True, "last_bit": True}] * 2
 
 
 @on(["workers2"], "random_state_and_slots")
@@ -92,5 +94,6 @@ def test_a_writers_subclass_runs_everywhere_and_only_the_chief_writes(cases, set
     chief, other = cases(setting, case)
     calls = [17, "checkpoint", "monitor"] * 3
     files = ["1.weights.h5", "2.weights.h5", "3.weights.h5", "board", "log.csv"]
-    assert chief == ([0, 1, 2], calls, files, 3, True)
-    assert other == ([0, 1, 2], calls, [], 0, True)
+    everywhere = {"epochs": [0, 1, 2], "calls": calls, "keeps its file name": True}
+    assert chief == {**everywhere, "files": files, "posts": 3}
+    assert other == {**everywhere, "files": [], "posts": 0}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.harness import cases_fixture, on
+from tests.programs.slowdowns import FAST, STEPS
 
 cases = cases_fixture("slowdowns")
 
@@ -10,11 +11,11 @@ cases = cases_fixture("slowdowns")
 @on(["off", "workers2"], "sigterm_after_a_slowdown", core=[], extra=["mirrored2"])
 def test_sigterm_saves_within_a_few_slow_steps_and_resuming_is_exact(cases, setting, case):
     results = cases(setting, case)
-    assert len({stopped[0] for _, stopped, _ in results}) == 1
+    assert len({stopped["steps"] for _, stopped, _ in results}) == 1
     for whole, stopped, resumed in results:
-        assert (whole[0], resumed[0]) == (630, 630)
-        assert 600 < stopped[0] <= 604
-        np.testing.assert_array_equal(resumed[1], whole[1])
+        assert whole["steps"] == resumed["steps"] == STEPS
+        assert FAST < stopped["steps"] <= FAST + 4
+        np.testing.assert_array_equal(resumed["weights"], whole["weights"])
 
 
 @on(["workers2"], "sigterm_in_a_slow_validation", core=[])
@@ -27,5 +28,5 @@ def test_tasks_that_validate_stay_close_enough_to_stop_together(cases, setting, 
 @on([], "moving_slowly", extra=["off", "workers2"])
 def test_a_job_that_moves_is_seen_to(cases, setting, case):
     steps, unnoticed = cases(setting, case)[-1]
-    assert steps == 630
+    assert steps == STEPS
     assert unnoticed <= 6
