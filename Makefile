@@ -33,7 +33,7 @@ demo: .venv/$(STACK)/installed
 # Hundreds of processes import the package, and PYTHONDONTWRITEBYTECODE would have each compile it.
 test: .venv/$(STACK)/installed
 	$(BIN)/python -m compileall -q strategy_utils tests/programs
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(TESTS)
 
 lint: .venv/current/installed
 	.venv/current/bin/ruff check

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from tests.training.replicas.test_agreement import CORE
 
 from tests.harness import Process, program, under
-from tests.training.replicas.test_agreement import CORE
 
 
 def results(setting, names, *flags):

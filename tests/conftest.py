@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.comparing", "tests.harness")
 
 from tests import harness  # noqa: E402
 

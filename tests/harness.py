@@ -23,6 +23,8 @@ ROOT = Path(__file__).absolute().parent.parent
 DATA = Path(os.environ.get("STRATEGY_UTILS_DATA", ROOT.parent / "shared" / "data")).absolute()
 CLI = [sys.executable, "-m", "strategy_utils"]
 EXTRAS = {"TEST_EXTRAS": "1"}  # See site/sitecustomize.py.
+# It gives a CPU the allocator of a GPU, which fails at its limit.
+LIMIT = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "100"}
 HAS_TF_RANKING = importlib.util.find_spec("tensorflow_ranking") is not None
 KERAS_3 = not HAS_TF_RANKING and importlib.util.find_spec("tf_keras") is None
 
@@ -67,6 +69,16 @@ def under(setting, command, *launch_flags):
     cluster, flags = SETTINGS[setting]
     launcher = [*CLI, "launch", *cluster, *launch_flags, "--"] if cluster else []
     return [*launcher, *command, *flags]
+
+
+def on_gpus(count, *arguments, before="pass", workers=False):
+    """Returns a command of ours, for simulated GPUs. Two workers share them out."""
+    program = (
+        "import sys; from tests import simulated_gpus; from strategy_utils.cli import main\n"
+        f"simulated_gpus.install({count}, {simulated_gpus.PARTLY_LINKED!r})\n{before}\n"
+        "sys.exit(main(sys.argv[1:]))"
+    )
+    return under("workers2" if workers else "auto", [sys.executable, "-c", program, *arguments])
 
 
 def program(name):

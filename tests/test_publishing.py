@@ -13,7 +13,7 @@ import tensorflow as tf
 import strategy_utils as su
 from strategy_utils import publishing
 from tests.programs.common import X, Y, dense
-from tests.test_object_stores import NEW, OLD, contents, export
+from tests.test_publishing_in_buckets import NEW, OLD, contents, export
 
 
 @pytest.fixture(params=["disk", "bucket"])

@@ -5,9 +5,9 @@ import pickle
 import numpy as np
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import cases_fixture, on, program, run, under
 from tests.programs.tables import IDS
-from tests.training.replicas.test_agreement import assert_same
 
 cases = cases_fixture("tables", shared=True)
 EVERYWHERE = ["workers2", "off", "ps2"]

@@ -5,9 +5,8 @@ import importlib.util
 import numpy as np
 import pytest
 
-from tests.harness import cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
-from tests.training.replicas.test_micro_batches import LIMIT
+from tests.comparing import assert_same
+from tests.harness import LIMIT, cases_fixture, on
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("keras_hub") is None, reason="needs the hub stack"

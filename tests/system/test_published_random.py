@@ -1,9 +1,9 @@
-"""The same as test_published.py, for scripts with random draws or BatchNorm."""
+"""Published scripts with random draws or BatchNorm give stock's result with the scope added."""
 
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import EXTRAS, KERAS_3, cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
 
 pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's methods stay its own")
 SCRIPTS = [

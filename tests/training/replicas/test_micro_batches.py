@@ -11,11 +11,9 @@ from hypothesis import strategies as st
 import strategy_utils as su
 from strategy_utils._compat.allocators import memory_limit
 from strategy_utils.runtime import micro_batch_size
-from tests.harness import KERAS_3, cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
+from tests.comparing import assert_same
+from tests.harness import KERAS_3, LIMIT, cases_fixture, on
 
-# It gives a CPU the allocator of a GPU, which fails at its limit.
-LIMIT = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "100"}
 QUICK = ["adam_global_clipnorm_class_weight", "masked_sequences_sparse_gradients"]
 EVERYWHERE = [*QUICK, "in_batch_negatives", "mixed_precision", "dropout_and_xla"]
 ON_ONE_DEVICE = [

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import EXTRAS, KERAS_3, cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
 
 QUICK = ["random", "normalising", "attention"]
 REST = [

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from tests.comparing import assert_agrees, assert_same, assert_shared
 from tests.harness import KERAS_3, cases_fixture, on
-from tests.training.replicas.test_agreement import assert_agrees, assert_same, assert_shared
 
 WRITTEN = [
     "losses_over_the_batch_axis",

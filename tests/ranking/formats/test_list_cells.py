@@ -136,6 +136,7 @@ def test_a_category_is_the_same_in_every_unicode_form():
     assert tokens.values.numpy().tolist() == [*expected, b"\xff"]
 
 
+@pytest.mark.slow
 def test_a_table_as_people_save_it_goes_from_training_to_an_export(tmp_path, caplog):
     """It has lists in its cells, counts for labels, the columns id and ID, and repeated rows."""
     random = np.random.default_rng(0)

@@ -1,7 +1,7 @@
 """Dropout, BatchNorm and layers that mix examples give the model of stock Keras on one device."""
 
+from tests.comparing import assert_agrees
 from tests.harness import KERAS_3, cases_fixture, on
-from tests.training.replicas.test_agreement import assert_agrees
 
 ON_EVERY_KERAS = [
     "batch_norm_and_convolution",

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import KERAS_3, cases_fixture, on
 from tests.programs.common import X, dense
-from tests.training.replicas.test_agreement import assert_same
 
 pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's variables cannot be moved")
 SCRIPTS = [

@@ -5,7 +5,7 @@ import pytest
 
 from tests.harness import cases_fixture, on
 
-cases = cases_fixture("ranker", shared=True)
+cases = cases_fixture("ranker")
 
 
 @on(

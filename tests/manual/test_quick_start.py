@@ -6,20 +6,14 @@ import sys
 
 import pytest
 
-from tests.harness import CLI, KERAS_3, ROOT, Process, run
+from tests.harness import CLI, KERAS_3, Process, run
+from tests.snippets import blocks, sides_of
 
-PAGE = (ROOT / "docs/quick-start.md").read_text()
-
-
-def blocks(language):
-    return re.findall(f"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+PAGE = "docs/quick-start.md"
 
 
 def patched(script, diff):
-    before, after = (
-        "".join(line[1:] or "\n" for line in diff.splitlines(True) if not line.startswith(other))
-        for other in "+-"
-    )
+    before, after = sides_of(diff)
     assert script.count(before) == 1
     return script.replace(before, after)
 
@@ -43,10 +37,10 @@ def assert_shown(session, output):
 @pytest.mark.skipif(not KERAS_3, reason="model.fit is ours on Keras 3")
 @pytest.mark.system
 def test_the_page_gives_the_output_that_it_shows(tmp_path):
-    (script,), (plain, workers, killed, resumed) = blocks("python"), blocks("console")
+    (script,), (plain, workers, killed, resumed) = blocks(PAGE, "python"), blocks(PAGE, "console")
     (tmp_path / "train.py").write_text(script)
     assert_shown(plain, run(command_of(plain), cwd=tmp_path))
-    for diff in blocks("diff"):
+    for diff in blocks(PAGE, "diff"):
         script = patched(script, diff)
     (tmp_path / "train.py").write_text(script)
     assert_shown(workers, run(command_of(workers), cwd=tmp_path))

@@ -15,24 +15,21 @@ from strategy_utils import ranking
 from strategy_utils.cli import main
 from strategy_utils.ranking.data import read_lists
 from tests.harness import ROOT
+from tests.snippets import blocks
 
-PAGE = (ROOT / "docs/ranking.md").read_text()
-
-
-def blocks(language):
-    return re.findall(f"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+PAGE = "docs/ranking.md"
 
 
 @pytest.mark.system
 def test_the_manual_goes_from_a_table_to_a_served_model(tmp_path, monkeypatch, capsys):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks("bash")).replace("\\\n", "").splitlines():
+    for line in "".join(blocks(PAGE, "bash")).replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line, comments=True)
         code = 1 if line.endswith("# Exits with 1.") else 0
         assert (program, main(arguments)) == ("strategy-utils", code), line
     printed, errors = capsys.readouterr()
-    missing, refusal = blocks("text")[1:3]
+    missing, refusal = blocks(PAGE, "text")[1:3]
     assert missing in printed
     assert refusal.removesuffix("...\n") in errors
     assert [path.name for path in Path("serving/shop").iterdir()] == ["1"]
@@ -44,13 +41,13 @@ def test_the_manual_goes_from_a_table_to_a_served_model(tmp_path, monkeypatch, c
     assert len(Path("queries.csv").read_text().splitlines()) == 1 + 60
     assert len(np.loadtxt("scores.txt")) == len(Path("run.txt").read_text().splitlines()) == 480
 
-    (program,) = blocks("python")
+    (program,) = blocks(PAGE, "python")
     exec(program, names := {})
     assert names["report"]["ndcg_10"] > 0.9
     assert names["report"]["differences"][0]["ndcg_10"]["low"] > 0
 
-    (request,) = map(json.loads, blocks("json"))
-    for path in blocks("text")[-1].split():
+    (request,) = map(json.loads, blocks(PAGE, "json"))
+    for path in blocks(PAGE, "text")[-1].split():
         assert Path(path).exists()
     signature = tf.saved_model.load("serving/shop/1").signatures[request["signature_name"]]
     served = signature(**{name: tf.constant(v) for name, v in request["inputs"].items()})["outputs"]

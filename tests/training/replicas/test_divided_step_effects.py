@@ -1,7 +1,7 @@
 """A step sees stock's shapes, and its effects happen as on one device."""
 
+from tests.comparing import assert_agrees, assert_same
 from tests.harness import cases_fixture, on
-from tests.training.replicas.test_agreement import assert_agrees, assert_same
 
 AGREEING = [
     "static_batch_size",

@@ -1,7 +1,7 @@
 """Functions, branches and loops in a layer give the model of stock Keras on one device."""
 
+from tests.comparing import assert_agrees, assert_same
 from tests.harness import cases_fixture, on
-from tests.training.replicas.test_agreement import assert_agrees, assert_same
 
 ALSO_ON_KERAS_2 = ["function_that_needs_xla", "recurrence_before_a_layer_that_mixes", "layer_norm"]
 NAMES = [

@@ -40,12 +40,11 @@ EXPECTED = {
 # The test that runs each page's Python.
 PYTHON_TESTS = {
     **dict.fromkeys(["README", "clusters", "embeddings", "fit", "input", "loops"], __file__),
-    **dict.fromkeys(["same-model", "data-formats", "migration"], __file__),
-    "contributing": "tests/partition/test_rules.py",  # It quotes a rule and its sample.
-    "faults": "tests/checkpoint/test_manual.py",
-    "notebooks": "tests/launcher/test_notebook.py",
-    "quick-start": "tests/test_quick_start.py",
-    "ranking": "tests/ranking/test_manual.py",
+    **dict.fromkeys(["same-model", "data-formats", "migration", "contributing"], __file__),
+    "faults": "tests/manual/test_faults.py",
+    "notebooks": "tests/launcher/test_function_in_notebooks.py",
+    "quick-start": "tests/manual/test_quick_start.py",
+    "ranking": "tests/manual/test_ranking.py",
     "recipes": "tests/test_examples.py",
 }
 
@@ -84,6 +83,14 @@ def test_lists_are_read_as_the_page_on_formats_shows(tmp_path, monkeypatch):
     assert len(names["table"]) == 1
     assert names["features"].shape == (2, 2, 3)
     assert names["labels"].tolist() == [[2, 0], [1, -1]]
+
+
+def test_the_guide_quotes_a_rule_and_a_sample_that_the_partitioners_tests_run():
+    files = ["strategy_utils/partition/rules/reductions.py", "tests/partition/samples.py"]
+    for quoted, file in zip(blocks("docs/contributing.md", "python"), files, strict=True):
+        code = quoted.partition("\ndef ")[2].splitlines(True)
+        source = (ROOT / file).read_text()
+        assert code and all(line in source for line in code if '"""' not in line)
 
 
 def test_the_import_that_replaces_tf_rankings_works():

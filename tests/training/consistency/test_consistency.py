@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
 
 LIKE_THE_CHIEF_ALONE = [
     "chief_loads_a_frozen_layer",

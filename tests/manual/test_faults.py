@@ -1,18 +1,17 @@
 """The snippets of docs/faults.md."""
 
-import re
 import sys
 
 import pytest
 
-from tests.harness import KERAS_3, ROOT, run
+from tests.harness import KERAS_3, run
+from tests.snippets import blocks
 
 
 @pytest.mark.skipif(not KERAS_3, reason="model.fit is ours on Keras 3")
 @pytest.mark.slow
 def test_the_snippets_run_as_written_and_again(tmp_path):
-    page = (ROOT / "docs/faults.md").read_text()
-    script = "".join(re.findall("^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    script = "".join(blocks("docs/faults.md", "python"))
     first, second = run(
         [sys.executable, "-c", f"{script}print('AGAIN')\n{script}"], cwd=tmp_path
     ).split("AGAIN")

@@ -185,6 +185,7 @@ def test_paths_with_a_scheme_go_through_gfile(tmp_path, lists):
         read_lists(f"{folder}/typo")
 
 
+@pytest.mark.slow
 def test_reading_leaves_tensorflow_free_to_be_configured(path, lists):
     program = (
         "import sys, tensorflow as tf; from strategy_utils.ranking.data import read_lists;"

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
 
 cases = cases_fixture("mistakes", shared=True)
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import KERAS_3, cases_fixture, on
-from tests.training.replicas.test_agreement import assert_same
 
 pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's methods stay its own")
 cases = cases_fixture("plain_fit", shared=True)

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from tests.comparing import assert_same
 from tests.harness import Process, addresses, cases_fixture, on, tf_config
-from tests.training.replicas.test_agreement import assert_same
 
 # Each loop, and whether its steps may gather rows, as they must to return them.
 DIVIDED = {
