@@ -319,13 +319,13 @@ def on(
       quick: The cases that a plain `make test` runs in the first setting, or True for all.
     """
     names, some = [names] if isinstance(names, str) else names, some or {}
-    params = []
-    for setting in (*settings, *some, *extra):
+    params, all_settings = [], [*settings, *some, *extra]
+    for setting in all_settings:
         for name in names:
             marks = [needs_gpus] if setting.startswith("gpu") else []
             if setting not in settings and name not in some.get(setting, ()):
                 marks.append(pytest.mark.exhaustive)
-            elif setting not in settings[:1] or not (quick is True or name in quick):
+            elif setting != all_settings[0] or not (quick is True or name in quick):
                 marks.append(pytest.mark.slow)
             if setting in (*core, *extra) and name in (core_names or names):
                 marks.append(pytest.mark.stack)

@@ -38,7 +38,7 @@ def assert_equals_stock(cases, setting, case):
     ["mirrored2"],
     SCRIPTS,
     core=[],
-    some={"workers2": ["backbone_first", "single_batches"]},
+    some={"workers2": ["single_batches"]},
     extra=["one_device"],
     quick=["backbone_first"],
 )

@@ -8,6 +8,7 @@ from tests.harness import KERAS_3, cases_fixture, on
 
 pytestmark = pytest.mark.skipif(not KERAS_3, reason="Keras 2's methods stay its own")
 cases = cases_fixture("plain_fit", shared=True)
+in_new_processes = cases_fixture("plain_fit")  # For a case that chooses another strategy.
 
 
 def assert_equals_stock(cases, setting, case):
@@ -51,8 +52,8 @@ def test_calls_trace_once_and_stored_models_carry_nothing_of_ours(cases, setting
 
 
 @on(["mirrored2"], "whose_methods", core=[])
-def test_only_models_of_our_scope_are_ours_and_a_fallback_says_so(cases, setting, case):
-    (found,) = cases(setting, case)
+def test_only_models_of_our_scope_are_ours_and_a_fallback_says_so(in_new_processes, setting, case):
+    (found,) = in_new_processes(setting, case)
     assert (len(found["ours"]), found["bare"], found["none"]) == (1, [], [])
     assert found["fallback"].count("stock Keras's here") == 1
     assert found["steps"] == 2

@@ -13,7 +13,7 @@ cases = cases_fixture("tables", shared=True)
 EVERYWHERE = ["workers2", "off", "ps2"]
 
 
-@on(["workers2", "ps2"], "equals_embedding", extra=["off"])
+@on(["workers2", "ps2"], "equals_embedding", core=["workers2"], extra=["off"])
 def test_with_sgd_and_adagrad_a_table_equals_stock_embedding(cases, setting, case):
     (stock,) = cases("stock", case)
     assert len(stock[0]) == 5

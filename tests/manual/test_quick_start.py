@@ -36,6 +36,7 @@ def assert_shown(session, output):
 
 @pytest.mark.skipif(not KERAS_3, reason="model.fit is ours on Keras 3")
 @pytest.mark.system
+@pytest.mark.waits
 def test_the_page_gives_the_output_that_it_shows(tmp_path):
     (script,), (plain, workers, killed, resumed) = blocks(PAGE, "python"), blocks(PAGE, "console")
     (tmp_path / "train.py").write_text(script)

@@ -77,7 +77,15 @@ def seeds_put_back():
     tf.random.set_seed(None)
 
 
+def reset_names():
+    """Keras numbers its layers and metrics, and a case's names must not depend on earlier cases."""
+    from tests.programs.common import KERAS_3, keras
+
+    (importlib.import_module("keras.src.utils.naming") if KERAS_3 else keras.backend).reset_uids()
+
+
 def run_case(cases, name, context):
+    reset_names()
     context.folder.mkdir(exist_ok=True)
     # A case that hangs ends the cluster.
     faulthandler.dump_traceback_later(int(os.environ.get("CASE_SECONDS", 300)), exit=True)

@@ -10,7 +10,7 @@ in_new_processes = cases_fixture("counting")
 EVERYWHERE, EXTRA = ["workers2", "ps2"], ["one_device", "mirrored3", "workers3"]
 
 
-@on(EVERYWHERE, "every_example_once", extra=EXTRA)
+@on(EVERYWHERE, "every_example_once", core=["workers2"], extra=EXTRA)
 def test_each_example_is_used_once_an_epoch(cases, setting, case):
     for seen in cases(setting, case):
         assert len(seen) == 6

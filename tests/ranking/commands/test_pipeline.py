@@ -34,8 +34,8 @@ def test_every_flag_gives_one_model_on_every_synchronous_strategy(cases, setting
     ("setting", "case"),
     [
         ("workers2", "every_role"),
-        ("workers2", "large_vocabulary"),
         ("ps", "large_vocabulary"),
+        pytest.param("workers2", "large_vocabulary", marks=pytest.mark.exhaustive),
         pytest.param("mirrored3", "every_role", marks=pytest.mark.exhaustive),
     ],
 )

@@ -38,6 +38,7 @@ ON_WORKERS = [
     "steering_callbacks",
     "ragged_inputs",
 ]
+ON_DEVICES = [name for name in CORE if name not in ON_WORKERS]
 # GPUs add that some types and ops must stay on the host.
 ON_GPUS = {
     "gpu": ["adam_global_clipnorm_class_weight", "strings_and_sparse_inputs", "mixed_precision"],
@@ -48,10 +49,10 @@ cases = cases_fixture("agreement", shared=True)
 
 
 @on(
-    ["mirrored2"],
+    [],
     CORE,
     core=["mirrored2", "workers2"],
-    some={"workers2": ON_WORKERS},
+    some={"mirrored2": ON_DEVICES, "workers2": ON_WORKERS},
     extra=["off", "one_device", "mirrored3", "workers3"],
     quick=["adam_global_clipnorm_class_weight", "synchronised_batch_norm", "custom_train_step"],
 )

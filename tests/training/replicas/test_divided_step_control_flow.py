@@ -13,12 +13,13 @@ cases = cases_fixture("control_flow", shared=True)
 
 
 @on(
-    ["mirrored2"],
+    [],
     NAMES,
     core=["mirrored2"],
     core_names=ALSO_ON_KERAS_2,
     some={
-        "workers2": ["batch_norm_in_a_branch_and_a_loop", "python_that_differs_between_replicas"]
+        "mirrored2": [*ALSO_ON_KERAS_2, "batch_norm_in_a_branch_and_a_loop"],
+        "workers2": ["batch_norm_in_a_branch_and_a_loop", "python_that_differs_between_replicas"],
     },
     extra=["mirrored3"],
 )

@@ -14,15 +14,16 @@ AGREEING = [
 ]
 OBSERVED = ["observed_on_every_task", "observed_on_the_chief_alone"]
 ON_WORKERS = ["checks_and_lookups_on_both_sides_of_an_exchange", "python_runs_once_in_a_process"]
+ON_DEVICES = [name for name in AGREEING if name not in ON_WORKERS]
 cases = cases_fixture("steps", shared=True)
 
 
 @on(
-    ["mirrored2"],
+    [],
     AGREEING,
-    core=["mirrored2"],
+    core=["mirrored2", "workers2"],
     core_names=AGREEING[:5],
-    some={"workers2": ON_WORKERS},
+    some={"mirrored2": ON_DEVICES, "workers2": ON_WORKERS},
 )
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
@@ -50,7 +51,7 @@ def test_a_step_is_traced_and_planned_once_with_the_batchs_size(cases, setting, 
     assert cases(setting, case)[0] == {"shapes": [[6, 4]] * 3, "plans": 1}
 
 
-@on(["workers2"], "checked", core=[], extra=["mirrored2"])
+@on(["mirrored2"], "checked", extra=["workers2"])
 def test_the_check_passes_and_names_the_op_of_a_broken_rule(cases, setting, case):
     for task in cases(setting, case):
         assert [line.split()[0] for line in task["log"]] == [

@@ -26,21 +26,22 @@ ON_WORKERS = [
     "two_scalers_and_a_resume",
     "parts_with_different_numbers_of_rows",
 ]
+ON_DEVICES = [name for name in WRITTEN + GENERATED if name not in (*ON_WORKERS, "generated_1")]
 cases = cases_fixture("user_steps", shared=True)
 
 
 @on(
-    ["mirrored2"],
+    [],
     WRITTEN + GENERATED,
-    core=["mirrored2"],
+    core=["mirrored2", "workers2"],
     core_names=WRITTEN,
-    some={"workers2": ON_WORKERS, "mirrored3": ["generated_1"]},
+    some={"mirrored2": ON_DEVICES, "workers2": ON_WORKERS, "mirrored3": GENERATED[1:2]},
 )
 def test_equals_stock_keras(cases, setting, case):
     assert_agrees(cases, setting, case)
 
 
-@on(["off", "mirrored3"], "small_programs", core=["off", "mirrored3"], extra=["workers2"])
+@on(["off", "mirrored3"], "small_programs", core=["mirrored3"], extra=["workers2"])
 def test_small_programs_give_the_values_worked_out_by_hand(cases, setting, case):
     stock = cases("stock", case)[0]["result"]
     for task in cases(setting, case):

@@ -31,7 +31,7 @@ AGREEING = [
     "ranker",
 ]
 ON_GPUS = {
-    "gpu": ["embeddings_gathered_and_inference", "resumed_and_validated_on_the_cpu", "ranker"],
+    "gpu": ["embeddings_gathered_and_inference", "ranker"],
     "gpus4": ["masked_recurrence_on_an_idle_replica", "resumed_and_validated_on_the_cpu"],
     "gpu_workers": ["embeddings_gathered_and_inference", "wide_rows_in_order"],
 }
@@ -53,7 +53,7 @@ def test_so_do_their_other_reductions(cases, setting, case):
     assert_equals_stock(cases, setting, case)
 
 
-@on(["gpu_workers"], "sharded_embedding")
+@on([], "sharded_embedding", extra=["gpu_workers"])  # `wide_rows_in_order` has one too.
 def test_so_does_a_sharded_table_on_workers_with_gpus(cases, setting, case):
     assert_equals_stock(cases, setting, case)
 
