@@ -67,7 +67,7 @@ class Function:
     @functools.cached_property
     def generators(self) -> list[tf.Variable]:
         """The variables in which its random layers and `tf.random.Generator`s keep their state."""
-        variables = self.traced.graph.variables
+        variables = (v for v in self.traced.graph.variables if v.dtype.is_integer)
         return [v for v in variables if any(name in v.name for name in _GENERATOR_STATES)]
 
     @property

@@ -20,7 +20,7 @@ from strategy_utils.data import batches, format3, hashes, ordering, pipelines, s
 from strategy_utils.data.comparing import Comparison
 from strategy_utils.data.descriptions import Description
 from strategy_utils.data.fingerprints import Fingerprint
-from strategy_utils.data.sources import Beginning, Division, Randomness, Source
+from strategy_utils.data.sources import Beginning, LocalReplicas, Randomness, Source
 from strategy_utils.runtime.jobs import Job
 
 _WHOLE_PASS = 1 << 62
@@ -56,8 +56,8 @@ class DatasetSource(Source):
         count = int(dataset.cardinality())
         self.length = count if count >= 0 else None
         self.endless = pipelines.never_ends(self.pipeline)
-        self._division, self._has_one_folder = Division(), True
-        self._is_copied, self._steps_before = False, 0
+        self._local_replicas, self._has_one_folder = LocalReplicas(), True
+        self._is_copied, self._steps_before, self._skipped_rows = False, 0, 0
         self._restored: DataIterator | None = None
         self._pass: tf.data.Dataset | None = None
 
@@ -80,8 +80,8 @@ class DatasetSource(Source):
                 "reading data", self._obstacle(beginning)
             )
             self.obstacle = next(filter(None, obstacles), None) or self._difference()
-            if beginning.division and not self.obstacle:
-                self._division, self.is_split = beginning.division, True
+            if beginning.replicas and not self.obstacle:
+                self._local_replicas, self.is_split = beginning.replicas, True
                 self._has_one_folder = self._comparison.have_one_folder()
                 self.obstacle = self._end
         return is_in_order
@@ -90,14 +90,16 @@ class DatasetSource(Source):
         if self._restored is not None:
             return {"choices": {}}  # Nothing can bring this pass's order back a second time.
         layout = self.description.layout(self.pipeline)
-        return {"layout": layout, "choices": self.ordering.choices()}
+        skipped = {"skipped rows": self._skipped_rows} if self._skipped_rows else {}
+        return {"layout": layout, "choices": self.ordering.choices(), **skipped}
 
     def adopt(self, state: Any) -> bool:
         """Takes the order that `state` describes, and tells whether that was possible."""
-        self._restored = None
+        self._restored, self._skipped_rows = None, 0
         if state is None:
             return True
         if "choices" in state:
+            self.skip_rows(state.get("skipped rows", 0))
             self.ordering.adopt(state["choices"])
             return state == self.state()
         if state["seeds"] not in (None, format3.shuffle_seeds(self.pipeline)):
@@ -118,6 +120,13 @@ class DatasetSource(Source):
         if steps_before and self.is_steady:
             self.copy = pipelines.rewritten(copy, self._with_new_generators)
 
+    def batches_span_laps(self) -> bool:
+        return skipping.endless_batch_stage(self.pipeline) is not None
+
+    def skip_rows(self, count: int) -> None:
+        if count and self.batches_span_laps():
+            self._skipped_rows += count
+
     def _with_new_generators(self, stage: Stage, inputs: list[Stage]) -> Stage:
         """A random layer of a new process would repeat the first epoch's draws."""
         if stage.kind == "Cache":
@@ -130,7 +139,7 @@ class DatasetSource(Source):
 
     def _obstacle(self, beginning: Beginning) -> str | None:
         """Returns what keeps this task from mapping only its own rows."""
-        if not beginning.division:
+        if not beginning.replicas:
             return "each step needs the whole batch"
         if self._restored is not None:
             return "the pass goes on from an older checkpoint"
@@ -161,14 +170,14 @@ class DatasetSource(Source):
 
     def open(self, index: int, skip: int) -> tf.data.Dataset:
         self._begin_pass(index)
+        copy = skipping.without_first_rows(self.copy, self._skipped_rows)
         if skip and self._is_copied and self.is_steady:
-            parts = splitting.split(self.copy, divides=self.is_split)
-            parts = parts if parts.is_batched else splitting.Split(self.copy)
+            parts = splitting.split(copy, divides=self.is_split)
+            parts = parts if parts.is_batched else splitting.Split(copy)
             order = skipping.skipped(parts.order, skip, salt_of(self._steps_before))
             return self._dataset(dataclasses.replace(parts, order=order))
         if self._pass is None:
-            is_split = self.is_split
-            parts = splitting.split(self.copy, True) if is_split else splitting.Split(self.copy)
+            parts = splitting.split(copy, True) if self.is_split else splitting.Split(copy)
             self._pass = self._dataset(parts)
         return self._pass.skip(skip) if skip else self._pass
 
@@ -176,9 +185,9 @@ class DatasetSource(Source):
         """Maps that were put off draw what no run would repeat, so they may draw anything."""
         spec, salt, finish = self.pipeline.spec, 1 + secrets.randbits(30), self._finish
         if self.is_split:
-            stage = splitting.joined(parts, self._division, spec, salt, self._has_one_folder)
-            noted = do_not_convert(lambda note, rows: (note, finish(*batches.unpack(rows))))  # type: ignore[misc]
-            dataset = stage.dataset.map(noted) if finish else stage.dataset
+            stage = splitting.joined(parts, self._local_replicas, spec, salt, self._has_one_folder)
+            finish_rows = do_not_convert(lambda info, rows: (info, finish(*batches.unpack(rows))))  # type: ignore[misc]
+            dataset = stage.dataset.map(finish_rows) if finish else stage.dataset
         else:
             stage = splitting.whole(parts, spec, salt) if parts.maps else parts.order
             dataset = self.finished(stage.dataset)

@@ -39,7 +39,7 @@ class Description:
     def __init__(self, pipeline: Stage) -> None:
         self.pipeline = pipeline
         op_types, kinds = pipelines.op_types_in(pipeline), pipelines.kinds_in(pipeline)
-        self._has_files = bool(op_types & _READS_FILES) or "Csv" in kinds
+        self.may_read_files = bool(op_types & _READS_FILES) or "Csv" in kinds
         self._files: dict[Any, hashes.Files] = {}
         self.rows = functools.cache(self._rows)
         self._of_stage = functools.cache(self._hash_of_stage)
@@ -160,7 +160,7 @@ class Description:
 
     def named(self, tensor: tf.Tensor) -> tuple[tf.Tensor, int]:
         """Returns the tensor with paths made relative, and a hash of a sample of those files."""
-        if not self._has_files or tensor.dtype != tf.string or not tensor.shape.num_elements():
+        if not self.may_read_files or tensor.dtype != tf.string or not tensor.shape.num_elements():
             return tensor, 0
         if tensor.ref() not in self._files:
             paths = np.ravel(np.asarray(tensor.numpy(), object)).tolist()

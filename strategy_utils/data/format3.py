@@ -28,7 +28,8 @@ def orders(
     """
     data = data or [None]
     if isinstance(data[0], list):
-        return [{"positions": data[0]}]
+        state = {"seeds": None, "is_within_pass": position > 0, "iterator": None}
+        return [{"positions": data[0], "source": [state] * len(data[0])}]
     if are_shares and len(data) != tasks:
         data = [None] * tasks
     states = [
@@ -39,7 +40,10 @@ def orders(
 
 
 def code_of(description: Description, stage: Stage) -> list[Any]:
-    """Returns what format 3 hashed of a stage's functions."""
+    """Returns what format 3 hashed of a stage's functions, to compare with what it recorded.
+
+    That format left ops out by their names, so this must too. Nothing else uses the result.
+    """
     graphs = graphs_of(stage.dataset)
     nodes = [node for graph in graphs for node in graph_contents.nodes_of(graph.as_graph_def())]
     kept = (node for node in nodes if not re.search("assert|seed", node.name, re.IGNORECASE))

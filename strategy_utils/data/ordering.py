@@ -21,7 +21,7 @@ from strategy_utils._compat.datasets import JOB_SEED_MARK, Stage, data_arguments
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils.data import hashes, pipelines
 from strategy_utils.data.descriptions import Description
-from strategy_utils.data.shuffles import Generator
+from strategy_utils.data.shuffles import SeedGenerator
 
 Choices = dict[str, dict[str, Any]]
 
@@ -29,7 +29,7 @@ _MOST_BYTES = 256 << 20  # Of a pipeline that is written as a graph, to count a 
 _CORES_AT_MOST = 4096
 
 # For a user's shuffle: the generator that last stood in for its own, and its own starts by then.
-_stand_ins: "weakref.WeakKeyDictionary[tf.data.Dataset, tuple[Generator, int]]" = (
+_stand_ins: "weakref.WeakKeyDictionary[tf.data.Dataset, tuple[SeedGenerator, int]]" = (
     weakref.WeakKeyDictionary()
 )
 # For a user's cache: the choices with which it is filled, and the copy that holds them, if it
@@ -211,8 +211,8 @@ class Ordering:
 
     # Copying.
 
-    def _generator(self, stage: Stage) -> Generator:
-        generator = Generator(self._chosen[stage]["seeds"])
+    def _generator(self, stage: Stage) -> SeedGenerator:
+        generator = SeedGenerator(self._chosen[stage]["seeds"])
         generator.advance(self._chosen[stage]["starts"])
         if stage in self._users_starts:
             _stand_ins[stage.dataset] = generator, self._users_starts[stage]
@@ -252,7 +252,7 @@ def _users_starts(stage: Stage, seeds: list[int]) -> int:
     they cannot be counted."""
     held = [part for x in stage.walk() for part in data_arguments(x.dataset).get("tensors", [])]
     size = sum(part.shape.num_elements() * part.dtype.size for part in held)
-    generator = Generator.of(stage, seeds) if size <= _MOST_BYTES else None
+    generator = SeedGenerator.of(stage, seeds) if size <= _MOST_BYTES else None
     return generator.count_starts() + 1 if generator else 1
 
 

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from strategy_utils._compat.datasets import Stage
 from strategy_utils._compat.types import DataIterator
-from strategy_utils.data import batches, comparing, pipelines, share_checks
+from strategy_utils.data import batches, comparing, overlap, pipelines, share_checks
 from strategy_utils.data.datasets import DatasetSource, salt_of
 from strategy_utils.data.fingerprints import Fingerprint
-from strategy_utils.data.share_logs import OrderLog, RowLog
+from strategy_utils.data.order_logs import OrderLog
 from strategy_utils.data.sources import Beginning, Source
 from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
@@ -42,7 +42,7 @@ class OwnShares(Source):
         self.is_indexed = self._first.is_indexed
         self._shared_caches: set[str] = set()
         self._orders: dict[int, dict[str, OrderLog]] = {}
-        self._rows: RowLog | None = None
+        self._rows: overlap.RowLog | None = None
 
     def prepare(self, job: Job, beginning: Beginning) -> bool:
         self._job, self.seed = job, beginning.seed
@@ -53,8 +53,8 @@ class OwnShares(Source):
         ):
             share.is_for_training = self.is_for_training
             if not isinstance(share, DatasetSource) or (self._count == 1 and not self.is_sent):
-                is_in_order &= share.prepare(job, beginning._replace(state=state, division=None))
-            elif not (self.is_sent and share.endless):  # Such a share begins again.
+                is_in_order &= share.prepare(job, beginning._replace(state=state, replicas=None))
+            else:
                 is_in_order &= share.adopt(state)
         if self._count > 1:
             self._compare()
@@ -76,9 +76,7 @@ class OwnShares(Source):
     # The shares of all workers.
 
     def _gather(self, values: list[Any]) -> list[Any]:
-        """Returns the values of every pipeline, from those of this task's."""
-        everyones = self._job.communicator.all_gather_object("comparing shares", values)
-        return [value for task in everyones for value in task]
+        return share_checks.gather_shares(self._job, values)
 
     def _compare(self) -> None:
         """Gives the shares one order wherever they divide it, and refuses those that do not fit."""
@@ -87,15 +85,20 @@ class OwnShares(Source):
             share.ordering.adopt(chiefs[0], _is_before_dividing)
         facts = self._gather([share_checks.facts_of(share) for share in self._datasets])
         is_sampled = self.is_sent and self.endless
-        is_sharded = len(facts) == self._count and share_checks.compare(facts, is_sampled)
+        are_datasets = len(facts) == self._count
+        is_sharded = are_datasets and share_checks.compare(facts, is_sampled)
         self._dividing = share_checks.dividing_shards(facts)
         names = self._gather([comparing.cache_files(share.pipeline) for share in self._datasets])
         names = [name for each in names for name in set(each)]
         self._shared_caches = {name for name in names if names.count(name) > 1}
         in_python = [x for share in self._datasets for x in self._before_shards(share.pipeline)]
         self._reads_alike = any(self._gather([any(map(pipelines.runs_python, in_python))]))
-        if not is_sharded and not self.is_sent:
-            self._rows = RowLog(self._job, self.steps and self.steps * self._replicas)
+        descriptions = [share.description for share in self._datasets]
+        if is_sharded or is_sampled:
+            return
+        if not (are_datasets and overlap.compare_arrays(self._job, descriptions)):
+            limit = self.steps and self.steps * self._replicas
+            self._rows = overlap.RowLog(self._job, list(self._numbers.values()), limit)
 
     def _before_shards(self, pipeline: Stage) -> list[Stage]:
         shards = [stage for stage in pipeline.walk() if stage.kind == "Shard"]
@@ -145,8 +148,11 @@ class OwnShares(Source):
     # Reading. With several shares, this is the first one's.
 
     def open(self, index: int, skip: int) -> tf.data.Dataset:
-        dataset = self._first.open(index, skip)
-        return self._rows.tap(dataset) if self._rows else dataset
+        return self.logged(self._numbers[id(self._first)], self._first.open(index, skip))
+
+    def logged(self, number: int, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        """Returns a share's dataset, whose rows are compared with the others' if that is due."""
+        return self._rows.tap(number, dataset) if self._rows else dataset
 
     def close(self) -> None:
         self.check(is_new_pass=False)

@@ -21,9 +21,11 @@ class Place:
         position: The steps taken in the current pass.
         pauses: How many epochs have ended within a pass.
         orders: JSON for each task that has its own data, or else for the chief: the "source"'s
-            state, and `Mark`s if that state does not decide the order.
-        fallback: The position to take if that order cannot be brought back. It is not stored.
-        is_reordered: Whether that is known already. It is not stored.
+            state, and `OrderMark`s if that state does not decide the order.
+        fallback: The position to take if that order cannot be brought back. This field and the
+            following ones are not stored.
+        fallback_rows: The rows beyond that position, if it lies within a batch of the new size.
+        is_reordered: Whether the order is already known to have changed.
     """
 
     seed: int = 0
@@ -32,6 +34,7 @@ class Place:
     pauses: int = 0
     orders: Sequence[dict[str, Any]] = ()
     fallback: int = 0
+    fallback_rows: int = 0
     is_reordered: bool = False
 
     @property
@@ -44,7 +47,7 @@ class Place:
         return dataclasses.replace(self, passes=passes, orders=orders, is_reordered=True)
 
 
-class Mark(NamedTuple):
+class OrderMark(NamedTuple):
     """How a pass or an epoch began.
 
     Attributes:
@@ -59,7 +62,7 @@ class Mark(NamedTuple):
     labels: int | None
 
     @classmethod
-    def of(cls, generators: list[Any], read: list[batches.Batch]) -> "Mark":
+    def of(cls, generators: list[Any], read: list[batches.Batch]) -> "OrderMark":
         labels = batches.leaves([batches.unpack(batch)[1] for batch in read])
         rows = hashes.of_rows(part for part in labels if part.shape.rank)
         counts = np.unique(rows, return_counts=True)[1]
@@ -68,7 +71,7 @@ class Mark(NamedTuple):
             generators, hashes.of_values(read), hashes.in_order(rows) if is_telling else None
         )
 
-    def shows_order_of(self, other: "Mark") -> bool:
+    def shows_order_of(self, other: "OrderMark") -> bool:
         return self.batch == other.batch or (
             self.labels is not None and self.labels == other.labels
         )

@@ -8,7 +8,7 @@ from strategy_utils._compat.types import DataIterator
 from strategy_utils.data import batches
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.padding import Padding
-from strategy_utils.data.splitting import Note
+from strategy_utils.data.splitting import BatchInfo
 from strategy_utils.runtime.jobs import Job
 
 HOST = "/device:CPU:0"
@@ -98,11 +98,11 @@ class Reader:
         agree = tf.reduce_all(everyones == everyones[:1])
         return StepInput(more & agree, own, total, tf.where(agree, digest, self._tasks.index + 1))
 
-    def _own_rows(self, more: tf.Tensor, note: Note, rows: batches.Batch) -> StepInput:
+    def _own_rows(self, more: tf.Tensor, info: BatchInfo, rows: batches.Batch) -> StepInput:
         """This task's rows of a split pipeline's batch, as wide as the whole batch would be."""
         assert self.padding
         rows = batches.with_ranks(rows, self._shapes)
-        total, digest = tf.unstack(tf.reduce_sum(note.facts[:1], 0), 2)
+        total, digest = tf.unstack(tf.reduce_sum(info.size_and_hash[:1], 0), 2)
         with tf.control_dependencies([total]):
             self._stalls.count_batch()
         shapes = [tf.cast(shape, tf.int64) for shape in self.padding.shapes(rows)]

@@ -9,10 +9,17 @@ from strategy_utils.data import comparing, hashes, pipelines, samples
 from strategy_utils.data.datasets import DatasetSource
 from strategy_utils.data.samples import Sample
 from strategy_utils.errors import UsageError
+from strategy_utils.runtime.jobs import Job
 
 Facts = dict[str, Any]
 
 SHARD = "dataset.shard(context.num_input_pipelines, context.input_pipeline_id)"
+
+
+def gather_shares(job: Job, values: list[Any]) -> list[Any]:
+    """Returns a value for every share of the job, from those for this task's shares."""
+    everyones = job.communicator.all_gather_object("comparing shares", values)
+    return [value for task in everyones for value in task]
 
 
 def facts_of(share: DatasetSource) -> Facts:

@@ -18,7 +18,7 @@ _MOST_STARTS = 1 << 20
 _HOST = "/device:CPU:0"
 
 
-class Generator:
+class SeedGenerator:
     """What gives a reshuffling stage with these seeds its order for each start."""
 
     def __init__(self, seeds: list[int], handle: tf.Tensor | None = None) -> None:
@@ -32,7 +32,7 @@ class Generator:
         self.handle = handle
 
     @classmethod
-    def of(cls, stage: Stage, seeds: list[int]) -> "Generator | None":
+    def of(cls, stage: Stage, seeds: list[int]) -> "SeedGenerator | None":
         """Returns the generator of a user's stage. Only the pipeline's graph names it, so the
         result is None for a pipeline that cannot be written as one."""
         try:
@@ -52,7 +52,7 @@ class Generator:
 
     def count_starts(self) -> int:
         """Returns how many orders have been used. It uses one more."""
-        order, reference, earlier = self._orders(_PROBE, 1), Generator(self.seeds), 0
+        order, reference, earlier = self._orders(_PROBE, 1), SeedGenerator(self.seeds), 0
         for count in (16 << power for power in itertools.count()):
             matches = np.flatnonzero((reference._orders(_PROBE, count) == order).all(1))
             if len(matches) or earlier > _MOST_STARTS:

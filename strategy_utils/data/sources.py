@@ -1,5 +1,6 @@
 """What every kind of `x` becomes: a source of passes over its batches."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -26,16 +27,17 @@ class Randomness(NamedTuple):
     reads_ahead: bool = True
 
 
-class Division(NamedTuple):
-    """A task holds the replicas from `first` to before `stop`, of `replicas` in the job."""
+@dataclasses.dataclass(frozen=True)
+class LocalReplicas:
+    """A task's replicas: those from `first` to before `stop`, of `count` in the job."""
 
     first: int = 0
     stop: int = 1
-    replicas: int = 1
+    count: int = 1
 
     def start_of(self, replica: int, total: Count) -> Count:
         """Returns the first of a replica's rows, in a batch of `total`."""
-        return first_row(total, replica, self.replicas)
+        return first_row(total, replica, self.count)
 
 
 class Beginning(NamedTuple):
@@ -46,14 +48,14 @@ class Beginning(NamedTuple):
         is_saved: Whether its `state` will be asked for.
         steps: Those that earlier runs have taken.
         state: What `state` returned in the run that is resumed.
-        division: This task's part of each global batch, if it need not read the rest.
+        replicas: This task's part of each global batch, if it need not read the rest.
     """
 
     seed: int = 0
     is_saved: bool = False
     steps: int = 0
     state: Any = None
-    division: Division | None = None
+    replicas: LocalReplicas | None = None
 
 
 class Source:
@@ -68,7 +70,7 @@ class Source:
         keeps_outputs: Whether each task keeps its predictions for it to itself.
         is_steady: Whether its `state` brings its order back. If not, a batch must show that.
         is_indexed: Whether a pass can be opened twice, and at any place without reading.
-        is_split: Whether it gives `(Note, this task's rows)` in place of each global batch.
+        is_split: Whether it gives `(BatchInfo, this task's rows)` in place of each global batch.
         obstacle: Why each of several tasks runs all or some of its pipeline's maps for every row.
         pipeline: The user's, if it is a dataset.
         spec: That of its batches, if it is known without reading.
@@ -136,6 +138,13 @@ class Source:
     def may_repeat(self) -> bool:
         """Tells whether one pass may go through the examples more than once."""
         return self.endless
+
+    def batches_span_laps(self) -> bool:
+        """Tells whether it is an endless run of rows, whose order no batch size changes."""
+        return False
+
+    def skip_rows(self, count: int) -> None:
+        """Moves the beginning of such a run by so many rows. It follows `prepare`."""
 
     def runs_python(self) -> bool:
         """Whether reading it needs this process."""

@@ -19,23 +19,23 @@ from strategy_utils._compat.datasets import Stage, flat_specs
 from strategy_utils._compat.tensorflow import do_not_convert
 from strategy_utils._compat.types import Spec
 from strategy_utils.data import batches, pipelines
-from strategy_utils.data.sources import Division
+from strategy_utils.data.sources import LocalReplicas
 from strategy_utils.partition import keeps_rows_apart
 
 
-class Note(NamedTuple):
+class BatchInfo(NamedTuple):
     """What goes with each of a task's rows, about the global batch that it is from.
 
     Attributes:
         held: The rows that the task holds. One with no rows holds the batch's first.
-        facts: The batch's number of rows, and a hash of its cheap elements.
+        size_and_hash: The batch's number of rows, and a hash of its cheap elements.
     """
 
     held: tf.Tensor
-    facts: tf.Tensor
+    size_and_hash: tf.Tensor
 
 
-_NOTE_TENSORS = 2
+_INFO_TENSORS = 2
 
 
 class _Map(NamedTuple):
@@ -169,21 +169,23 @@ def _boxed(rows: Stage) -> Stage:
 
 
 def _unboxed(rows: Stage, specs: tuple[tf.TensorSpec, ...]) -> Stage:
-    def unbox(held: tf.Tensor, facts: tf.Tensor, *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def unbox(
+        held: tf.Tensor, size_and_hash: tf.Tensor, *parts: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
         pairs = zip(parts, specs, strict=True)
         opened = (
             tf.ensure_shape(tf.io.parse_tensor(x, spec.dtype), spec.shape) if _is_boxed(spec) else x
             for x, spec in pairs
         )
-        return held, facts, *opened
+        return held, size_and_hash, *opened
 
     return _mapped(rows, unbox) if any(map(_is_boxed, specs)) else rows
 
 
 def joined(
-    parts: Split, division: Division, spec: Spec, salt: int | None, has_folder: bool
+    parts: Split, replicas: LocalReplicas, spec: Spec, salt: int | None, has_folder: bool
 ) -> Stage:
-    """Returns a pipeline of `(Note, rows)`, with a task's rows of each of the split's batches.
+    """Returns a pipeline of `(BatchInfo, rows)`, with a task's rows of each of the split's batches.
 
     Args:
         spec: That of the whole batches.
@@ -191,22 +193,22 @@ def joined(
         has_folder: Whether the hash covers the folders of paths, or only the files' names.
     """
 
-    def select(batch: batches.Batch) -> tuple[Note, batches.Batch]:
+    def select(batch: batches.Batch) -> tuple[BatchInfo, batches.Batch]:
         total = tf.cast(batches.rows(batch), tf.int64)
-        start, stop = (division.start_of(x, total) for x in (division.first, division.stop))
+        start, stop = (replicas.start_of(x, total) for x in (replicas.first, replicas.stop))
         start, held = tf.where(stop > start, start, 0), tf.maximum(stop - start, 1)
-        digest = _digest(batch, has_folder) if division.replicas > 1 else tf.zeros_like(total)
-        note = Note(tf.fill([held], held), tf.tile(tf.stack([total, digest])[None], [held, 1]))
-        return note, batches.slice_rows(batch, start, start + held)
+        digest = _digest(batch, has_folder) if replicas.count > 1 else tf.zeros_like(total)
+        info = BatchInfo(tf.fill([held], held), tf.tile(tf.stack([total, digest])[None], [held, 1]))
+        return info, batches.slice_rows(batch, start, start + held)
 
     stage = _mapped(parts.order.typed((parts.order.spec,)), select)
     if parts.batch:
         stage = _unboxed(stage.then(lambda data: data.unbatch()).flattened(), parts.rows)
         stage = _regrouped(_applied(stage, parts.row_maps, salt), parts.batch)
     stage = _applied(stage.flattened(), parts.batch_maps, salt)
-    note = Note(tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2], tf.int64))
+    info = BatchInfo(tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2], tf.int64))
     own = tf.nest.map_structure(lambda part: batches.any_size(part) or part, spec)
-    stage = stage.typed((note, own))
+    stage = stage.typed((info, own))
     return stage.then(lambda data: data.prefetch(tf.data.AUTOTUNE))
 
 
@@ -215,8 +217,8 @@ def whole(parts: Split, spec: Spec, salt: int | None) -> Stage:
     stage = parts.order
     if parts.batch:
         rows = dataclasses.replace(parts, batch_maps=())
-        stage = joined(rows, Division(), parts.batch.spec, salt, True).flattened()
-        stage = _mapped(stage, lambda held, facts, *batch: batch).typed(parts.batch.spec)
+        stage = joined(rows, LocalReplicas(), parts.batch.spec, salt, True).flattened()
+        stage = _mapped(stage, lambda held, size_and_hash, *batch: batch).typed(parts.batch.spec)
     for each in parts.batch_maps:
         stage = each.stage.rebuilt([stage])
         stage = stage if salt is None else pipelines.redrawn(stage, salt)
@@ -239,7 +241,7 @@ def _digest(batch: batches.Batch, has_folder: bool) -> tf.Tensor:
 
 
 def _applied(stage: Stage, maps: Sequence[_Map], salt: int | None) -> Stage:
-    """Returns flat elements after the maps. They begin with the tensors of a `Note`.
+    """Returns flat elements after the maps. They begin with the tensors of a `BatchInfo`.
 
     Neighbours that are equally parallel become one `map`, which hands no element between threads.
     """
@@ -256,14 +258,14 @@ def _parallel_calls(put_off: _Map) -> int | None:
 
 def _after(maps: list[_Map], *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
     for stage, offset in maps:
-        start = _NOTE_TENSORS + offset
+        start = _INFO_TENSORS + offset
         stop = start + len(flat_specs(stage.inputs[0].spec))
         parts = *parts[:start], *stage.functions["f"](parts[start:stop]), *parts[stop:]
     return parts
 
 
 def _regrouped(rows: Stage, batch: Stage) -> Stage:
-    """Returns the rows in runs of the length that their notes give, batched as the user's were."""
+    """Returns the rows in batches of the length in their `BatchInfo`, made as the user's were."""
 
     def group(_: tf.Tensor, run: tf.data.Dataset) -> tf.data.Dataset:
         if batch.kind != "PaddedBatch":

@@ -100,11 +100,13 @@ def test_the_first_epoch_of_a_phase_is_taken_back_to_the_phase_before_it(tmp_pat
 
 
 def test_endless_data_in_other_batches_goes_on_from_the_row_at_which_the_epoch_began(tmp_path):
-    def data(size):
-        return {"x": rows().shuffle(24).repeat().batch(size), "steps_per_epoch": 4}
+    def data(size, steps):
+        return {"x": rows().shuffle(24).repeat().batch(size), "steps_per_epoch": steps}
 
-    stopped(tmp_path, 1, step=3, **data(2))
-    np.testing.assert_array_equal(counts_after(tmp_path, epochs=5, **data(1)), 1)
+    stopped(tmp_path, 1, step=3, **data(size=2, steps=4))  # Its first epoch had 8 rows.
+    stopped(tmp_path, 2, step=1, **data(size=5, steps=4))  # The second has 20.
+    laps = (8 + 20 + 20) / 24
+    np.testing.assert_array_equal(counts_after(tmp_path, epochs=3, **data(size=5, steps=4)), laps)
 
 
 @pytest.mark.parametrize("draws", [False, True])
@@ -161,3 +163,14 @@ def test_format_3_goes_on_with_the_examples_that_were_left(tmp_path, caplog, nam
     np.testing.assert_array_equal(counts_after(tmp_path, data(0.0)), 2)
     assert "epoch 2, step 8" in caplog.text
     np.testing.assert_array_equal(counts_after(tmp_path, data(0.0), epochs=3), 3)
+
+
+@pytest.mark.skipif(not KERAS_3, reason="the checkpoints are of a Keras 3 model")
+def test_format_3_in_another_order_reads_its_epoch_from_the_start(tmp_path, caplog):
+    data = tf.data.Dataset.range(24).shuffle(24, 1).map(lambda i: (tf.one_hot(i, 24), [0.0]))
+    tf.random.set_seed(None)
+    shutil.copytree(ROOT / "tests/stored/format3-iterator/seeded", tmp_path, dirs_exist_ok=True)
+    rows_before_the_stop = 8
+    counts = counts_after(tmp_path, data.batch(6))
+    assert sorted(counts) == [2] * (24 - rows_before_the_stop) + [3] * rows_before_the_stop
+    assert "is from an earlier release" in caplog.text

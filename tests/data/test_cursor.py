@@ -214,7 +214,7 @@ def test_a_seeded_map_does_not_repeat_its_first_draws_after_a_resume(kind):
         noise = flip if kind == "layer" else lambda x: x + tf.random.normal([], seed=1)
         data = tf.data.Dataset.from_tensor_slices(tf.fill([4, 1, 1, 1], 128.0)).map(noise)
         cursor = at(datasets.DatasetSource(data.repeat().batch(4)), place)
-        return {*cursor.samples[0].numpy().ravel(), *next(cursor._iterator).numpy().ravel()}
+        return {*cursor.samples[0].numpy().ravel(), *next(cursor._stream.iterator).numpy().ravel()}
 
     first = draws(Place())
     assert first == draws(Place())

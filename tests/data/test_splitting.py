@@ -11,7 +11,7 @@ from strategy_utils.data import batches, splitting
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.datasets import DatasetSource
 from strategy_utils.data.places import Place
-from strategy_utils.data.sources import Beginning, Division
+from strategy_utils.data.sources import Beginning, LocalReplicas
 from strategy_utils.runtime.jobs import job_of
 from tests.harness import KERAS_3
 
@@ -78,13 +78,13 @@ def copied(dataset):
     return source
 
 
-def own_rows(dataset, division):
+def own_rows(dataset, replicas):
     """Returns a dataset of one task's rows, or None if the pipeline is not split."""
     source = copied(dataset)
     parts = splitting.split(source.copy, divides=True)
     if not parts.maps or not parts.is_batched:
         return None
-    stage = splitting.joined(parts, division, source.spec, division.first + 1, True)
+    stage = splitting.joined(parts, replicas, source.spec, replicas.first + 1, True)
     stage.dataset.owners = source, stage
     return stage.dataset
 
@@ -103,12 +103,12 @@ def test_a_generated_pipeline_is_copied_split_and_resumed_to_its_own_batches(see
     source = copied(make())
     assert [as_lists(source.open(index, 0)) for index in range(len(passes))] == passes, names
 
-    if (rows := own_rows(make(), Division(1, 2, 3))) is not None:
+    if (rows := own_rows(make(), LocalReplicas(1, 2, 3))) is not None:
         for whole in passes:
-            for batch, (note, own) in zip(whole, rows.take(MOST_STEPS), strict=True):
+            for batch, (info, own) in zip(whole, rows.take(MOST_STEPS), strict=True):
                 expected = batch[-(-len(batch) // 3) : -(-len(batch) * 2 // 3)]
                 assert own.numpy().tolist() == (expected or batch[:1]), names
-                assert note.facts[0, 0] == len(batch)
+                assert info.size_and_hash[0, 0] == len(batch)
 
     position = len(passes[-1]) * 2 // 3
     cursor = Cursor(DatasetSource(make()))
@@ -147,7 +147,7 @@ def test_parts_of_any_kind_are_split():
         "padded": lengths.padded_batch(4, padding_values=np.int64(-1)),
     }
     for name, data in pipelines.items():
-        (_, own), whole = next(iter(own_rows(data, Division(1, 2, 2)))), next(iter(data))
+        (_, own), whole = next(iter(own_rows(data, LocalReplicas(1, 2, 2)))), next(iter(data))
         for ours, theirs in zip(
             *map(batches.components, (own, batches.slice_rows(whole, 2, 4))), strict=True
         ):
@@ -168,7 +168,7 @@ def test_parts_of_any_kind_are_split():
 def test_a_map_after_the_batch_is_split_only_if_it_keeps_rows_apart(make, is_split):
     tf.random.set_seed(None)
     data = Dataset.from_tensor_slices(tf.ones([8, 2, 2, 1])).batch(4).map(make())
-    rows = own_rows(data, Division(1, 2, 2))
+    rows = own_rows(data, LocalReplicas(1, 2, 2))
     assert (rows is not None) == is_split
     assert not is_split or [own.shape[0] for _, own in rows] == [2, 2]
 
@@ -214,7 +214,7 @@ def counted():
 def test_which_maps_are_split_and_that_tasks_draw_differently(make, parallel, is_split):
     tf.random.set_seed(None)
     data = Dataset.range(8).map(make(), parallel).batch(8)
-    halves = [own_rows(data, Division(task, task + 1, 2)) for task in range(2)]
+    halves = [own_rows(data, LocalReplicas(task, task + 1, 2)) for task in range(2)]
     assert (halves[0] is not None) == is_split
     if is_split and stage_of(data).inputs[0].functions["f"].draws:
         first, second = (set(next(iter(half))[1].numpy()) for half in halves)

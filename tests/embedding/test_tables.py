@@ -110,6 +110,14 @@ def test_shards_of_a_shuffle_hold_each_example_once(cases, setting, case):
         np.testing.assert_array_equal(seen, np.ones((2, 23)), name)
 
 
+@on(["ps2"], "resumed_endless_shares", core=[])
+def test_an_endless_share_resumes_within_its_lap(cases, setting, case):
+    (counts,) = cases(setting, case)
+    assert counts.sum(1).tolist() == [36, 72, 108]
+    for share in (counts[:, 0::2], counts[:, 1::2]):
+        assert np.ptp(share, axis=1).max() <= 1, share
+
+
 @on(["ps2"], "chiefs_traffic", core=[])
 def test_with_an_input_function_no_batch_passes_through_the_chief(cases, setting, case):
     (traffic,) = cases(setting, case)

@@ -317,6 +317,18 @@ def shuffled_before_the_shard(c):
     }
 
 
+def resumed_endless_shares(c):
+    """How often each example was used, after each of three runs that resume one another."""
+
+    def function(context):
+        own = pairs().shard(context.num_input_pipelines, context.input_pipeline_id)
+        return own.shuffle(COUNT).repeat().batch(4)
+
+    for epochs in (1, 2, 3):
+        history = c.fit(counter(c), function, epochs=epochs, steps_per_epoch=9, model_dir=c.folder)
+    return np.cumsum(history.history["seen"], 0)
+
+
 def own_traffic():
     """The bytes that this process has sent and received over its open connections."""
     total = 0

@@ -19,7 +19,8 @@ from strategy_utils.checkpoint.ownership import Call, Record
 from strategy_utils.checkpoint.progress import Progress
 from strategy_utils.checkpoint.saved import SavedCheckpoint
 from strategy_utils.data.arguments import DataArguments, are_same_labels
-from strategy_utils.data.cursor import Cursor, Place
+from strategy_utils.data.cursor import Cursor
+from strategy_utils.data.places import Place
 from strategy_utils.data.sources import Source
 from strategy_utils.errors import CheckpointError
 from strategy_utils.logs import log
@@ -172,16 +173,21 @@ class Start:
             kept = {name: getattr(stored, name) for name in names}
             return dataclasses.replace(self._fresh, **kept), Place(place.seed)
         progress = dataclasses.replace(stored, order=self._order)
-        fallback = undoing.same_place_with(self._sizes, progress.order, stored, place)
-        place = dataclasses.replace(place, fallback=fallback if self._may_repeat else 0)
+        if self._may_repeat:
+            spans = source.batches_span_laps()
+            steps, rows = undoing.start_of_epoch_in(self._sizes, self._order, spans, stored, place)
+            place = dataclasses.replace(place, fallback=steps, fallback_rows=rows)
         return progress, place if self._is_same_order else place.in_other_order()
 
     def take_back_epoch(self) -> None:
         """Goes back to where the epoch began, once the cursor has lost the order of its pass."""
         assert self.saved and self._store
-        lost, path, store = self.progress, self.saved.path, self._store
+        lost, store = self.progress, self._store
         if undoing.steps_before_epoch(self._stored, self.saved.place()) and not self._may_repeat:
-            raise undoing.refusal(path, "the pass over the data began in an earlier epoch")
+            undoing.refuse_unless_older(
+                self.saved, "the pass over the data began in an earlier epoch"
+            )
+            return
         if not lost.is_within_steps:
             undoing.announce(lost)
             return
@@ -193,7 +199,10 @@ class Start:
         has_earlier_phases = bool(lost.earlier_phases or lost.ended_phases)
         is_at_hand = lost.epoch == lost.phase and (self._holds_state or not has_earlier_phases)
         if not earlier and not is_at_hand:
-            raise undoing.refusal(path, "the checkpoint with which its epoch began is not kept")
+            undoing.refuse_unless_older(
+                self.saved, "the checkpoint with which its epoch began is not kept"
+            )
+            return
         undoing.announce(lost)
         self.saved.close()
         self.saved = SavedCheckpoint(store, earlier, self._job) if earlier else None

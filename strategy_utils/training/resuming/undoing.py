@@ -9,10 +9,12 @@ from typing import Any
 from strategy_utils.checkpoint import ownership
 from strategy_utils.checkpoint.files import Checkpoints
 from strategy_utils.checkpoint.progress import Progress
+from strategy_utils.checkpoint.saved import SavedCheckpoint
 from strategy_utils.data.places import Place
 from strategy_utils.errors import CheckpointError
 from strategy_utils.logs import log
 
+_LAST_FORMAT_WITHOUT_ORDER = 3
 _CAUSES = (
     "The data is not in the order that it had: its rows, batch size, buffers or number of shares "
     "have changed, or Python code shuffles it without a seed."
@@ -28,21 +30,28 @@ def steps_before_epoch(stored: Progress, place: Place) -> int:
     return 0 if steps in place.passes[-1:] else steps
 
 
-def same_place_with(sizes: dict[str, Any], order: Any, stored: Progress, place: Place) -> int:
-    """Returns `steps_before_epoch` in the steps of a call with these `sizes` and this `order`.
+def start_of_epoch_in(
+    sizes: dict[str, Any], order: Any, batches_span_laps: bool, stored: Progress, place: Place
+) -> tuple[int, int]:
+    """Returns `steps_before_epoch` for a call with these `sizes` and this `order`.
 
-    If `steps_per_epoch` has changed they make as many epochs, and otherwise as many rows.
+    The result has as many rows as those steps had. If `steps_per_epoch` has changed it has as many
+    epochs instead, unless only the cuts in an endless run of rows have moved.
+
+    Returns:
+        The call's steps, and the rows beyond them.
     """
     steps, before = steps_before_epoch(stored, place), stored.sizes or sizes
-    then, now = before["steps_per_epoch"], sizes["steps_per_epoch"]
-    if then and now and then != now:
-        return steps * now // then
-    then, now = _rows_per_step(before, stored.order), _rows_per_step(sizes, order)
-    return steps * then // now if then and now else steps
+    epoch_then, epoch_now = before["steps_per_epoch"], sizes["steps_per_epoch"]
+    rows_then, rows_now = _rows_per_step(before, stored.order), _rows_per_step(sizes, order)
+    is_cut_anew = batches_span_laps and rows_then != rows_now
+    if epoch_then and epoch_now and epoch_then != epoch_now and not is_cut_anew:
+        return steps * epoch_now // epoch_then, 0
+    return divmod(steps * rows_then, rows_now) if rows_then and rows_now else (steps, 0)
 
 
 def _rows_per_step(sizes: dict[str, Any], order: Any) -> int:
-    """With an input function the batch size is a replica's, and `order` ends with their number."""
+    """Returns the global batch size, or 0. An input function's `order` ends with its replicas."""
     return (sizes["batch size"] or 0) * (order[-1] or 1)
 
 
@@ -66,10 +75,19 @@ def announce(lost: Progress) -> None:
     log.warning("%s %s.", _CAUSES, outcome)
 
 
-def refusal(path: str, reason: str) -> CheckpointError:
-    """Returns the error for a checkpoint whose examples would be lost or repeated."""
-    return CheckpointError(
-        f"{path} cannot be resumed without losing or repeating examples. {_CAUSES} The steps so "
-        f"far cannot be taken back, since {reason}. It is left as it is. Resume with the data and "
-        f"the workers that it had. {ownership.restore_hint(path)}"
+def refuse_unless_older(saved: SavedCheckpoint, reason: str) -> None:
+    """Refuses a checkpoint whose steps cannot be taken back, so that examples would be repeated.
+
+    Formats up to 3 did not keep what that needs. They go on as their release did, with a warning.
+    """
+    if saved.version > _LAST_FORMAT_WITHOUT_ORDER:
+        raise CheckpointError(
+            f"{saved.path} cannot be resumed without losing or repeating examples. {_CAUSES} The "
+            f"steps so far cannot be taken back, since {reason}. It is left as it is. Resume with "
+            f"the data and the workers that it had. {ownership.restore_hint(saved.path)}"
+        )
+    log.warning(
+        "%s is from an earlier release, and the order of its data cannot be brought back. The "
+        "interrupted epoch reads its data from the start, so some examples are used once more.",
+        saved.path,
     )

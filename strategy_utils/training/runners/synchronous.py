@@ -11,7 +11,7 @@ from strategy_utils._compat.types import DataIterator, Nest
 from strategy_utils.data import batches
 from strategy_utils.data.cursor import Cursor
 from strategy_utils.data.reader import HOST, Reader, StepInput
-from strategy_utils.data.sources import Division, Source
+from strategy_utils.data.sources import LocalReplicas, Source
 from strategy_utils.partition import RowRange
 from strategy_utils.runtime.jobs import job_of
 from strategy_utils.runtime.tpu import is_tpu
@@ -64,14 +64,14 @@ class SynchronousRunner:
         self._model, self._on_tpu = step.model, is_tpu(step.strategy)
         self._size = distribute.replica_count(step.strategy)
         self._mine = distribute.local_replicas(step.strategy)
-        self._division = Division(self._mine[0], self._mine[-1] + 1, self._size)
+        self._local_replicas = LocalReplicas(self._mine[0], self._mine[-1] + 1, self._size)
 
     def input_contexts(self) -> list[tf.distribute.InputContext]:
         context = self.job.context
         return [tf.distribute.InputContext(context.size, context.rank, self._size)]
 
     def cursor(self, source: Source) -> Cursor:
-        return Cursor(source, len(self._mine), self._division)
+        return Cursor(source, len(self._mine), self._local_replicas)
 
     def build(self, cursor: Cursor) -> None:
         step, per_replica = self.step, cursor.source.per_replica
@@ -266,9 +266,9 @@ class SynchronousRunner:
     # Predictions.
 
     def _rows_of(self, read: StepInput) -> Rows:
-        total, edges = int(read.total), (self._division.first, self._division.stop)
+        total, edges = int(read.total), (self._local_replicas.first, self._local_replicas.stop)
         if read.counts is None:
-            start, stop = (self._division.start_of(replica, total) for replica in edges)
+            start, stop = (self._local_replicas.start_of(replica, total) for replica in edges)
         else:
             start, stop = (int(read.counts.numpy()[:replica].sum()) for replica in edges)
         return Rows(start, stop - start, total)

@@ -1,5 +1,6 @@
-"""Under parameter server: each worker's share of the data, read on that worker where possible."""
+"""Reading each parameter-server worker's share of the data, on that worker where possible."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -8,17 +9,20 @@ import tensorflow as tf
 from strategy_utils._compat import tensorflow as tf_compat
 from strategy_utils._compat.datasets import Stage, seeds_of
 from strategy_utils._compat.types import DataIterator
-from strategy_utils.data import batches, pipelines
+from strategy_utils.data import batches, pipelines, skipping
 from strategy_utils.data.batches import Batch
 from strategy_utils.data.cursor import Cursor
-from strategy_utils.data.datasets import DatasetSource
+from strategy_utils.data.datasets import DatasetSource, salt_of
 from strategy_utils.data.own_shares import OwnShares
-from strategy_utils.data.places import Mark
+from strategy_utils.data.places import OrderMark, Place
+from strategy_utils.data.seeking import Seeker
+from strategy_utils.data.streams import BatchStream
 from strategy_utils.logs import log
+from strategy_utils.runtime.jobs import Job
 
 
 class WorkerInput:
-    """One input pipeline.
+    """One worker's share of the data, and the position in it.
 
     Attributes:
         device: Its worker while it is read there, and None while the chief reads it.
@@ -39,7 +43,7 @@ class WorkerInput:
         self._worker = f"/job:worker/task:{number}/device:CPU:0"
 
     def show(self) -> list[Batch]:
-        """Its first batch, if any. Reading it shows whether the worker can."""
+        """Returns the first batch in a list, and finds out whether the worker can read it."""
         if not isinstance(self._source, DatasetSource):
             self.obstacle = "it is not a tf.data.Dataset"
             self.spec, samples = self._source.show() or (None, [])
@@ -67,15 +71,24 @@ class WorkerInput:
 
     def iterator(self) -> DataIterator:
         if self._iterator is None:
-            self.device = None if self.obstacle else self._worker
-            with tf.device(self.device):
-                if self.device and self._remote is None:
-                    self._remote, self._starts["worker"] = self._on_worker(self._graph), 0
-                self._open()
+            self._open(None if self.obstacle else self._worker)
         return self._iterator
 
+    def _open(self, device: str | None) -> None:
+        """Opens the share at its position, on its worker's device or else on the chief."""
+        self.device, source = device, self._source
+        if not isinstance(source, DatasetSource):
+            dataset = source.open(self._passes, self.position)
+        elif source.endless and self.position:
+            dataset = self._rest_of_endless(source)
+        else:
+            dataset = self._rest_of_pass()
+        self._dataset = dataset if device else self._shares.logged(self.number, dataset)
+        with tf.device(device):
+            self._iterator = iter(self._dataset)
+
     def _copy(self) -> tf.data.Dataset:
-        """Returns one whose shuffles have never been started."""
+        """Returns a copy of the share whose shuffles have never been started."""
         assert isinstance(self._source, DatasetSource)
         self._stage: Stage = self._shares.copy_of(self._source)
         return self._source.finished(self._stage.dataset)
@@ -84,30 +97,40 @@ class WorkerInput:
     def _local(self) -> tf.data.Dataset:
         return self._copy()
 
-    def _open(self) -> None:
-        if not isinstance(self._source, DatasetSource):
-            self._dataset = self._source.open(self._passes, self.position)
-            self._iterator = iter(self._dataset)
-            return
-        copy, dataset = ("worker", self._remote) if self.device else ("chief", self._local)
-        assert dataset is not None
-        for _ in range(self._passes - self._starts[copy]):  # A shuffle's order follows from these.
-            iter(dataset)
-        self._starts[copy] = self._passes + 1
-        self._iterator = iter(dataset.skip(self.position) if self.position else dataset)
+    def _rest_of_pass(self) -> tf.data.Dataset:
+        with tf.device(self.device):
+            if self.device and self._remote is None:
+                self._remote, self._starts["worker"] = self._on_worker(self._graph), 0
+            reader, dataset = ("worker", self._remote) if self.device else ("chief", self._local)
+            assert dataset is not None
+            skipping.start(dataset, self._passes - self._starts[reader])
+            self._starts[reader] = self._passes + 1
+            return dataset.skip(self.position) if self.position else dataset
+
+    def _rest_of_endless(self, source: DatasetSource) -> tf.data.Dataset:
+        """Returns the share from its position on, without reading the earlier laps if possible."""
+        copy, count = self._shares.copy_of(source), self.position
+        self._stage, laps = copy.then(lambda data: data.skip(count)), 0
+        if source.is_steady:
+            with contextlib.suppress(tf.errors.OpError):  # The chief may lack files to count a lap.
+                self._stage, laps = skipping.skipped_for_sending(copy, count, salt_of(count))
+        dataset = source.finished(self._stage.dataset)
+        graph = tf_compat.graph_of(dataset) if self.device else None
+        with tf.device(self.device):
+            dataset = self._on_worker(graph) if self.device else dataset
+            skipping.start(dataset, laps)
+        return dataset
 
     def seek(self, passes: int, position: int) -> None:
-        """Endless data begins again: going on would read every earlier epoch."""
-        self._passes, self.position = passes, 0 if self._source.endless else position
+        self._passes, self.position = passes, position
 
     def advance(self, steps: int, has_ended: bool) -> None:
         self.position, self.has_ended = self.position + steps, has_ended
 
     def move_to_chief(self) -> None:
-        """For the rest of the pass, from the last step that the worker has reported."""
-        self.device = self._remote = None
-        self.seek(self._passes, self.position)
-        self._open()
+        """Has the chief read the rest of the pass, from the last step that the worker reported."""
+        self._remote = None
+        self._open(None)
 
     def end_pass(self) -> None:
         self.position, self.has_ended, self._iterator = 0, False, None
@@ -118,40 +141,54 @@ class WorkerInput:
         return tf.data.experimental.from_variant(variant, self.spec)
 
 
+class _ShareSeeker(Seeker):
+    """Takes each share to its own position."""
+
+    def __init__(self, source: OwnShares, stream: BatchStream, job: Job, place: Place) -> None:
+        super().__init__(source, stream, job, place)
+        self._sources = source.shares
+        self.shares = [WorkerInput(source, number) for number in range(len(source.shares))]
+
+    def order(self) -> dict[str, Any]:
+        positions = [share.position for share in self.shares]
+        return {**super().order(), "positions": positions, "firsts": self._marks}
+
+    def _open_at_position(self, order: dict[str, Any]) -> None:
+        shares, passes, positions = self.shares, self._place.passes, order.get("positions") or ()
+        firsts = [share.show() for share in shares]
+        self._stream.samples = [batch for first in firsts for batch in first][:1]
+        self._stream.spec = functools.reduce(batches.common_spec, (share.spec for share in shares))
+        self._marks = [] if self._source.is_steady else [OrderMark.of([], x) for x in firsts]
+        stored = [OrderMark(*mark) for mark in order.get("firsts", ())]
+        is_in_order = all(map(OrderMark.shows_order_of, stored, self._marks))
+        if len(positions) != len(shares) or not is_in_order:
+            self._position = 0
+        for share, source in zip(shares, self._sources, strict=True):
+            share.seek(len(passes), positions[share.number] if self._position else 0)
+            if not isinstance(source, DatasetSource):
+                source.replay([steps // len(shares) for steps in passes])
+        if blocked := [share for share in shares if share.obstacle]:
+            log.info(
+                "The input of %d of %d workers goes through the chief, because they cannot read "
+                "it: %s.",
+                len(blocked),
+                len(shares),
+                blocked[0].obstacle,
+            )
+
+
 class WorkerCursor(Cursor):
-    """A position in each share. `position` counts the steps of all."""
+    """Keeps a position in each share. `position` counts the steps of all."""
 
     def __init__(self, source: OwnShares) -> None:
         super().__init__(source)
         source.is_sent, self._source = True, source
         self.shares: list[WorkerInput] = []
 
-    def seek(self, order: dict[str, Any]) -> None:
-        count, positions = len(self._source.shares), order.get("positions") or ()
-        self.shares = [WorkerInput(self._source, number) for number in range(count)]
-        firsts = [share.show() for share in self.shares]
-        self.samples = [batch for first in firsts for batch in first][:1]
-        self._firsts = [] if self.source.is_steady else [Mark.of([], first) for first in firsts]
-        stored = [Mark(*mark) for mark in order.get("firsts", ())]
-        self.spec = functools.reduce(batches.common_spec, (share.spec for share in self.shares))
-        if len(positions) != count or not all(map(Mark.shows_order_of, stored, self._firsts)):
-            self.position = 0
-        for share, source in zip(self.shares, self._source.shares, strict=True):
-            share.seek(len(self.passes), positions[share.number] if self.position else 0)
-            if not isinstance(source, DatasetSource):
-                source.replay([steps // count for steps in self.passes])
-        if blocked := [share for share in self.shares if share.obstacle]:
-            log.info(
-                "The input of %d of %d workers goes through the chief, because they cannot read "
-                "it: %s.",
-                len(blocked),
-                count,
-                blocked[0].obstacle,
-            )
-
-    def _order(self) -> dict[str, Any]:
-        positions = [share.position for share in self.shares]
-        return {**super()._order(), "positions": positions, "firsts": self._firsts}
+    def _seeker_for(self, job: Job, place: Place) -> Seeker:
+        seeker = _ShareSeeker(self._source, self._stream, job, place)
+        self.shares = seeker.shares
+        return seeker
 
     def bounded(self, steps: int) -> int:
         self.source.check(is_new_pass=False)
