@@ -2,7 +2,7 @@
 
 Run from the repository root, after `make stacks`:
 
-    python -m benchmarks.shared_input [--peers ours] [--parts scoring]
+    python -m benchmarks.shared_input [--peers ours] [--parts scoring] [--tiny]
 """
 
 import argparse
@@ -15,27 +15,36 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import portpicker
 import psutil
 
-BATCH, STEPS, EPOCHS, FILES = 32, 12, 4, 8
-LARGE_BATCH, LAPS = 192, 4
-OUTPUT_WIDTH, SCORED_ROWS = 768, 100_000
-STORED_SIDE, SIDE, CLASSES = 512, 32, 4
+BATCH, FILES, SIDE, CLASSES, OUTPUT_WIDTH = 32, 8, 32, 4, 768
 PARTS = ["training", "scoring"]
 STACKS = {"ours": "current", "tf-keras": "keras2"}
 
 
-def write_images(folder):
-    """Writes the same JPEGs as files in a folder for each class, and as TFRecords."""
-    import tensorflow as tf
+class Sizes(NamedTuple):
+    """Holds how much is measured. `laps` gives each batch size its readings of the images."""
 
+    images: int = 384
+    stored_side: int = 512
+    laps: tuple[tuple[int, int], ...] = ((192, 4), (BATCH, 1))
+    epochs: int = 4
+    scored_rows: int = 100_000
+
+
+TINY = Sizes(images=BATCH, stored_side=64, laps=((BATCH, 1),), epochs=2, scored_rows=1000)
+
+
+def write_images(tf, folder, sizes):
+    """Writes the same JPEGs as files in a folder for each class, and as TFRecords."""
     random = np.random.default_rng(0)
     writers = [tf.io.TFRecordWriter(f"{folder}/{number}.tfrecord") for number in range(FILES)]
-    for row in range(BATCH * STEPS):
-        image = tf.image.resize(random.integers(0, 255, (64, 64, 3)), (STORED_SIDE, STORED_SIDE))
+    for row in range(sizes.images):
+        image = tf.image.resize(random.integers(0, 255, (64, 64, 3)), [sizes.stored_side] * 2)
         jpeg = tf.io.encode_jpeg(tf.cast(image, tf.uint8))
         tf.io.write_file(f"{folder}/images/{row % CLASSES}/{row}.jpg", jpeg)
         example = tf.train.Example()
@@ -46,7 +55,7 @@ def write_images(folder):
         writer.close()
 
 
-def pipelines(tf, folder):
+def pipelines(tf, folder, sizes):
     """Returns each kind of input and its steps in an epoch, by its name and batch size."""
     auto, random = tf.data.AUTOTUNE, np.random.default_rng(0)
     features = {
@@ -59,7 +68,8 @@ def pipelines(tf, folder):
         return tf.io.decode_jpeg(example["image"], 3), example["label"]
 
     def augment(image, label):
-        image = tf.image.random_crop(image, [448, 448, 3])
+        side = sizes.stored_side * 7 // 8
+        image = tf.image.random_crop(image, [side, side, 3])
         return tf.image.random_flip_left_right(tf.image.resize(image, (SIDE, SIDE))), label
 
     def flip_in_python(image, label):
@@ -69,7 +79,7 @@ def pipelines(tf, folder):
         return tf.ensure_shape(tf.numpy_function(flip, [image], image.dtype), image.shape), label
 
     records = tf.data.TFRecordDataset(sorted(map(str, Path(folder).glob("*.tfrecord"))))
-    x = random.random((8 * BATCH * STEPS, SIDE, SIDE, 3), "float32")
+    x = random.random((8 * sizes.images, SIDE, SIDE, 3), "float32")
     arrays = tf.data.Dataset.from_tensor_slices((x, random.integers(0, CLASSES, len(x))))
     cheap = {
         "Arrays in a dataset": arrays.shuffle(512),
@@ -77,12 +87,12 @@ def pipelines(tf, folder):
         "The same, flipped by Python with its own generator": arrays.map(flip_in_python),
     }
     inputs = {}
-    for size, laps in ((LARGE_BATCH, LAPS), (BATCH, 1)):
+    for size, laps in sizes.laps:
         images = tf.keras.utils.image_dataset_from_directory(
             f"{folder}/images", batch_size=size, image_size=(SIDE, SIDE), seed=1
         )
         augmented = records.repeat(laps).map(parse, auto).map(augment, auto).shuffle(64)
-        steps = laps * BATCH * STEPS // size
+        steps = laps * sizes.images // size
         inputs[f"`image_dataset_from_directory` | {size}"] = images.repeat(laps), steps
         inputs[f"TFRecords, parsed and augmented | {size}"] = (
             augmented.batch(size).prefetch(auto),
@@ -93,18 +103,25 @@ def pipelines(tf, folder):
     return inputs
 
 
+@functools.cache
+def our_strategy():
+    import strategy_utils as su
+
+    return su.get_strategy("auto")
+
+
 def bytes_sent():
     return psutil.net_io_counters(True)["lo"].bytes_sent
 
 
-def measure(peer, folder):
+def measure_training(peer, folder, sizes):
     """Returns milliseconds, and kilobytes over loopback, for a step of each kind of input."""
     import tensorflow as tf
 
     if peer == "ours":
         import strategy_utils as su
 
-        scope, fit = su.strategy_scope(su.get_strategy("auto")), su.fit
+        scope, fit = su.strategy_scope(our_strategy()), su.fit
     else:
         has_peers, distribute = "TF_CONFIG" in os.environ, tf.distribute
         make = distribute.MultiWorkerMirroredStrategy if has_peers else distribute.get_strategy
@@ -114,21 +131,23 @@ def measure(peer, folder):
         stack = [layers.Conv2D(8, 3), layers.GlobalAveragePooling2D(), layers.Dense(CLASSES)]
         model = keras.Sequential([keras.Input((SIDE, SIDE, 3)), *stack])
         model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    if not Path(folder, "images").exists():  # One worker is measured first.
+        write_images(tf, folder, sizes)
     costs = {}
-    for name, (data, steps) in pipelines(tf, folder).items():
+    for name, (data, steps) in pipelines(tf, folder, sizes).items():
         marks = []
 
         def mark(*_, marks=marks):
             marks.append((time.perf_counter(), bytes_sent()))
 
         callback = keras.callbacks.LambdaCallback(on_epoch_end=mark)
-        fit(model, data, epochs=EPOCHS, callbacks=[callback], verbose=0)
+        fit(model, data, epochs=sizes.epochs, callbacks=[callback], verbose=0)
         seconds, sent = map(statistics.median, np.diff(marks, axis=0).T)
         costs[name] = 1e3 * seconds / steps, sent / steps / 1e3
     return costs
 
 
-def measure_scoring():
+def measure_scoring(sizes):
     """Returns megabytes of outputs, of added peak memory and over loopback, for each call."""
     import tensorflow as tf
 
@@ -144,18 +163,18 @@ def measure_scoring():
     def stream(model, data):
         collections.deque(su.predict_batches(model, data), 0)
 
-    with su.strategy_scope(su.get_strategy("auto")):
+    with su.strategy_scope(our_strategy()):
         model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(OUTPUT_WIDTH)])
     stream(model, rows(2000))
-    calls = [("predict_batches", stream, times * SCORED_ROWS) for times in (1, 8)]
-    calls.append(("predict", functools.partial(su.predict, verbose=0), SCORED_ROWS))
+    calls = [("predict_batches", stream, times * sizes.scored_rows) for times in (1, 8)]
+    calls.append(("predict", functools.partial(su.predict, verbose=0), sizes.scored_rows))
     costs = []
     for name, call, count in calls:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         memory, sent = peak(), bytes_sent()
         call(model, rows(count))
-        sizes = 4 * OUTPUT_WIDTH * count, peak() - memory, bytes_sent() - sent
-        costs.append([name, *(size / 1e6 for size in sizes)])
+        amounts = 4 * OUTPUT_WIDTH * count, peak() - memory, bytes_sent() - sent
+        costs.append([name, *(amount / 1e6 for amount in amounts)])
     return costs
 
 
@@ -166,13 +185,14 @@ def started(peer, core, arguments, variables):
     return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
 
 
-def measured(peer, folder, workers, part="training"):
-    """Returns what the chief of so many workers measures."""
+def measured(peer, folder, workers, parts, is_tiny):
+    """Returns what the chief of so many workers measures, for each part."""
     cluster = {"worker": [f"127.0.0.1:{portpicker.pick_unused_port()}" for _ in range(workers)]}
     processes = []
     for rank, core in zip(range(workers), sorted(os.sched_getaffinity(0)), strict=False):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
-        arguments = ["--measure", part, peer, folder, f"{folder}/{rank}.json"]
+        arguments = ["--measure", peer, folder, f"{folder}/{rank}.json", "--parts", *parts]
+        arguments += ["--tiny"] * is_tiny
         processes.append(
             started(peer, core, arguments, {"TF_CONFIG": config} if workers > 1 else {})
         )
@@ -184,40 +204,53 @@ def measured(peer, folder, workers, part="training"):
     return json.loads(Path(folder, "0.json").read_text())
 
 
-def print_training(peers, folder):
-    print("| Input | Batch | | One worker, ms | Two, ms | Speed-up | kB a step |")
-    print("|---|--:|---|--:|--:|--:|--:|")
-    write_images(folder)
-    for peer in peers:
-        alone, pair = measured(peer, folder, 1), measured(peer, folder, 2)
-        for name, (ms, kilobytes) in pair.items():
-            one = alone[name][0]
-            figures = f"{one:.1f} | {ms:.1f} | {one / ms:.2f} | {kilobytes:,.0f}"
-            print(f"| {name} | {peer} | {figures} |", flush=True)
+def print_training(peer, alone, pair):
+    print(f"\n| Input | Batch | {peer}: one worker, ms | Two, ms | Speed-up | kB a step |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, (ms, kilobytes) in pair.items():
+        one = alone[name][0]
+        print(f"| {name} | {one:.1f} | {ms:.1f} | {one / ms:.2f} | {kilobytes:,.0f} |", flush=True)
 
 
-def print_scoring(folder):
+def print_scoring(costs):
     print("\n| Call | Outputs, MB | Added memory, MB | Traffic, MB |\n|---|--:|--:|--:|")
-    for name, outputs, memory, sent in measured("ours", folder, 2, "scoring"):
-        print(f"| `{name}` | {outputs:,.0f} | {memory:,.0f} | {sent:,.1f} |")
+    for name, outputs, memory, sent in costs:
+        print(f"| `{name}` | {outputs:,.0f} | {memory:,.0f} | {sent:,.1f} |", flush=True)
+
+
+def measure(peer, folder, output, parts, sizes):
+    """Runs in each worker. Scoring comes first, while no freed memory can hide its rise."""
+    costs = {}
+    if "scoring" in parts:
+        costs["scoring"] = measure_scoring(sizes)
+    if "training" in parts:
+        costs["training"] = measure_training(peer, folder, sizes)
+    Path(output).write_text(json.dumps(costs))
+
+
+def compare(peer, folder, parts, is_tiny):
+    alone = measured(peer, folder, 1, ["training"], is_tiny) if "training" in parts else None
+    pair = measured(peer, folder, 2, parts, is_tiny)
+    if alone:
+        print_training(peer, alone["training"], pair["training"])
+    if "scoring" in parts:
+        print_scoring(pair["scoring"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", nargs="+", default=list(STACKS), choices=STACKS)
+    parser.add_argument("--peers", nargs="+", choices=STACKS, help="All, or with --tiny ours.")
     parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
-    parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--tiny", action="store_true", help="Only check that each part runs.")
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        part, peer, folder, output = options.measure
-        costs = measure(peer, folder) if part == "training" else measure_scoring()
-        Path(output).write_text(json.dumps(costs))
+        measure(*options.measure, options.parts, TINY if options.tiny else Sizes())
         return
     with tempfile.TemporaryDirectory() as folder:
-        if "training" in options.parts:
-            print_training(options.peers, folder)
-        if "scoring" in options.parts:
-            print_scoring(folder)
+        for peer in options.peers or (["ours"] if options.tiny else STACKS):
+            if parts := [part for part in options.parts if peer == "ours" or part == "training"]:
+                compare(peer, folder, parts, options.tiny)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ _copy_numbers = itertools.count()
 
 
 class Function:
-    """A traced function from the flat tensors of an element.
+    """Wraps a traced function from the flat tensors of an element.
 
     Attributes:
         traced: The function as tf.data traced it.
@@ -129,23 +129,25 @@ class Function:
         return copy
 
     def with_seed_argument(self) -> "Function | None":
-        """Returns a copy that takes an int64 before the element, as the seed of its unseeded
-        shuffles. None if it has no such shuffle."""
+        """Returns a copy that takes an int64 before the element, to seed its unseeded shuffles.
+
+        The result is None if the function has no such shuffle.
+        """
         if not _unseeded_shuffles(self.definitions[0]):
             return None
-        own, *called = _renamed(self.definitions)
-        arguments = [*own.signature.input_arg]
+        outer, *called = _renamed(self.definitions)
+        arguments = [*outer.signature.input_arg]
         seed = type(arguments[0])(name="seed_of_shuffles", type=tf.int64.as_datatype_enum)
-        own.signature.input_arg.insert(0, seed)
-        own.ClearField("arg_attr")
-        own.attr.pop("_input_shapes", None)
-        constants = {node.name: node for node in own.node_def}
-        for number, node in enumerate(_unseeded_shuffles(own), 1):
+        outer.signature.input_arg.insert(0, seed)
+        outer.ClearField("arg_attr")
+        outer.attr.pop("_input_shapes", None)
+        constants = {node.name: node for node in outer.node_def}
+        for number, node in enumerate(_unseeded_shuffles(outer), 1):
             first, second = _seed_inputs(node.op)
             node.input[first] = seed.name
             other_seed = constants[node.input[second].partition(":")[0]]
             other_seed.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(number, tf.int64))
-        return self._copy([own, *called])
+        return self._copy([outer, *called])
 
     def _copy(self, definitions: list[Definition]) -> "Function":
         copy, runtime = Function(self.traced), _runtime()
@@ -179,7 +181,7 @@ def _draws(op: str) -> bool:
 
 @functools.cache
 def _keeps_state(op: str) -> bool:
-    """Ops that make a dataset are marked as stateful only to keep them from being folded."""
+    """Tells whether an op has state. One that makes a dataset only claims to, not to be folded."""
     if (signature := _signature(op)) is None:
         return True
     makes_dataset = [x.type for x in signature.output_arg] == [tf.variant.as_datatype_enum]
@@ -228,7 +230,10 @@ def _renamed(definitions: list[Definition]) -> list[Definition]:
 
 
 def _is_seeded(state: tf.Variable) -> bool:
-    """Keras gives an unseeded layer a random seed, so only the state's owner knows."""
+    """Tells whether the user has seeded the generator whose state this variable holds.
+
+    Keras gives an unseeded layer a random seed, so only the state's owner knows.
+    """
     if global_seed() is not None:
         return True
     for owner in gc.get_objects():

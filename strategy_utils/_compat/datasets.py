@@ -65,13 +65,13 @@ _OPS = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage:
-    """One stage of a pipeline, and through `inputs` all that come before it.
+    """Holds one stage of a pipeline, and through `inputs` all that come before it.
 
     Attributes:
         kind: Such as "Shuffle" or "TensorSlice".
         dataset: What the pipeline gives up to here.
-        arguments: Those of its op. None if it cannot be built again.
-        functions: Those that it was given, by the names that its op has for them.
+        arguments: The arguments of its op. None if it cannot be built again.
+        functions: The functions that it was given, by the names that its op has for them.
     """
 
     kind: str
@@ -219,8 +219,7 @@ def graphs_of(dataset: tf.data.Dataset) -> list[tf.Graph]:
 
 
 def data_arguments(dataset: tf.data.Dataset) -> dict[str, list[Any]]:
-    """Returns the tensors, numbers and strings that decide which elements the dataset's last stage
-    gives. Its seeds are not among them."""
+    """Returns the values, but for seeds, that decide which elements the last stage gives."""
     arguments = {}
     for name, value in vars(dataset).items():
         if not name.startswith("_") or name in _NOT_DATA or any(word in name for word in _TUNING):
@@ -238,7 +237,7 @@ def seeds_of(dataset: tf.data.Dataset) -> list[int] | None:
 
 
 def dataset_of(elements: Sequence[Nest], spec: Spec) -> tf.data.Dataset:
-    """Unlike `from_list`, it has the given spec, and takes sparse and ragged tensors."""
+    """Returns a dataset like `from_list`'s, with this spec. It takes sparse and ragged tensors."""
     encode = _structure("to_tensor_list")
     variant = tf.raw_ops.ListDataset(
         tensors=[part for element in elements for part in encode(spec, element)],

@@ -19,19 +19,19 @@ from strategy_utils.logs import log
 from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import Job
 
-_MAX_BATCHES, _MAX_BYTES = 32, 4 << 20  # That are compared at once.
+_MAX_BATCHES, _MAX_BYTES = 32, 4 << 20  # The most that are compared at once.
 _LABELLED_ROWS, _LONGEST_CYCLE = 256, 16  # For judging whether labels show an order.
-_MAX_BYTES_AHEAD = 256 << 20  # That are held, to show that an epoch has the same examples.
+_MAX_BYTES_AHEAD = 256 << 20  # The most that is held to show that an epoch has the same examples.
 
 _Upcoming = Callable[[], Iterator[Batch]]
 
 
 class BatchAgreement:
-    """For one cursor. Every task makes each call.
+    """Compares the tasks' batches before their steps, for one cursor. Every task makes each call.
 
     Attributes:
         is_comparing: Whether the next batches must go through `agree`.
-        limit: How many it should be given at once.
+        limit: How many batches `agree` should be given at once.
     """
 
     def __init__(self, source: Source, job: Job, spec: Spec) -> None:
@@ -43,12 +43,12 @@ class BatchAgreement:
         self._relies_on_labels = False
 
     def before_reading(self, is_new_pass: bool) -> None:
-        """Before each call of steps. Callbacks may have drawn random numbers on one task alone."""
+        """Aligns the global generators before a call, since a callback may have drawn alone."""
         if is_new_pass or not self._kind.reads_ahead:
             self._align_generators()
 
     def end_pass(self) -> None:
-        """Before the source's own end of a pass, at which it may shuffle."""
+        """Aligns the global generators before the source ends a pass, at which it may shuffle."""
         self._align_generators()
 
     def _align_generators(self) -> None:
@@ -56,52 +56,54 @@ class BatchAgreement:
         if self._kind.is_opaque and self._source.is_for_training:
             generators_of(self._job).take_chiefs()
 
-    def agree(self, own: list[Batch], upcoming: _Upcoming) -> list[Batch]:
-        """The batches that all tasks use in place of `own`. `upcoming` shows the next ones."""
-        labels = [batches.unpack(batch)[1] for batch in own]
-        size = batches.size_in_bytes(own[:1])
-        mine = [hashes.of_values(own), hashes.of_values(labels), size]
-        everyones = self._job.communicator.all_gather_object("comparing batches", mine)
+    def agree(self, local: list[Batch], upcoming: _Upcoming) -> list[Batch]:
+        """Returns the batches that all tasks use in place of `local`. `upcoming` shows the next."""
+        labels = [batches.unpack(batch)[1] for batch in local]
+        size = batches.size_in_bytes(local[:1])
+        summary = [hashes.of_values(local), hashes.of_values(labels), size]
+        everyones = self._job.communicator.all_gather_object("comparing batches", summary)
         values, label_hashes, sizes = zip(*everyones, strict=True)
         self.limit = int(np.clip(_MAX_BYTES // max(1, *sizes), 1, _MAX_BATCHES))
         if len(set(values)) == 1:
             self.is_comparing = self._kind.is_random or self._has_differed
-            return own
+            return local
         has_same_labels = len(set(label_hashes)) == 1
         if not self._has_differed or (self._relies_on_labels and not has_same_labels):
-            self._require_same_data(_who(self._job, values), has_same_labels, own, upcoming)
+            self._require_same_data(
+                _differing_tasks(self._job, values), has_same_labels, local, upcoming
+            )
         if not self._has_differed and self._job.context.is_chief:
             log.info("The workers' input is random in different ways, so the chief sends its own.")
         self._has_differed = True
-        sent = list(map(batches.components, own)) if self._job.context.is_chief else []
+        sent = list(map(batches.components, local)) if self._job.context.is_chief else []
         chiefs = self._job.communicator.all_gather_tensors("sending batches", sent)[0]
         return [batches.from_components(self._spec, parts) for parts in chiefs]
 
     def _require_same_data(
-        self, who: str, has_same_labels: bool, own: list[Batch], upcoming: _Upcoming
+        self, tasks: str, has_same_labels: bool, local: list[Batch], upcoming: _Upcoming
     ) -> None:
         gather = self._job.communicator.all_gather_object
         descriptions = gather("comparing data", self._source.describe())
         for name in dict.fromkeys(itertools.chain(*descriptions)):
             if len({each.get(name) for each in descriptions}) > 1:
-                raise different_data(f"the datasets of {who} differ in {name}")
+                raise different_data(f"the datasets of {tasks} differ in {name}")
         if not self._kind.is_opaque:
-            self._source.require_same_loading(who)
+            self._source.require_same_loading(tasks)
             return
-        shows_order = has_same_labels and _shows_order(itertools.chain(own, upcoming()))
+        shows_order = has_same_labels and _shows_order(itertools.chain(local, upcoming()))
         self._relies_on_labels = all(gather("comparing data", shows_order))
         if self._relies_on_labels:
             return
         examples = gather("comparing data", self._source.examples_hash())
         if None in examples:
-            examples = gather("comparing data", self._hash_of_epoch(own, upcoming()))
+            examples = gather("comparing data", self._hash_of_epoch(local, upcoming()))
         if None in examples or len(set(examples)) > 1:
-            raise different_python(who)
+            raise different_python(tasks)
 
-    def _hash_of_epoch(self, own: list[Batch], upcoming: Iterator[Batch]) -> int | None:
-        """Of a generator's examples in any order, from the start of an epoch to its end."""
+    def _hash_of_epoch(self, local: list[Batch], upcoming: Iterator[Batch]) -> int | None:
+        """Hashes an epoch's examples in any order. Returns None if they are too large to hold."""
         read, size = [], 0
-        for batch in itertools.islice(itertools.chain(own, upcoming), self._source.steps):
+        for batch in itertools.islice(itertools.chain(local, upcoming), self._source.steps):
             read.append(batch)
             if (size := size + batches.size_in_bytes(batch)) > _MAX_BYTES_AHEAD:
                 return None
@@ -109,21 +111,21 @@ class BatchAgreement:
 
 
 def _shows_order(read: Iterator[Batch]) -> bool:
-    """Whether equal labels mean equal examples.
+    """Tells whether equal labels mean equal examples.
 
     Two shards of the same data have equal labels too, if those are constant, sorted by class, or
     go round in a cycle. Such labels are too like themselves a few rows further on.
     """
-    found: list[np.ndarray] = []
+    label_hashes: list[np.ndarray] = []
     for batch in read:
         if not (labels := batches.leaves(batches.unpack(batch)[1])):
             return False
-        found.append(hashes.of_rows(labels))
-        if sum(map(len, found)) >= _LABELLED_ROWS:
+        label_hashes.append(hashes.of_rows(labels))
+        if sum(map(len, label_hashes)) >= _LABELLED_ROWS:
             break
-    rows = np.concatenate(found)
+    rows = np.concatenate(label_hashes)
     shares = np.unique(rows, return_counts=True)[1] / len(rows)
-    by_chance = 1 - np.sum(shares**2)  # That two rows have different labels.
+    by_chance = 1 - np.sum(shares**2)  # The chance that two rows have different labels.
     for shift in range(1, min(_LONGEST_CYCLE, len(rows) // 2) + 1):
         differs = rows[shift:] != rows[:-shift]
         if differs.sum() < 4 or differs.mean() < 0.6 * by_chance:
@@ -132,11 +134,11 @@ def _shows_order(read: Iterator[Batch]) -> bool:
 
 
 def compare_digests(job: Job, digests: Sequence[int]) -> None:
-    """Those of the batches that each task has used in a call of steps."""
+    """Refuses tasks whose hashes of the batches in a call of steps differ."""
     if len(set(digests)) > 1:
-        raise different_data(f"{_who(job, digests)} read different batches")
+        raise different_data(f"{_differing_tasks(job, digests)} read different batches")
 
 
-def _who(job: Job, values: Sequence[int]) -> str:
+def _differing_tasks(job: Job, values: Sequence[int]) -> str:
     other = next(rank for rank, value in enumerate(values) if value != values[0])
     return f"{job.context.name(0)} and {job.context.name(other)}"

@@ -1,4 +1,4 @@
-"""From the data arguments of `fit`, `evaluate` and `predict` to a `Source`."""
+"""Turning the data arguments of `fit`, `evaluate` and `predict` into a `Source`."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from strategy_utils.runtime.jobs import job_of
 
 @dataclasses.dataclass(frozen=True)
 class DataArguments:
-    """The arguments as the user gave them."""
+    """Holds the data arguments of a call as the user gave them."""
 
     x: Any
     y: Any = None
@@ -44,7 +44,7 @@ class DataArguments:
         return callable(self.x) and not (is_loader or isinstance(self.x, Iterator))
 
     def labels_digest(self) -> list[int] | None:
-        """For dense arrays: the sum of a hash of each label, and their number."""
+        """Returns the sum of a hash of each dense label and their number, as format 2 stored."""
         if self.y is None or not self.is_arrays:
             return None
         parts = batches.leaves(_nest(self.y))
@@ -58,14 +58,16 @@ class DataArguments:
             for part in map(np.asarray, parts):
                 rows = max(1, (1 << 22) // max(1, part[:1].size))
                 for start in range(0, count, rows):
-                    own = batches.to_tensor(part[start : start + rows], "float32")
-                    own = own if own.dtype == tf.string else tf.cast(own, tf.float32) + 0.0
-                    hashes = tf.fingerprint(tf.reshape(own, [len(own), -1])).numpy()
+                    labels = batches.to_tensor(part[start : start + rows], "float32")
+                    labels = (
+                        labels if labels.dtype == tf.string else tf.cast(labels, tf.float32) + 0.0
+                    )
+                    hashes = tf.fingerprint(tf.reshape(labels, [len(labels), -1])).numpy()
                     total += int(hashes.view(np.uint32)[:, 0].sum(dtype=np.uint64))
         return [total, count]
 
     def split(self, fraction: float) -> tuple["DataArguments", "DataArguments"]:
-        """The first rows for training and the last `fraction` for validation."""
+        """Returns the first rows for training, and the last `fraction` for validation."""
         if not self.is_arrays:
             raise UsageError("validation_split needs arrays. Pass validation_data instead.")
         parts = _nest((self.x, self.y, self.sample_weight))
@@ -81,7 +83,7 @@ class DataArguments:
 
 
 def are_same_labels(digest: list[int], other: list[int]) -> bool:
-    """In any order, and however often each example is repeated, as by augmenting."""
+    """Tells whether two digests have the same labels, in any order and however often repeated."""
     return digest[0] * other[1] == other[0] * digest[1]
 
 
@@ -90,7 +92,7 @@ def _rows(start: int, stop: int, part: AnyTensor) -> Any:
 
 
 def _nest(value: Any) -> Any:
-    """Lists of numbers become arrays and other lists tuples, which is what tf.data needs."""
+    """Turns lists of numbers into arrays and other lists into tuples, as tf.data needs."""
     if isinstance(value, Mapping):
         return {key: _nest(item) for key, item in value.items()}
     if type(value) not in (list, tuple):
@@ -109,15 +111,15 @@ def source_of(
     steps: int | None,
     pipelines: list[tf.distribute.InputContext],
 ) -> sources.Source:
-    """`pipelines` are the input pipelines that this task reads, should `x` be a function."""
+    """Returns the data as a source. An input function is called for each of `pipelines`."""
     global_generators = generators_of(job_of(keras_compat.strategy_of(model)))
     if data.is_input_function:
         global_generators.set_apart()
         shares = [_source(model, _share(data, pipeline), steps, False) for pipeline in pipelines]
         trained = getattr(getattr(model, "optimizer", None), "iterations", 0)
-        own = own_shares.OwnShares(shares, pipelines, int(np.asarray(trained)))
-        own.steps = steps
-        return own
+        joined = own_shares.OwnShares(shares, pipelines, int(np.asarray(trained)))
+        joined.steps = steps
+        return joined
     if keras_data.is_py_dataset(data.x) or isinstance(data.x, Iterator):
         global_generators.take_chiefs()
     source = _source(model, data, steps, pipelines[0].num_replicas_in_sync > 1)
@@ -160,7 +162,7 @@ def _require_no(data: DataArguments, *names: str) -> None:
 def _source(
     model: Model, data: DataArguments, steps: int | None, is_divided: bool
 ) -> sources.Source:
-    """`is_divided`: whether each batch is cut into parts for several replicas."""
+    """Returns the source for one kind of data. With `is_divided`, replicas share each batch."""
     x, keras = data.x, keras_compat.keras_of(model)
     float_type = keras.backend.floatx()
 
@@ -168,7 +170,7 @@ def _source(
         return _with_class_weight(batch, data.class_weight or {}, float_type)
 
     def prepare(batch: Any) -> Any:
-        """What stock Keras makes of arrays, or of one batch from Python code."""
+        """Returns what stock Keras makes of arrays, or of one batch from Python code."""
         is_packed_anew = data.is_arrays or not keras_compat.is_keras_3(model)
         with tf.device("/device:CPU:0"):
             is_bare = isinstance(batch, np.ndarray) and keras_data.is_py_dataset(x)
@@ -200,21 +202,21 @@ def _source(
         return x
     if isinstance(x, tf.distribute.DistributedDataset):
         raise unsupported("Pass the dataset or input function itself, not a distributed dataset.")
-    loose = not keras_compat.is_keras_3(model) and model.built
+    has_loose_shapes = not keras_compat.is_keras_3(model) and model.built
     if keras_data.is_py_dataset(x):
-        source = generators.PyDatasetSource(x, bool(data.shuffle), prepare, loose)
+        source = generators.PyDatasetSource(x, bool(data.shuffle), prepare, has_loose_shapes)
         if data.like_keras:
             x.on_epoch_end()  # Keras 3 begins so, and datasets that shuffle there rely on it.
         return source
     if isinstance(x, Iterator):
-        return generators.GeneratorSource(x, prepare, loose)
+        return generators.GeneratorSource(x, prepare, has_loose_shapes)
     dataset = keras_data.foreign_dataset(x) if keras_data.is_foreign_dataset(x) else x
     finish, begin_pass = weigh if data.class_weight else None, keras_data.begin_pass_of(x)
     return datasets.DatasetSource(_checked(dataset, is_divided), finish, begin_pass)
 
 
 def _checked(dataset: tf.data.Dataset, is_divided: bool) -> tf.data.Dataset:
-    """The dataset as we read it."""
+    """Refuses a dataset whose batches cannot be used, and returns it as it is to be read."""
     x, *_ = batch = batches.unpack(dataset.element_spec)
     if all(part.shape.rank == 0 for part in batches.leaves(x)):
         raise unsupported("The dataset is not batched. End it with .batch(global_batch_size).")

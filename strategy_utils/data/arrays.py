@@ -15,7 +15,7 @@ from strategy_utils.errors import UsageError
 
 
 class ArraySource(Source):
-    """Arrays in memory. They are never copied into a graph, so they may exceed 2 GB."""
+    """Batches arrays in memory. They are never copied into a graph, so they may exceed 2 GB."""
 
     batch_size: int
 
@@ -43,7 +43,7 @@ class ArraySource(Source):
 
     def _batches(self, order: np.ndarray) -> tf.data.Dataset:
         with tf.device("/device:CPU:0"):
-            read = _array_reader(_ByRepr(self._spec), *self._settings)
+            read = _array_reader(_SpecKey(self._spec), *self._settings)
             return untuned(read(tf.constant(order), *self._parts))
 
     def show(self) -> tuple[Any, list[batches.Batch]]:
@@ -71,7 +71,7 @@ class ArraySource(Source):
         return ["arrays", self._rows, self.batch_size, self._shuffle]
 
 
-class _ByRepr:
+class _SpecKey:
     """Makes a nest of specs a cache's key."""
 
     def __init__(self, nest: Nest) -> None:
@@ -81,13 +81,15 @@ class _ByRepr:
         return hash(self._text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByRepr) and self._text == other._text
+        return isinstance(other, _SpecKey) and self._text == other._text
 
 
 @functools.lru_cache(64)
-def _array_reader(spec: _ByRepr, batch_size: int, is_even: bool, prefetches: bool) -> Any:
-    """A function from an order and the arrays to their batches. Tracing it takes longer than a
-    small `predict`, so it is kept."""
+def _array_reader(spec: _SpecKey, batch_size: int, is_even: bool, prefetches: bool) -> Any:
+    """Returns a function from an order of rows and the arrays to a dataset of their batches.
+
+    Tracing it takes longer than a small `predict`, so it is kept.
+    """
 
     def read(order: tf.Tensor, *parts: tf.Tensor) -> tf.data.Dataset:
         data = batches.from_components(spec.nest, list(parts))
@@ -97,7 +99,7 @@ def _array_reader(spec: _ByRepr, batch_size: int, is_even: bool, prefetches: boo
             starts = tf.data.Dataset.range(0, tf.size(order, tf.int64), batch_size)
             indices = starts.map(do_not_convert(lambda at: order[at : at + batch_size]))
         dataset = indices.map(
-            do_not_convert(lambda own: batches.map_parts(lambda part: _gather(part, own), data))
+            do_not_convert(lambda rows: batches.map_parts(lambda part: _gather(part, rows), data))
         )
         return dataset.prefetch(2) if prefetches else dataset
 

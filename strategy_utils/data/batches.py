@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils._compat.types import AnyTensor, Count, Model, Nest, Spec
+from strategy_utils._compat.types import AnyTensor, Count, Nest, Spec
 from strategy_utils.errors import BAD_INPUT, UsageError
 
 Batch = Any
@@ -15,7 +15,7 @@ _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
 def map_parts(function: Callable[..., Any], *nests: Any) -> Any:
-    """`tf.nest.map_structure` that leaves absent parts absent."""
+    """Maps like `tf.nest.map_structure`, and leaves absent parts absent."""
     return tf.nest.map_structure(lambda *v: None if _absent(v[0]) else function(*v), *nests)
 
 
@@ -28,12 +28,12 @@ def leaves(nest: Nest) -> list[AnyTensor]:
 
 
 def tensors_in(nest: Nest) -> list[AnyTensor]:
-    """The dense, ragged and sparse tensors among any arguments."""
+    """Returns the dense, ragged and sparse tensors among any arguments."""
     return [part for part in tf.nest.flatten(nest) if isinstance(part, _TENSORS)]
 
 
 def with_tensors(nest: Nest, tensors: list[AnyTensor]) -> Nest:
-    """`nest` with these in place of `tensors_in(nest)`."""
+    """Returns `nest` with `tensors` in place of `tensors_in(nest)`."""
     given = iter(tensors)
     return tf.nest.map_structure(lambda x: next(given) if isinstance(x, _TENSORS) else x, nest)
 
@@ -43,7 +43,7 @@ def as_tensor(part: AnyTensor) -> AnyTensor:
 
 
 def values_of(part: AnyTensor) -> tf.Tensor:
-    """The dense tensor that holds a part's values."""
+    """Returns the dense tensor that holds a part's values."""
     if isinstance(part, tf.RaggedTensor):
         return part.flat_values
     return part.values if isinstance(part, tf.SparseTensor) else part
@@ -60,7 +60,7 @@ def with_values(part: AnyTensor, values: tf.Tensor) -> AnyTensor:
 
 
 def components(nest: Nest) -> list[tf.Tensor]:
-    """The dense tensors, or their specs, of which a batch is made."""
+    """Returns the dense tensors, or their specs, of which a batch is made."""
     return tf.nest.flatten(leaves(nest), expand_composites=True)
 
 
@@ -75,7 +75,7 @@ def placeholders(spec: Spec) -> Batch:
 
 
 def unpack(batch: Batch) -> tuple[Nest, Nest, Nest]:
-    """Inputs, labels and sample weights; None where absent."""
+    """Returns a batch's inputs, labels and sample weights, with None for those that it lacks."""
     parts = tuple(batch) if type(batch) in (tuple, list) else (batch,)
     if not 1 <= len(parts) <= 3:
         raise UsageError(
@@ -87,7 +87,7 @@ def unpack(batch: Batch) -> tuple[Nest, Nest, Nest]:
 
 
 def rows(batch: Batch) -> tf.Tensor:
-    """The number of examples."""
+    """Returns the number of examples in a batch."""
     first = leaves(batch)[0]
     if isinstance(first, tf.RaggedTensor):
         return tf.cast(first.nrows(), tf.int32)
@@ -97,7 +97,7 @@ def rows(batch: Batch) -> tf.Tensor:
 
 
 def static_rows(batch_or_spec: Batch | Spec) -> int | None:
-    """The number of examples, if every part has it in its static shape."""
+    """Returns the number of examples, if every part has it in its static shape."""
     sizes = {part.shape[0] if part.shape.rank else None for part in leaves(batch_or_spec)}
     return sizes.pop() if len(sizes) == 1 else None
 
@@ -108,7 +108,7 @@ def has_rows(batch: Batch, count: int) -> bool:
 
 
 def same_rows_checks(batch: Batch) -> list[tf.Operation]:
-    """What fails unless all parts have as many rows, where the shapes do not show that they do."""
+    """Returns assertions that all parts have equally many rows, unless the shapes show that."""
     if static_rows(batch) is not None or len(leaves(batch)) == 1:
         return []
     counts = tf.stack([rows(part) for part in leaves(batch)])
@@ -121,7 +121,7 @@ def same_rows_checks(batch: Batch) -> list[tf.Operation]:
 
 
 def slice_rows(batch: Batch, start: Count, stop: Count) -> Batch:
-    """Examples `start` to `stop`."""
+    """Returns a batch's examples from `start` to before `stop`."""
 
     def slice_one(part: AnyTensor) -> AnyTensor:
         if not isinstance(part, tf.SparseTensor):
@@ -133,13 +133,13 @@ def slice_rows(batch: Batch, start: Count, stop: Count) -> Batch:
     return map_parts(slice_one, batch)
 
 
-def _sparse_like(made: tf.SparseTensor, model: Model) -> tf.SparseTensor:
-    made.set_shape([None, *model.shape[1:]])
+def _sparse_like(made: tf.SparseTensor, original: AnyTensor) -> tf.SparseTensor:
+    made.set_shape([None, *original.shape[1:]])
     return made
 
 
 def concatenate(batches: list[Batch]) -> Batch:
-    """Concatenates. Dense parts that differ beyond the first axis become ragged."""
+    """Joins batches. Dense parts that differ beyond the first axis become ragged."""
 
     def concatenate_one(*parts: AnyTensor) -> AnyTensor:
         if isinstance(parts[0], tf.SparseTensor):
@@ -159,7 +159,7 @@ def concatenate(batches: list[Batch]) -> Batch:
 
 
 def concatenate_padded(batches: list[Batch]) -> Batch:
-    """Concatenates. Dense parts are padded with zeros to one size beyond the first axis."""
+    """Joins batches. Dense parts are padded with zeros to one size beyond the first axis."""
 
     def concatenate_one(*parts: AnyTensor) -> AnyTensor:
         if isinstance(parts[0], tf.SparseTensor):
@@ -175,7 +175,7 @@ def concatenate_padded(batches: list[Batch]) -> Batch:
 
 
 def widened(part: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    """Padded with zeros to `shape`, beyond the first axis."""
+    """Returns the part padded with zeros to `shape`, beyond the first axis."""
     if tf.is_symbolic_tensor(part) and part.shape[1:].is_fully_defined():
         return part
     missing = tf.maximum(shape - tf.shape(part), 0) * ([0] + [1] * (part.shape.rank - 1))
@@ -185,7 +185,7 @@ def widened(part: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
 
 
 def empty(spec: Spec, shapes: list[list[int | None]], count: int = 0) -> Batch:
-    """A batch of `count` zero rows. `shapes`, one for each part, fill in what `spec` omits."""
+    """Returns `count` rows of zeros. `shapes`, one for each part, fill in what `spec` omits."""
     known = iter(shapes)
 
     def empty_one(part: AnyTensor) -> AnyTensor:
@@ -219,7 +219,7 @@ def value_or_empty(
 
 
 def or_else(batch: Batch, example: Batch | None) -> Batch:
-    """`batch`, or `example` if it has no rows."""
+    """Returns `batch`, or `example` if the batch has no rows."""
     if example is None:
         return batch
     spec = any_size(spec_of(batch))
@@ -232,7 +232,7 @@ def zero_components(spec: Spec) -> list[tf.Tensor]:
 
 
 def any_size(spec: Spec, keep: Callable[[int], bool] = lambda axis: axis > 0) -> Spec:
-    """`spec` with an unknown size on every axis but those to `keep`."""
+    """Returns `spec` with an unknown size on every axis but those to `keep`."""
 
     def relax(part: AnyTensor) -> Spec:
         if part.shape.rank is None:
@@ -243,7 +243,7 @@ def any_size(spec: Spec, keep: Callable[[int], bool] = lambda axis: axis > 0) ->
 
 
 def with_ranks(batch_or_spec: Batch | Spec, shapes: list[list[int | None]]) -> Batch | Spec:
-    """A part of unknown rank, as after a `py_function`, gets that of its entry in `shapes`."""
+    """Gives a part of unknown rank, as after a `py_function`, that of its entry in `shapes`."""
 
     def ranked(part: AnyTensor, shape: list[int | None]) -> AnyTensor:
         if part.shape.rank is not None:
@@ -266,7 +266,7 @@ def spec_of(batch: Batch) -> Spec:
 
 
 def fits(spec: Spec, other: Spec) -> bool:
-    """Whether what `spec` describes is also described by `other`."""
+    """Tells whether every value of `spec` is also a value of `other`."""
     return all(a.is_subtype_of(b) for a, b in zip(leaves(spec), leaves(other), strict=True))
 
 
@@ -275,16 +275,16 @@ def common_spec(spec: Spec, other: Spec) -> Spec:
 
 
 def fingerprint(nest: Nest) -> tf.Tensor:
-    """An int64 hash of the values in `nest`."""
+    """Returns an int64 hash of the values in `nest`."""
     total = tf.constant(0, tf.int64)
     for part in components(nest):
-        own = tf.bitcast(tf.fingerprint(tf.reshape(part, [1, -1]))[0], tf.int64)
-        total = total * 31 + tf.where(tf.size(part) > 0, own, 0)  # That of nothing is undefined.
+        of_part = tf.bitcast(tf.fingerprint(tf.reshape(part, [1, -1]))[0], tf.int64)
+        total = total * 31 + tf.where(tf.size(part) > 0, of_part, 0)  # An empty part has none.
     return total
 
 
 def size_in_bytes(batch: Batch) -> int:
-    """Returns that of an eager batch's values."""
+    """Returns the size of an eager batch's values."""
     size = 0
     for part in components(batch):
         if part.dtype == tf.string:
@@ -295,7 +295,7 @@ def size_in_bytes(batch: Batch) -> int:
 
 
 def to_tensor(value: Any, float_type: str | None) -> AnyTensor:
-    """What Keras makes of an array, a pandas object or a SciPy matrix. Floats get `float_type`."""
+    """Converts an array, pandas object or SciPy matrix as Keras does. Floats get `float_type`."""
     if hasattr(value, "tocoo"):
         matrix = value.tocoo()
         indices = np.stack([matrix.row, matrix.col], 1).astype(np.int64)
@@ -311,5 +311,5 @@ def to_tensor(value: Any, float_type: str | None) -> AnyTensor:
 
 
 def unknown(number: tf.Tensor) -> tf.Tensor:
-    """The same number, from which no static shape can be inferred."""
+    """Returns the number as a tensor from which no static shape can be inferred."""
     return number if tf.executing_eagerly() else tf.compat.v1.placeholder_with_default(number, [])

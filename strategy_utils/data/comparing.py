@@ -30,8 +30,8 @@ def different_data(what: str, advice: str = "") -> UsageError:
     )
 
 
-def different_python(who: str) -> UsageError:
-    return different_data(f"the Python code of {who} made different batches", _ONE_SEED)
+def different_python(tasks: str) -> UsageError:
+    return different_data(f"the Python code of {tasks} made different batches", _ONE_SEED)
 
 
 def require_same_splits(splits: Sequence[dict[str, str]], name_of: Callable[[int], str]) -> None:
@@ -54,21 +54,23 @@ def cache_files(pipeline: Stage) -> list[str]:
 
 
 class Comparison:
-    """Of one pipeline. Every task makes each call."""
+    """Compares one pipeline with the other tasks' pipelines. Every task makes each call."""
 
     def __init__(self, job: Job, description: Description, ordering: Ordering) -> None:
         self._job, self._description, self._ordering = job, description, ordering
         self._gather = functools.partial(job.communicator.all_gather_object, "comparing data")
 
     def take_chiefs_order(self) -> None:
-        mine = [self._ordering.choices(), self._description.splits()]
-        choices, splits = zip(*self._gather(mine), strict=True)
+        local = [self._ordering.choices(), self._description.splits()]
+        choices, splits = zip(*self._gather(local), strict=True)
         require_same_splits(splits, self._job.context.name)
         self._ordering.adopt(choices[0])
 
     def cache_names(self) -> dict[str, str]:
-        """Returns this task's file for each cache that a task before it may write. On a shared disk
-        only one can do that, though all can read a cache that is whole."""
+        """Returns this task's file for each cache that a task before it may write.
+
+        On a shared disk only one task can write a cache, though all can read one that is whole.
+        """
         names, rank = cache_files(self._description.pipeline), self._job.context.rank
         unwritten = [name for name in names if not tf.io.gfile.exists(f"{name}.index")]
         taken = {name for earlier in self._gather(names)[:rank] for name in earlier}
@@ -86,7 +88,7 @@ class Comparison:
         folders = [files.folder for files in self._description.files()]
         return len(set(self._gather(repr(folders)))) == 1
 
-    def require_same_loading(self, copy: Stage, who: str) -> None:
+    def require_same_loading(self, copy: Stage, tasks: str) -> None:
         """Refuses equal pipelines whose batches differ, unless chance can be the cause.
 
         A function may load anything, so equal names prove nothing by themselves.
@@ -99,19 +101,19 @@ class Comparison:
         for stage in samples.loaders_in(copy):
             given, made = (self._everyones_sample(x) for x in (stage.inputs[0], stage))
             if samples.differ(made) and not samples.differ(given):
-                raise different_data(f"a `map` of {who} loads different data for the same names")
+                raise different_data(f"a `map` of {tasks} loads different data for the same names")
             has_own_generator = any(None in sample.parts for sample in made)
             takes_names = any(x.dtype == tf.string for x in batches.leaves(stage.inputs[0].spec))
             is_unchecked = has_own_generator or samples.differ(given)
             if any(self._gather(is_unchecked and takes_names and not self._description.files())):
-                raise different_python(who)
+                raise different_python(tasks)
             is_chance |= has_own_generator or any(sample.python_draws for sample in made)
         if not any(self._gather(is_chance)):
             runs_python = pipelines.runs_python(copy)
             raise (
-                different_python(who)
+                different_python(tasks)
                 if runs_python
-                else different_data(f"{who} read different batches")
+                else different_data(f"{tasks} read different batches")
             )
 
     def _everyones_sample(self, stage: Stage) -> list[Sample]:

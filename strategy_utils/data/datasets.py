@@ -27,7 +27,7 @@ _WHOLE_PASS = 1 << 62
 
 
 class DatasetSource(Source):
-    """A dataset of batches.
+    """Reads a `tf.data.Dataset` of batches.
 
     Attributes:
         copy: The pipeline that is read.
@@ -83,7 +83,7 @@ class DatasetSource(Source):
             if beginning.replicas and not self.obstacle:
                 self._local_replicas, self.is_split = beginning.replicas, True
                 self._has_one_folder = self._comparison.have_one_folder()
-                self.obstacle = self._end
+                self.obstacle = self._undivided_stage
         return is_in_order
 
     def state(self) -> Any:
@@ -128,7 +128,7 @@ class DatasetSource(Source):
             self._skipped_rows += count
 
     def _with_new_generators(self, stage: Stage, inputs: list[Stage]) -> Stage:
-        """A random layer of a new process would repeat the first epoch's draws."""
+        """Reseeds a stage's random layers, which would repeat the first epoch's draws."""
         if stage.kind == "Cache":
             return stage
         has_generators = any(function.generators for function in stage.functions.values())
@@ -156,7 +156,7 @@ class DatasetSource(Source):
         if parts.batch and parts.batch.kind == "PaddedBatch" and self._finish:
             return "class_weight follows `padded_batch`"
         self._maps = parts.maps
-        self._end = self._in_the_way(parts.end) if parts.end else None
+        self._undivided_stage = self._in_the_way(parts.end) if parts.end else None
         return None
 
     def _in_the_way(self, stage: Stage) -> str:
@@ -182,7 +182,7 @@ class DatasetSource(Source):
         return self._pass.skip(skip) if skip else self._pass
 
     def _dataset(self, parts: splitting.Split) -> tf.data.Dataset:
-        """Maps that were put off draw what no run would repeat, so they may draw anything."""
+        """Returns a split's dataset. Its maps get new seeds, since no run would repeat them."""
         spec, salt, finish = self.pipeline.spec, 1 + secrets.randbits(30), self._finish
         if self.is_split:
             stage = splitting.joined(parts, self._local_replicas, spec, salt, self._has_one_folder)
@@ -217,7 +217,7 @@ class DatasetSource(Source):
         for index, length in enumerate(lengths):
             iter(self.open(index, length)).get_next_as_optional()
 
-    # What it is.
+    # Describing.
 
     def may_repeat(self) -> bool:
         is_generated = self.length is None and self.randomness().is_opaque
@@ -227,7 +227,7 @@ class DatasetSource(Source):
         return pipelines.runs_python(self.pipeline)
 
     def fingerprint(self, shares: int | None = None) -> Fingerprint | None:
-        """With `shares`, the dataset is one of so many."""
+        """Returns the dataset's fingerprint. With `shares`, it is one of so many."""
         # Its functions are traced to other ops by another release.
         scope = f"TensorFlow {tf.__version__}, {f'{shares} shares' if shares else 'whole'}"
         description = Description(self._whole) if self._finish else self.description
@@ -251,11 +251,11 @@ class DatasetSource(Source):
     def describe(self) -> dict[str, str]:
         return {**self.description.stages(), "a vocabulary": repr(self.description.tables())}
 
-    def require_same_loading(self, who: str) -> None:
-        self._comparison.require_same_loading(self.copy, who)
+    def require_same_loading(self, tasks: str) -> None:
+        self._comparison.require_same_loading(self.copy, tasks)
 
     def examples_hash(self) -> int | None:
-        """Of all that its last opaque stage gives, in any order. That stage is read once more."""
+        """Reads the last opaque stage once more, and hashes its examples in any order."""
         if self.endless or (self.length is None and self.steps):
             return None
         stages = pipelines.with_later_kinds(self.pipeline)

@@ -34,7 +34,7 @@ _tokens: "weakref.WeakKeyDictionary[tf.data.Dataset, int]" = weakref.WeakKeyDict
 
 
 class Description:
-    """Of one pipeline. Its hashes do not depend on the folder that holds the files."""
+    """Hashes one pipeline, in ways that do not depend on the folder that holds its files."""
 
     def __init__(self, pipeline: Stage) -> None:
         self.pipeline = pipeline
@@ -54,8 +54,10 @@ class Description:
         return hashes.short([self._of_stage(x) for x in last.walk() if x.kind not in _KEEPS_PLACES])
 
     def splits(self) -> dict[str, str]:
-        """Returns a hash of each lasting order of which `take` or `skip` keeps a part, by a hash of
-        what is ordered. Such an order decides which examples are held out."""
+        """Returns a hash of each lasting order of which `take` or `skip` keeps a part.
+
+        Such an order decides which examples are held out. Its key is a hash of what is ordered.
+        """
         orders = {}
         for stage, later in pipelines.with_later_kinds(self.pipeline):
             if not pipelines.is_split_by(later):
@@ -86,7 +88,7 @@ class Description:
     def fingerprint(
         self, scope: str, older_code: Callable[[Stage], list[Any]] | None = None
     ) -> Fingerprint | None:
-        """Like `stages`, without those that only order, group or buffer examples.
+        """Returns a hash of the data, without the stages that only order, group or buffer it.
 
         With `older_code`, which hashes a stage's functions, it is the one that format 3 stored.
         """
@@ -116,8 +118,10 @@ class Description:
         return {name: path for each in self.files() for name, path in each.by_hash().items()}
 
     def _rows(self, stage: Stage) -> np.ndarray | None:
-        """Returns a hash of each row of a stage that holds dense arrays, or of each index in a
-        permutation that is held as one tensor. Keras's time series are shuffled by such a one."""
+        """Returns a hash of each row of a stage that holds dense arrays.
+
+        A permutation held as one tensor, as by Keras's time series, counts as such an array.
+        """
         parts = _tensors(stage)
         if stage.kind == "Tensor" and len(parts) == 1 and parts[0].dtype.is_integer:
             is_permutation = parts[0].shape.rank == 1 and _are_distinct(parts[0].numpy())

@@ -13,7 +13,7 @@ _STORED = ("kind", "scope", "total", "count", "files", "stages", "parts", "names
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
-    """Of a call's data. Shuffling its rows, or repeating them all, does not change it.
+    """Identifies a call's data. Shuffling its rows, or repeating them all, does not change it.
 
     Attributes:
         kind: "arrays" or "dataset".
@@ -51,7 +51,7 @@ class Fingerprint:
         files: str = "",
         stages: str = "",
     ) -> "Fingerprint":
-        """`rows` are the 64-bit hashes of one array's rows, or a list of such."""
+        """Returns the fingerprint of the 64-bit hashes of one array's rows, or of several."""
         rows = rows if isinstance(rows, list) else [rows]
         parts = [[int(np.sum(_terms(each), dtype=np.uint64)), len(each)] for each in rows]
         total, count = sum(part[0] for part in parts), sum(part[1] for part in parts)

@@ -17,18 +17,20 @@ from strategy_utils.errors import UsageError
 
 
 class _PythonSource(Source):
-    """Batches made by Python code. Their types are read off the first two."""
+    """Reads batches that Python code makes. Their types are read off the first two."""
 
     decodes = True
     is_steady = False
 
-    def __init__(self, samples: list[Any], prepare: Callable[[Any], Any], loose: bool) -> None:
+    def __init__(
+        self, samples: list[Any], prepare: Callable[[Any], Any], has_loose_shapes: bool
+    ) -> None:
         if not samples:
             raise UsageError("The data is empty: it gave no batch.")
         self._prepare, self._sample = prepare, samples[0]
         first, last = (batches.spec_of(prepare(sample)) for sample in (samples[0], samples[-1]))
         common = batches.map_parts(lambda a, b: a.most_specific_common_supertype([b]), first, last)
-        self._spec = batches.any_size(common, lambda axis: axis > 0 and not loose)
+        self._spec = batches.any_size(common, lambda axis: axis > 0 and not has_loose_shapes)
 
     def show(self) -> tuple[Any, list[batches.Batch]]:
         return self._spec, [self._prepare(self._sample)]
@@ -40,19 +42,19 @@ class _PythonSource(Source):
 
 
 class PyDatasetSource(_PythonSource):
-    """A `keras.utils.PyDataset` or `Sequence`."""
+    """Reads a `keras.utils.PyDataset` or `Sequence`."""
 
     is_indexed = True
 
     def __init__(
-        self, data: Any, shuffle: bool, prepare: Callable[[Any], Any], loose: bool
+        self, data: Any, shuffle: bool, prepare: Callable[[Any], Any], has_loose_shapes: bool
     ) -> None:
         self._data, self._shuffle = data, shuffle
         self._begun: int | None = None
         self.length = keras_data.py_dataset_length(data)
         self.endless = self.length is None
         count = 2 if self.length is None else min(2, self.length)
-        super().__init__([data[index] for index in range(count)], prepare, loose)
+        super().__init__([data[index] for index in range(count)], prepare, has_loose_shapes)
         if getattr(data, "use_multiprocessing", False):
             warnings.warn("The PyDataset's workers are threads here, not processes.", stacklevel=2)
 
@@ -107,11 +109,13 @@ class PyDatasetSource(_PythonSource):
 
 
 class GeneratorSource(_PythonSource):
-    """A Python iterator. It is read once; each pass goes on where the last one stopped."""
+    """Reads a Python iterator once. Each pass goes on where the last one stopped."""
 
-    def __init__(self, items: Iterator[Any], prepare: Callable[[Any], Any], loose: bool) -> None:
+    def __init__(
+        self, items: Iterator[Any], prepare: Callable[[Any], Any], has_loose_shapes: bool
+    ) -> None:
         samples = list(itertools.islice(items, 2))
-        super().__init__(samples, prepare, loose)
+        super().__init__(samples, prepare, has_loose_shapes)
         self._items = itertools.chain(samples, items)
 
     def open(self, index: int, skip: int) -> tf.data.Dataset:

@@ -19,18 +19,18 @@ _SAMPLED_FILES, _SAMPLED_BYTES = 16, 1 << 16
 
 
 def of_values(nest: Nest) -> int:
-    """Of every value and shape, in their order."""
-    found = []
+    """Returns a hash of every value and shape in `nest`, in their order."""
+    terms = []
     for part in batches.components(nest):
         is_large = part.dtype != tf.string and part.shape.num_elements() > 1 << 16
         with tf.device(_HOST):
             values = tf.fingerprint(tf.reshape(part, [1, -1])) if is_large else part
-        found += [hash_of(values), *part.shape]
-    return hash(tuple(found))
+        terms += [hash_of(values), *part.shape]
+    return hash(tuple(terms))
 
 
 def of_rows(parts: Iterable[AnyTensor]) -> np.ndarray:
-    """One for each row of tensors that share a first axis."""
+    """Returns a hash for each row of tensors that share a first axis."""
     total = np.zeros(1, np.uint64)
     with tf.device(_HOST):
         for part in parts:
@@ -42,23 +42,23 @@ def of_rows(parts: Iterable[AnyTensor]) -> np.ndarray:
 
 
 def _of_sparse_rows(part: tf.SparseTensor | tf.RaggedTensor) -> np.ndarray:
-    """From the entries: the dense tensor may be far too large."""
+    """Hashes each row from its entries, since the dense tensor may be far too large."""
     sparse = part.to_sparse() if isinstance(part, tf.RaggedTensor) else part
-    found = np.zeros(int(sparse.dense_shape[0]), np.uint64)
+    by_row = np.zeros(int(sparse.dense_shape[0]), np.uint64)
     if len(sparse.indices):
         entries = of_rows([sparse.indices[:, 1:], sparse.values])
         mixed = entries * (entries >> np.uint64(32) | np.uint64(1))
-        np.add.at(found, sparse.indices[:, 0].numpy(), mixed)
-    return found
+        np.add.at(by_row, sparse.indices[:, 0].numpy(), mixed)
+    return by_row
 
 
 def in_any_order(rows: np.ndarray) -> int:
-    """Of the hashes of rows. Those of several sets of rows add up, modulo 2**64."""
+    """Joins hashes of rows in any order. The results for several sets add up, modulo 2**64."""
     return int(np.sum(rows * (rows >> np.uint64(32) | np.uint64(1)), dtype=np.uint64))
 
 
 def in_order(rows: np.ndarray) -> int:
-    """Of the hashes of rows, in their order."""
+    """Joins hashes of rows into one that depends on their order."""
     return int.from_bytes(hashlib.blake2b(rows.tobytes(), digest_size=7).digest())
 
 
@@ -68,12 +68,12 @@ def short(value: Any) -> str:
 
 
 def of_examples(read: Iterable[batches.Batch]) -> int:
-    """Of the examples in some batches, whichever batch each is in."""
+    """Returns a hash of the examples in some batches, whichever batch each is in."""
     return sum(in_any_order(of_rows(batches.leaves(batch))) for batch in read) % 2**64
 
 
 class Files(NamedTuple):
-    """Strings that may be paths. Asking for every file would take hours in a bucket.
+    """Describes strings that may be paths by a sample, since opening all could take hours.
 
     Attributes:
         names: The paths without the folder that they share, or as they are if none names a file.

@@ -12,7 +12,7 @@ from strategy_utils.data import batches, share_checks
 
 
 class OrderLog:
-    """The hashes of the elements that have entered a `shard`, and have not been compared yet."""
+    """Keeps hashes of the elements that have entered a `shard`, until they are compared."""
 
     def __init__(self) -> None:
         self._hashes: list[int] = []

@@ -45,7 +45,7 @@ def has_been_copied(pipeline: Stage) -> bool:
 
 
 class Ordering:
-    """Of one pipeline, for one call."""
+    """Holds the choices that decide one pipeline's order in one call, and makes copies by them."""
 
     def __init__(self, description: Description, is_for_training: bool) -> None:
         self._pipeline, self._description = description.pipeline, description
@@ -54,7 +54,7 @@ class Ordering:
         self._chosen: dict[Stage, dict[str, Any]] = {}
         self._permutations: dict[Stage, np.ndarray] = {}
         self._users_starts: dict[Stage, int] = {}
-        for stage in self._free(self._pipeline):
+        for stage in self._replaceable(self._pipeline):
             if stage not in self._chosen and (choice := self._choose(stage)):
                 self._chosen[stage] = choice
             if stage.kind == "Cache":
@@ -95,10 +95,10 @@ class Ordering:
             is_for_reading: False for a copy that is only looked at, or is sent to another task.
                 Its shuffles have never been started, and later calls do not go on from it.
         """
-        free = set(self._free(self._pipeline))
+        replaceable = set(self._replaceable(self._pipeline))
 
         def change(stage: Stage, inputs: list[Stage]) -> Stage:
-            if stage not in free:
+            if stage not in replaceable:
                 return dataclasses.replace(stage, arguments=None)
             if stage in self._permutations:
                 return _permuted(stage, self._permutations[stage])
@@ -126,19 +126,22 @@ class Ordering:
 
     # Choosing.
 
-    def _free(self, stage: Stage) -> Iterator[Stage]:
+    def _replaceable(self, stage: Stage) -> Iterator[Stage]:
         """Yields the stages that a copy may replace, from the sources on."""
         is_unknown = stage.inputs and stage.arguments is None
         is_hidden = seeds_of(stage.dataset) == [0, 0] and self._is_pinned(stage)
         is_frozen = stage.kind == "Cache" and any(map(self._is_pinned, stage.walk()))
         if not (is_unknown or is_hidden or is_frozen):
             for source in stage.inputs:
-                yield from self._free(source)
+                yield from self._replaceable(source)
             yield stage
 
     def _is_pinned(self, stage: Stage) -> bool:
-        """A shuffle whose one order decides what is held out must keep it: the user may read the
-        other part alone. So must any such shuffle in `predict`, whose labels are read alone."""
+        """Tells whether the stage is a shuffle that must keep its one order.
+
+        That order may decide what is held out, and the user may read the other part alone. After
+        `predict`, the user reads the labels alone.
+        """
         later = self._later[stage]
         has_one_order = "Cache" in later or not pipelines.reshuffles(stage)
         is_relied_on = pipelines.is_split_by(later) or (
@@ -176,11 +179,11 @@ class Ordering:
         if stage.dataset not in _stand_ins:
             return starts - 1
         generator, earlier = _stand_ins[stage.dataset]
-        ours = generator.count_starts() if generator.seeds == seeds else 0
-        return ours + max(0, starts - 1 - earlier)
+        copy_starts = generator.count_starts() if generator.seeds == seeds else 0
+        return copy_starts + max(0, starts - 1 - earlier)
 
     def _follow_cache(self, cache: Stage) -> None:
-        """A cache that has been filled keeps the order in which that happened."""
+        """Takes the choices with which a cache was filled, since it keeps that order."""
         before = [stage for stage in cache.walk() if stage in self._chosen]
         seeded = [stage for stage in before if stage in self._users_starts]
         if cache.dataset in _caches:
@@ -198,8 +201,11 @@ class Ordering:
                     _caches[cache.dataset] = [dict(self._chosen[x]) for x in before], None
 
     def _reorder_rows(self, stage: Stage, wanted: int, reseeded: list[tuple[int, int]]) -> None:
-        """Keras's readers permute their rows with the seed that they give `shuffle`, and draw that
-        seed anew in each run. The hash shows whether this stage's rows were permuted so."""
+        """Finds the permutation that gives a stage's rows the order whose hash is `wanted`.
+
+        Keras's readers permute their rows with the seed that they give `shuffle`, and draw that
+        seed anew in each run. The hash shows whether this stage's rows were permuted so.
+        """
         rows = self._description.rows(stage)
         assert rows is not None
         for seeds in reseeded:
@@ -248,8 +254,10 @@ def _new_seeds() -> list[int]:
 
 
 def _users_starts(stage: Stage, seeds: list[int]) -> int:
-    """Returns the starts of a user's shuffle, of which counting them is the last. It returns 1 if
-    they cannot be counted."""
+    """Returns how often a user's shuffle has been started, or 1 if that cannot be counted.
+
+    Counting is itself a start, and is included.
+    """
     held = [part for x in stage.walk() for part in data_arguments(x.dataset).get("tensors", [])]
     size = sum(part.shape.num_elements() * part.dtype.size for part in held)
     generator = SeedGenerator.of(stage, seeds) if size <= _MOST_BYTES else None

@@ -19,7 +19,7 @@ from strategy_utils.runtime.jobs import Job
 
 
 class OwnShares(Source):
-    """The shares that this task has made: its own, or under parameter server one for each worker.
+    """Holds this task's share of the data, or under parameter server each worker's.
 
     Attributes:
         is_sent: Whether other tasks read them, so that `copy_of` is used in place of `open`.
@@ -30,11 +30,13 @@ class OwnShares(Source):
     def __init__(
         self, shares: Sequence[Source], contexts: Sequence[tf.distribute.InputContext], trained: int
     ) -> None:
-        """`trained`: the steps that the model has taken, so that each `fit` draws anew."""
+        """Reads nothing yet. `trained`, the model's steps so far, makes each `fit` draw anew."""
         self.shares, self.is_sent, self._trained = shares, False, trained
         self._first = shares[0]
         self._count = contexts[0].num_input_pipelines
-        self._replicas = contexts[0].num_replicas_in_sync // self._count  # That read each share.
+        self._replicas = (
+            contexts[0].num_replicas_in_sync // self._count
+        )  # Those that read one share.
         self._numbers = {id(x): c.input_pipeline_id for x, c in zip(shares, contexts, strict=True)}
         self._datasets = [share for share in shares if isinstance(share, DatasetSource)]
         self.pipeline, self.spec = self._first.pipeline, self._first.spec
@@ -83,11 +85,11 @@ class OwnShares(Source):
         chiefs = self._gather([share.ordering.choices() for share in self._datasets[:1]])
         for share in self._datasets:
             share.ordering.adopt(chiefs[0], _is_before_dividing)
-        facts = self._gather([share_checks.facts_of(share) for share in self._datasets])
+        summaries = self._gather([share_checks.summary_of(share) for share in self._datasets])
         is_sampled = self.is_sent and self.endless
-        are_datasets = len(facts) == self._count
-        is_sharded = are_datasets and share_checks.compare(facts, is_sampled)
-        self._dividing = share_checks.dividing_shards(facts)
+        are_datasets = len(summaries) == self._count
+        is_sharded = are_datasets and share_checks.compare(summaries, is_sampled)
+        self._dividing = share_checks.dividing_shards(summaries)
         names = self._gather([comparing.cache_files(share.pipeline) for share in self._datasets])
         names = [name for each in names for name in set(each)]
         self._shared_caches = {name for name in names if names.count(name) > 1}
@@ -171,7 +173,7 @@ class OwnShares(Source):
             self._rows = None
 
     def _forget_orders(self) -> None:
-        """Workers may have read ahead by different amounts."""
+        """Clears the logs of orders, since workers may have read ahead by different amounts."""
         for logs in self._orders.values():
             for log in logs.values():
                 log.clear()
@@ -193,7 +195,7 @@ class OwnShares(Source):
         return any(share.runs_python() for share in self.shares)
 
     def fingerprint(self) -> Fingerprint | None:
-        """It covers the first share, which depends on their number."""
+        """Returns the first share's fingerprint, which depends on the number of shares."""
         if isinstance(self._first, DatasetSource):
             return self._first.fingerprint(self._count)
         fingerprint = self._first.fingerprint()

@@ -14,7 +14,7 @@ _UNCHANGING = pipelines.ORDERING | {"Cache", "Filter"}
 
 
 class Padding:
-    """For the dense parts of a batch whose later axes have no fixed size."""
+    """Pads the dense parts of a batch whose later axes have no fixed size."""
 
     def __init__(self, spec: Spec, pipeline: Stage | None) -> None:
         parts = batches.leaves(spec)
@@ -27,12 +27,12 @@ class Padding:
         self._values = _values(pipeline, len(parts)) if self._places else []
 
     def shapes(self, batch: batches.Batch) -> list[tf.Tensor]:
-        """Those of the parts that may differ."""
+        """Returns the shapes of the parts whose widths may differ."""
         parts = batches.leaves(batch)
         return [tf.shape(parts[place]) for place in self._places]
 
     def fitted(self, batch: batches.Batch, shapes: Sequence[tf.Tensor]) -> batches.Batch:
-        """With those parts padded, or cut, to these shapes beyond the first axis."""
+        """Returns the batch with those parts padded, or cut, to `shapes` beyond the first axis."""
         parts: list[AnyTensor] = batches.leaves(batch)
         for place, shape in zip(self._places, shapes, strict=True):
             part, value = parts[place], self._values[place]
@@ -48,7 +48,7 @@ class Padding:
 
 
 def _values(pipeline: Stage | None, count: int) -> Sequence[tf.Tensor | None]:
-    """For each part, what the pipeline pads it with. None stands for zeros."""
+    """Returns the value with which the pipeline pads each part. None stands for zeros."""
     stages = list(pipeline.walk()) if pipeline else []
     for number, stage in reversed(list(enumerate(stages))):
         values = stage["padding_values"] or []

@@ -13,10 +13,10 @@ _COINCIDENCE = 1e-3  # The chance that a batch in another order has the same lab
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A cursor's state. The default is the beginning.
+    """Holds a cursor's state. The default is the beginning.
 
     Attributes:
-        seed: That of a source that shuffles itself.
+        seed: The seed of a source that shuffles itself.
         passes: The steps that each finished pass had.
         position: The steps taken in the current pass.
         pauses: How many epochs have ended within a pass.
@@ -48,7 +48,7 @@ class Place:
 
 
 class OrderMark(NamedTuple):
-    """How a pass or an epoch began.
+    """Records how a pass or an epoch began, so that a resumed run can compare its order.
 
     Attributes:
         generators: The state of the global generators before it.

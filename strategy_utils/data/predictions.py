@@ -15,7 +15,7 @@ def steps_per_call(outputs: Nest) -> int:
 
 
 class Predictions:
-    """`add` each step's outputs, then take the `result`."""
+    """Joins the outputs of `predict`'s steps as they are added."""
 
     def __init__(self) -> None:
         self._columns: Nest = None
@@ -31,12 +31,12 @@ class Predictions:
         return self._steps
 
     def result(self) -> Nest:
-        """Arrays, and ragged or sparse tensors where the outputs need them."""
+        """Returns arrays, or ragged or sparse tensors where the outputs need them."""
         return batches.map_parts(_Column.result, self._columns)
 
 
 class _Column:
-    """One output. Numbers of one width go into an array; anything else is joined at the end."""
+    """Collects one output. Numbers of one width go into an array; the rest is joined at the end."""
 
     def __init__(self) -> None:
         self._array: np.ndarray | None = None

@@ -15,7 +15,7 @@ HOST = "/device:CPU:0"
 
 
 class StepInput(NamedTuple):
-    """One step's input.
+    """Holds what one step reads.
 
     Attributes:
         more: Whether any task had a batch left. If not, the rest means nothing.
@@ -36,10 +36,10 @@ class StepInput(NamedTuple):
 
 
 class Reader:
-    """For the cursors of one kind of data."""
+    """Reads steps' input from the iterators of cursors over one kind of data."""
 
     def __init__(self, cursor: Cursor, job: Job, same_shapes: bool) -> None:
-        """`same_shapes`: the replicas need batches of one width, or one and the same batch."""
+        """With `same_shapes`, the replicas need batches of one width, or the very same batch."""
         source, self._tasks = cursor.source, job.communicator.group
         self.is_split = source.is_split
         is_read_by_all = not source.per_replica and (source.obstacle or not source.is_split)
@@ -75,31 +75,31 @@ class Reader:
         shapes: list[Any] = [[0], [0, 2], *self._shapes] if self.is_split else self._shapes
         if self._has_end:
             optionals = [iterator.get_next_as_optional() for _ in range(self._width)]
-            own = [batches.value_or_empty(x, shapes, self._rows_at_the_end) for x in optionals]
+            local = [batches.value_or_empty(x, shapes, self._rows_at_the_end) for x in optionals]
             more = tf.reduce_any([optional.has_value() for optional in optionals])
         else:
-            own, more = [iterator.get_next()], tf.constant(True)
+            local, more = [iterator.get_next()], tf.constant(True)
         if self.is_split:
-            return self._own_rows(more, *own[0])
-        own = [batches.with_ranks(batch, self._shapes) for batch in own]
-        total, digest = tf.add_n(list(map(batches.rows, own))), tf.constant(0, tf.int64)
+            return self._own_rows(more, *local[0])
+        local = [batches.with_ranks(batch, self._shapes) for batch in local]
+        total, digest = tf.add_n(list(map(batches.rows, local))), tf.constant(0, tf.int64)
         if self._tasks.size > 1 and not self.per_replica:
-            digest = batches.fingerprint(own[0])
+            digest = batches.fingerprint(local[0])
         if self._tasks.size > 1:
-            with tf.control_dependencies([total, *batches.components(own)[:1]]):
+            with tf.control_dependencies([total, *batches.components(local)[:1]]):
                 self._stalls.count_batch()
         if self.per_replica:
-            return self._joined(more, own, digest)
+            return self._joined(more, local, digest)
         if not self._compares:
-            return StepInput(more, own, total, digest)
-        shapes = [tf.shape(part, tf.int64) for part in batches.components(own)]
-        mine = [tf.cast(more, tf.int64), tf.cast(total, tf.int64), batches.fingerprint(shapes)]
-        everyones = self._everyones(tf.stack(mine))
+            return StepInput(more, local, total, digest)
+        shapes = [tf.shape(part, tf.int64) for part in batches.components(local)]
+        sent = [tf.cast(more, tf.int64), tf.cast(total, tf.int64), batches.fingerprint(shapes)]
+        everyones = self._all_gather(tf.stack(sent))
         agree = tf.reduce_all(everyones == everyones[:1])
-        return StepInput(more & agree, own, total, tf.where(agree, digest, self._tasks.index + 1))
+        return StepInput(more & agree, local, total, tf.where(agree, digest, self._tasks.index + 1))
 
     def _own_rows(self, more: tf.Tensor, info: BatchInfo, rows: batches.Batch) -> StepInput:
-        """This task's rows of a split pipeline's batch, as wide as the whole batch would be."""
+        """Returns this task's rows of a split pipeline's batch, as wide as the whole would be."""
         assert self.padding
         rows = batches.with_ranks(rows, self._shapes)
         total, digest = tf.unstack(tf.reduce_sum(info.size_and_hash[:1], 0), 2)
@@ -107,9 +107,9 @@ class Reader:
             self._stalls.count_batch()
         shapes = [tf.cast(shape, tf.int64) for shape in self.padding.shapes(rows)]
         if self._has_end or shapes:
-            mine = [total[None], *shapes]
+            sent = [total[None], *shapes]
             totals, *widths = tf.split(
-                self._everyones(tf.concat(mine, 0)), [x.shape[0] for x in mine], 1
+                self._all_gather(tf.concat(sent, 0)), [x.shape[0] for x in sent], 1
             )
             agree = tf.reduce_all(totals == total)
             more, digest = more & agree, tf.where(agree, digest, self._tasks.index + 1)
@@ -117,24 +117,24 @@ class Reader:
             rows = self.padding.fitted(rows, widest)
         return StepInput(more, [rows], tf.cast(total, tf.int32), digest)
 
-    def _joined(self, more: tf.Tensor, own: list[batches.Batch], digest: tf.Tensor) -> StepInput:
-        """An input function's batches, as runs of one batch."""
-        rows = list(map(batches.rows, own))
-        shapes = [self.padding.shapes(batch) if self.padding else [] for batch in own]
+    def _joined(self, more: tf.Tensor, local: list[batches.Batch], digest: tf.Tensor) -> StepInput:
+        """Returns an input function's batches as the consecutive parts of one global batch."""
+        rows = list(map(batches.rows, local))
+        shapes = [self.padding.shapes(batch) if self.padding else [] for batch in local]
         widest = [
             tf.reduce_max(tf.where(tf.stack(rows)[:, None] > 0, tf.stack(each), 0), 0)
             for each in zip(*shapes, strict=True)
         ]
-        mine = [tf.cast(more, tf.int32)[None], tf.stack(rows), *widest]
-        everyones = tf.cast(self._everyones(tf.cast(tf.concat(mine, 0), tf.int64)), tf.int32)
-        mores, counts, *widest = tf.split(everyones, [part.shape[0] for part in mine], 1)
+        sent = [tf.cast(more, tf.int32)[None], tf.stack(rows), *widest]
+        everyones = tf.cast(self._all_gather(tf.cast(tf.concat(sent, 0), tf.int64)), tf.int32)
+        mores, counts, *widest = tf.split(everyones, [part.shape[0] for part in sent], 1)
         if self.padding:
             widest = [tf.reduce_max(each, 0) for each in widest]
-            own = [self.padding.fitted(batch, widest) for batch in own]
+            local = [self.padding.fitted(batch, widest) for batch in local]
         counts = tf.reshape(counts, [-1])
-        return StepInput(tf.reduce_any(mores > 0), own, tf.reduce_sum(counts), digest, counts)
+        return StepInput(tf.reduce_any(mores > 0), local, tf.reduce_sum(counts), digest, counts)
 
-    def _everyones(self, mine: tf.Tensor) -> tf.Tensor:
-        """A row for each task."""
-        slots = tf.one_hot(self._tasks.index, self._tasks.size, dtype=tf.int64)[:, None] * mine
+    def _all_gather(self, sent: tf.Tensor) -> tf.Tensor:
+        """Gathers a vector from each task, as the rows of a matrix."""
+        slots = tf.one_hot(self._tasks.index, self._tasks.size, dtype=tf.int64)[:, None] * sent
         return tf.reshape(self._tasks.sum(tf.reshape(slots, [-1])), [self._tasks.size, -1])

@@ -14,7 +14,7 @@ _READINGS = 4  # A pipeline that is reading ahead may draw during the first ones
 
 
 class Sample(NamedTuple):
-    """Of a stage's first elements, made with fixed draws.
+    """Holds hashes of a stage's first elements, made with fixed draws.
 
     Attributes:
         parts: A hash of each part, or None for one that is new in each reading all the same.

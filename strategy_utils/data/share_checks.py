@@ -11,7 +11,7 @@ from strategy_utils.data.samples import Sample
 from strategy_utils.errors import UsageError
 from strategy_utils.runtime.jobs import Job
 
-Facts = dict[str, Any]
+Summary = dict[str, Any]
 
 SHARD = "dataset.shard(context.num_input_pipelines, context.input_pipeline_id)"
 
@@ -22,10 +22,10 @@ def gather_shares(job: Job, values: list[Any]) -> list[Any]:
     return [value for task in everyones for value in task]
 
 
-def facts_of(share: DatasetSource) -> Facts:
+def summary_of(share: DatasetSource) -> Summary:
     """Returns what `compare` needs to know of one share, as JSON."""
     description, pipeline = share.description, share.pipeline
-    shards: list[Facts] = [
+    shards: list[Summary] = [
         {
             "place": [int(stage["num_shards"]), int(stage["index"])],
             "data": description.layout(stage.inputs[0]),
@@ -34,16 +34,16 @@ def facts_of(share: DatasetSource) -> Facts:
         for stage in pipeline.walk()
         if stage.kind == "Shard"
     ]
-    facts = {"shards": shards, "splits": description.splits(), "tables": description.tables()}
+    summary = {"shards": shards, "splits": description.splits(), "tables": description.tables()}
     if any(map(pipelines.is_opaque, pipeline.walk())):
-        return {**facts, "whole": None}
+        return {**summary, "whole": None}
     is_sharded = any(shard["place"][0] > 1 for shard in shards)
     loaded = [] if is_sharded else [Sample.of(x).parts for x in _unshuffled_loaders(pipeline)]
     is_known = not any(None in parts for parts in loaded)
-    return {**facts, "whole": hashes.short([description.stages(), loaded]) if is_known else None}
+    return {**summary, "whole": hashes.short([description.stages(), loaded]) if is_known else None}
 
 
-def compare(shares: list[Facts], is_sampled: bool) -> bool:
+def compare(shares: list[Summary], is_sampled: bool) -> bool:
     """Refuses shares that overlap or leave examples out. Tells whether `shard` divides them.
 
     `is_sampled`: whether each worker may go through all of the data, at its own pace and for ever.
@@ -64,7 +64,7 @@ def compare(shares: list[Facts], is_sampled: bool) -> bool:
     return bool(dividing)
 
 
-def dividing_shards(shares: list[Facts]) -> list[int]:
+def dividing_shards(shares: list[Summary]) -> list[int]:
     """Returns the places, among a pipeline's `shard` stages, of those that differ by worker."""
     stages = zip(*(share["shards"] for share in shares), strict=False)
     return [

@@ -19,7 +19,7 @@ _HOST = "/device:CPU:0"
 
 
 class SeedGenerator:
-    """What gives a reshuffling stage with these seeds its order for each start."""
+    """Gives a reshuffling stage with these seeds its order for each start."""
 
     def __init__(self, seeds: list[int], handle: tf.Tensor | None = None) -> None:
         """Makes a new generator, unless `handle` names one."""
@@ -33,8 +33,10 @@ class SeedGenerator:
 
     @classmethod
     def of(cls, stage: Stage, seeds: list[int]) -> "SeedGenerator | None":
-        """Returns the generator of a user's stage. Only the pipeline's graph names it, so the
-        result is None for a pipeline that cannot be written as one."""
+        """Returns the generator of a user's stage, or None if the pipeline has no graph.
+
+        Only the serialised graph names the generator.
+        """
         try:
             graph = tf.compat.v1.GraphDef.FromString(graph_of(stage.dataset).numpy())
         except tf.errors.OpError:

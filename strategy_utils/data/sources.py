@@ -14,7 +14,7 @@ from strategy_utils.runtime.jobs import Job
 
 
 class Randomness(NamedTuple):
-    """How two processes that read a source may come to have different batches.
+    """Says how two processes that read a source may come to have different batches.
 
     Attributes:
         is_random: Any batch may differ.
@@ -29,7 +29,7 @@ class Randomness(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LocalReplicas:
-    """A task's replicas: those from `first` to before `stop`, of `count` in the job."""
+    """Names a task's replicas: those from `first` to before `stop`, of `count` in the job."""
 
     first: int = 0
     stop: int = 1
@@ -41,14 +41,14 @@ class LocalReplicas:
 
 
 class Beginning(NamedTuple):
-    """What a source is told before its first pass.
+    """Holds what a source is told before its first pass.
 
     Attributes:
         seed: Decides the order of a source that shuffles itself. The same on every task.
         is_saved: Whether its `state` will be asked for.
-        steps: Those that earlier runs have taken.
+        steps: The steps that earlier runs have taken.
         state: What `state` returned in the run that is resumed.
-        replicas: This task's part of each global batch, if it need not read the rest.
+        replicas: This task's replicas, if it needs only their rows of each global batch.
     """
 
     seed: int = 0
@@ -59,7 +59,7 @@ class Beginning(NamedTuple):
 
 
 class Source:
-    """Data that can be read again from any place.
+    """Gives passes over batches of data, from any place in them.
 
     Attributes:
         length: Batches in a pass, if known.
@@ -72,10 +72,10 @@ class Source:
         is_indexed: Whether a pass can be opened twice, and at any place without reading.
         is_split: Whether it gives `(BatchInfo, this task's rows)` in place of each global batch.
         obstacle: Why each of several tasks runs all or some of its pipeline's maps for every row.
-        pipeline: The user's, if it is a dataset.
-        spec: That of its batches, if it is known without reading.
-        batch_size: If it is known without reading.
-        steps: How many the call takes in an epoch, if it was told.
+        pipeline: The user's pipeline, if the source is a dataset.
+        spec: The spec of its batches, if it is known without reading.
+        batch_size: The rows of a batch, if they are known without reading.
+        steps: How many steps the call takes in an epoch, if it was told.
         seed: As in `Beginning`.
     """
 
@@ -119,20 +119,20 @@ class Source:
         """Compares what the tasks have read so far. Every task calls it between steps."""
 
     def open(self, index: int, skip: int) -> tf.data.Dataset:
-        """Pass number `index`, without its first `skip` batches."""
+        """Returns pass number `index`, without its first `skip` batches."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Called after each pass."""
+        """Ends a pass."""
 
     def pause(self) -> None:
-        """Called when an epoch ends within a pass."""
+        """Ends an epoch within a pass."""
 
     def replay(self, lengths: list[int]) -> None:
         """Reaches the state that passes of these lengths would have left."""
 
     def show(self) -> tuple[Any, list[batches.Batch]] | None:
-        """The batches' spec and a first batch, if that is possible without any effect."""
+        """Returns the batches' spec and a first batch, if that is possible without any effect."""
         return None
 
     def may_repeat(self) -> bool:
@@ -147,34 +147,34 @@ class Source:
         """Moves the beginning of such a run by so many rows. It follows `prepare`."""
 
     def runs_python(self) -> bool:
-        """Whether reading it needs this process."""
+        """Tells whether only this process can read the data."""
         return True
 
     def order(self) -> Any:
-        """JSON that is equal only if a position means the same again."""
+        """Returns JSON that is equal in two runs only if a position means the same in both."""
         return [type(self).__name__, self.length]
 
     def randomness(self) -> Randomness:
         return Randomness()
 
     def describe(self) -> dict[str, str]:
-        """Named values that are equal on tasks which have the same data, whatever their seeds."""
+        """Returns named hashes that are equal on tasks with the same data, whatever their seeds."""
         return {}
 
     def fingerprint(self) -> Fingerprint | None:
         """Returns what tells it from other data, unless that cannot be known without reading it."""
         return None
 
-    def require_same_loading(self, who: str) -> None:
-        """Refuses tasks, named by `who`, whose equal descriptions hide different data."""
+    def require_same_loading(self, tasks: str) -> None:
+        """Refuses the named tasks if their equal descriptions hide different data."""
 
     def examples_hash(self) -> int | None:
-        """Of a pass's examples in any order, if it ends and can be read once more."""
+        """Returns a hash of a pass's examples in any order, if it ends and can be read again."""
         return None
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """For a pipeline with nothing to tune: starting and stopping the tuner slows every epoch."""
+    """Turns off tf.data's tuner, whose start and stop slow every epoch of a simple pipeline."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False

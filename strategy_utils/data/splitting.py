@@ -24,7 +24,7 @@ from strategy_utils.partition import keeps_rows_apart
 
 
 class BatchInfo(NamedTuple):
-    """What goes with each of a task's rows, about the global batch that it is from.
+    """Describes, for each of a task's rows, the global batch that the row is from.
 
     Attributes:
         held: The rows that the task holds. One with no rows holds the batch's first.
@@ -39,7 +39,7 @@ _INFO_TENSORS = 2
 
 
 class _Map(NamedTuple):
-    """A `map` that was put off. It takes an element's flat tensors from `offset` on."""
+    """Holds a `map` that was put off. It takes an element's flat tensors from `offset` on."""
 
     stage: Stage
     offset: int = 0
@@ -47,7 +47,7 @@ class _Map(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """A pipeline whose elements are those of `order` after the rest.
+    """Holds a pipeline as an order of cheap elements, and the work that remains to do on them.
 
     Attributes:
         order: Cheap rows, or cheap batches once `is_batched`.
@@ -128,7 +128,10 @@ def _zipped(stage: Stage, parts: list[Split]) -> Split:
 
 
 def _can_be_put_off(stage: Stage) -> bool:
-    """Seeded draws in sequence are the same in each run, and must stay with their examples."""
+    """Tells whether a `map` may run after the stages that order its elements.
+
+    Seeded draws in sequence are the same in each run, and must stay with their examples.
+    """
     function = stage.functions["f"]
     nests = batches.leaves(stage.inputs[0].spec) + batches.leaves(stage.spec)
     if function.other_state or any(isinstance(spec, tf.data.DatasetSpec) for spec in nests):
@@ -145,7 +148,10 @@ def _repeats_a_constant(stage: Stage) -> bool:
 
 
 def _works_on_a_part(stage: Stage, before: Split) -> bool:
-    """A function that was traced for a number of rows, or for padded ones, takes no others."""
+    """Tells whether a `map` over batches gives the same rows when it gets only some of them.
+
+    A function that was traced for a number of rows, or for padded ones, takes no others.
+    """
     is_padded = before.batch is not None and before.batch.kind == "PaddedBatch"
     if is_padded or batches.static_rows(stage.inputs[0].spec) is not None:
         return False
@@ -188,7 +194,7 @@ def joined(
     """Returns a pipeline of `(BatchInfo, rows)`, with a task's rows of each of the split's batches.
 
     Args:
-        spec: That of the whole batches.
+        spec: The spec of the whole batches.
         salt: Changes what the maps draw, unless it is None.
         has_folder: Whether the hash covers the folders of paths, or only the files' names.
     """
@@ -207,8 +213,8 @@ def joined(
         stage = _regrouped(_applied(stage, parts.row_maps, salt), parts.batch)
     stage = _applied(stage.flattened(), parts.batch_maps, salt)
     info = BatchInfo(tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2], tf.int64))
-    own = tf.nest.map_structure(lambda part: batches.any_size(part) or part, spec)
-    stage = stage.typed((info, own))
+    rows_spec = tf.nest.map_structure(lambda part: batches.any_size(part) or part, spec)
+    stage = stage.typed((info, rows_spec))
     return stage.then(lambda data: data.prefetch(tf.data.AUTOTUNE))
 
 

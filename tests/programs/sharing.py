@@ -22,7 +22,7 @@ ON_EACH_REPLICA = Mark(lambda node: OpPlan([None], [REPLICATE], equals_whole=Fal
 
 
 def same_as_stock(gathers=None, rows=BATCH, share=None, tolerance=1e-5, declared=False):
-    """For a case, which then calls `model.fit` on Keras 3, and `su.fit` on Keras 2.
+    """Marks a case, whose `c.fit` is then `model.fit` on Keras 3, and `su.fit` on Keras 2.
 
     Args:
       gathers: Why some of its steps gather rows. Left out, none may.
@@ -73,7 +73,7 @@ def call(c, name, path, model, *args, **options):
 
 @contextlib.contextmanager
 def printing_rows(model, path):
-    """The last dense layer, or else the model, prints a word for each row that the replica made."""
+    """Has the last dense layer, or else the model, print a word for each row of its replica."""
     plain = (x for x in model._flatten_layers() if not getattr(x, "quantization_mode", None))
     layer = [model, *(layer for layer in plain if type(layer) is layers.Dense)][-1]
     own_call = layer.call

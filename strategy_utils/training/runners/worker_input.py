@@ -22,7 +22,7 @@ from strategy_utils.runtime.jobs import Job
 
 
 class WorkerInput:
-    """One worker's share of the data, and the position in it.
+    """Reads one worker's share of the data, and counts the position in it.
 
     Attributes:
         device: Its worker while it is read there, and None while the chief reads it.
