@@ -103,6 +103,11 @@ class Stage:
         """Returns a stage whose elements are tuples of the tensors that encode this one's."""
         return self.typed(flat_specs(self.spec))
 
+    def unbatched(self) -> "Stage":
+        """Returns the rows of the flat tensors, without the `map` that `unbatch` would add."""
+        rows = tuple(tf.TensorSpec(part.shape[1:], part.dtype) for part in flat_specs(self.spec))
+        return Stage("Unbatch", self.dataset, arguments={}).rebuilt([self], rows)
+
     def typed(self, spec: Spec) -> "Stage":
         """Returns this stage with another spec, of which the same flat tensors are the encoding."""
         variant = tf.data.experimental.to_variant(self.dataset)

@@ -209,8 +209,8 @@ def joined(
 
     stage = _mapped(parts.order.typed((parts.order.spec,)), select)
     if parts.batch:
-        stage = _unboxed(stage.then(lambda data: data.unbatch()).flattened(), parts.rows)
-        stage = _regrouped(_applied(stage, parts.row_maps, salt), parts.batch)
+        stage = _applied(_unboxed(stage.unbatched(), parts.rows), parts.row_maps, salt)
+        stage = _regrouped(stage, parts.batch, _rows_held(parts.order, replicas))
     stage = _applied(stage.flattened(), parts.batch_maps, salt)
     info = BatchInfo(tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, 2], tf.int64))
     rows_spec = tf.nest.map_structure(lambda part: batches.any_size(part) or part, spec)
@@ -270,20 +270,38 @@ def _after(maps: list[_Map], *parts: tf.Tensor) -> tuple[tf.Tensor, ...]:
     return parts
 
 
-def _regrouped(rows: Stage, batch: Stage) -> Stage:
-    """Returns the rows in batches of the length in their `BatchInfo`, made as the user's were."""
+def _rows_held(order: Stage, replicas: LocalReplicas) -> int | None:
+    """Returns how many rows a task holds of each batch, if at most the last one gives it fewer."""
+    stage, later = order, set[str]()
+    while stage.kind not in pipelines.BATCHES:
+        stage, later = stage.inputs[0], later | {stage.kind}
+    size, rows = int(stage["batch_size"]), int(stage.inputs[0].dataset.cardinality())
+    is_multiple = rows == tf.data.INFINITE_CARDINALITY or (rows >= 0 and rows % size == 0)
+    are_full = is_multiple or bool(stage["drop_remainder"])
+    is_even = size * (replicas.stop - replicas.first) % replicas.count == 0
+    if not are_full and (not is_even or {"Repeat", "Shuffle"} & later):
+        return None
+    return max(1, replicas.start_of(replicas.stop, size) - replicas.start_of(replicas.first, size))
 
-    def group(_: tf.Tensor, run: tf.data.Dataset) -> tf.data.Dataset:
+
+def _regrouped(rows: Stage, batch: Stage, held: int | None) -> Stage:
+    """Returns the rows in batches of `held`, or else of the length in their `BatchInfo`.
+
+    The latter takes three more functions, each of which tf.data compiles anew for every pass.
+    """
+
+    def batched(run: tf.data.Dataset, size: int | tf.Tensor) -> tf.data.Dataset:
         if batch.kind != "PaddedBatch":
-            return run.batch(batch["batch_size"])
+            return run.batch(size)
         shapes = ([], [2], *batch["padded_shapes"])
         zero = tf.constant(0, tf.int64)
-        return run.padded_batch(batch["batch_size"], shapes, (zero, zero, *batch["padding_values"]))
+        return run.padded_batch(size, shapes, (zero, zero, *batch["padding_values"]))
 
-    length_of_row = do_not_convert(lambda held, *_: held)
-    length_of_run = do_not_convert(lambda held: held)
+    if held:
+        return rows.then(lambda data: batched(data, held))
+    length_of_row = do_not_convert(lambda length, *_: length)
+    length_of_run = do_not_convert(lambda length: length)
+    group = do_not_convert(lambda _, run: batched(run, batch["batch_size"]))
     return rows.then(
-        lambda data: data.group_by_window(
-            length_of_row, do_not_convert(group), window_size_func=length_of_run
-        )
+        lambda data: data.group_by_window(length_of_row, group, window_size_func=length_of_run)
     )

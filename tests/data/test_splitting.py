@@ -135,6 +135,22 @@ def test_a_copy_goes_on_from_looks_and_earlier_calls_as_the_pipeline_would(look,
             assert list(map(list, source.open(index, 0))) == list(map(list, original))
 
 
+@pytest.mark.parametrize(
+    ("count", "size", "laps", "replicas"),
+    [
+        (10, 4, 1, LocalReplicas(1, 2, 2)),  # Only the last batch is short.
+        (10, 4, 2, LocalReplicas(1, 2, 2)),  # One in the middle is.
+        (10, 5, 2, LocalReplicas(1, 2, 2)),  # None is.
+        (15, 8, 1, LocalReplicas(2, 3, 5)),  # The short one gives this task the most rows.
+    ],
+)
+def test_a_tasks_rows_stay_in_their_batches(count, size, laps, replicas):
+    data = Dataset.range(count).map(tf.square).batch(size).repeat(laps)
+    cuts = replicas.first, replicas.stop
+    expected = [x[slice(*(replicas.start_of(n, len(x)) for n in cuts))] for x in as_lists(data)]
+    assert [rows.numpy().tolist() for _, rows in own_rows(data, replicas)] == expected
+
+
 def test_parts_of_any_kind_are_split():
     words = Dataset.from_tensor_slices(tf.ragged.constant([[1], [2, 3], [], [4, 5, 6], [7]]))
     lengths = Dataset.range(5).map(tf.range).cache().map(plain(lambda x: x + 1))
