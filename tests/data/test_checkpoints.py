@@ -72,6 +72,7 @@ CHANGES = {
 @pytest.mark.parametrize(
     ("change", "epoch"), [*((change, 1) for change in CHANGES), ("arrays in other batches", 0)]
 )
+@pytest.mark.slow
 def test_an_epoch_whose_order_is_lost_is_taken_back(tmp_path, caplog, change, epoch):
     data, before, after = CHANGES[change]
     stopped(tmp_path, epoch, **data(before))
@@ -81,6 +82,7 @@ def test_an_epoch_whose_order_is_lost_is_taken_back(tmp_path, caplog, change, ep
 
 
 @pytest.mark.stack
+@pytest.mark.slow
 def test_added_rows_join_that_epoch_also_if_it_is_stopped_again(tmp_path):
     stopped(tmp_path, 1, x=rows(18).shuffle(18).batch(3))
     stopped(tmp_path, 1, step=2, x=rows().shuffle(24).batch(3))
@@ -89,6 +91,7 @@ def test_added_rows_join_that_epoch_also_if_it_is_stopped_again(tmp_path):
 
 
 @pytest.mark.parametrize("keep", [1, 3])
+@pytest.mark.slow
 def test_the_first_epoch_of_a_phase_is_taken_back_to_the_phase_before_it(tmp_path, keep):
     def first_phase():
         counts_after(tmp_path, X, 1, model := counter(), y=Y, keep_checkpoints=keep)
@@ -110,6 +113,7 @@ def test_endless_data_in_other_batches_goes_on_from_the_row_at_which_the_epoch_b
 
 
 @pytest.mark.parametrize("draws", [False, True])
+@pytest.mark.slow
 def test_draws_between_epochs_that_have_changed_a_generators_order_are_noticed(
     tmp_path, caplog, draws
 ):
@@ -123,6 +127,7 @@ def test_draws_between_epochs_that_have_changed_a_generators_order_are_noticed(
     assert ("taken back" in caplog.text) == draws
 
 
+@pytest.mark.slow
 def test_steps_that_cannot_be_taken_back_are_refused(tmp_path):
     stopped(tmp_path / "long pass", 1, x=rows().batch(1), steps_per_epoch=8)
     with pytest.raises(su.CheckpointError, match=r"began in an earlier epoch.*restore"):
@@ -149,6 +154,7 @@ def test_a_checkpoint_holds_no_example(tmp_path):
 
 @pytest.mark.skipif(not KERAS_3, reason="the checkpoints are of a Keras 3 model")
 @pytest.mark.parametrize(("name", "seed"), [("seeded", 1), ("unseeded", None)])
+@pytest.mark.slow
 def test_format_3_goes_on_with_the_examples_that_were_left(tmp_path, caplog, name, seed):
     """Each was stopped after two of the second epoch's six steps."""
 
@@ -166,6 +172,7 @@ def test_format_3_goes_on_with_the_examples_that_were_left(tmp_path, caplog, nam
 
 
 @pytest.mark.skipif(not KERAS_3, reason="the checkpoints are of a Keras 3 model")
+@pytest.mark.slow
 def test_format_3_in_another_order_reads_its_epoch_from_the_start(tmp_path, caplog):
     data = tf.data.Dataset.range(24).shuffle(24, 1).map(lambda i: (tf.one_hot(i, 24), [0.0]))
     tf.random.set_seed(None)

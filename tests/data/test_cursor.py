@@ -62,8 +62,11 @@ def stored(cursor):
     return Place(**json.loads(json.dumps(vars(cursor.get_state(job_of(None))))))
 
 
-@pytest.mark.parametrize("looks", [False, True])
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("looks", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in ("arrays", "dataset"))) for x in SOURCES],
+)
 def test_going_on_from_any_place_reads_what_would_have_followed(name, looks):
     whole = read(started(name, False), 16)
     assert sorted(set(np.concatenate(whole[:4]))) == list(range(10))

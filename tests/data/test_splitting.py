@@ -89,8 +89,12 @@ def own_rows(dataset, replicas):
     return stage.dataset
 
 
-QUICK = [*range(16), 47]  # The last caches a shuffle that `concatenate` starts late.
-SEEDS = [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in QUICK)) for x in range(150)]
+QUICK = [1, 4, 47]  # The last caches a shuffle that `concatenate` starts late.
+SEEDS = QUICK + [
+    pytest.param(seed, marks=pytest.mark.slow if seed < 16 else pytest.mark.exhaustive)
+    for seed in range(150)
+    if seed not in QUICK
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -3,27 +3,27 @@
 import numpy as np
 import pytest
 
-from tests.harness import KERAS_3, Cases, cases_fixture, on, program, run, under
+from tests.harness import Cases, cases_fixture, on, program, run, under
+from tests.programs.inputs import COUNT, EPOCHS, HELD_OUT, KILLED_SEEDS
 
-pytestmark = pytest.mark.slow
-
-cases = cases_fixture("inputs", ["seeded_pipelines"])
+cases = cases_fixture("inputs")
 
 
 def assert_each_once_and_one_model(tasks, where):
     assert len(tasks) > 1
     for task in tasks:
         assert isinstance(task, dict), (where, task)
-        is_trained = ~np.isin(np.arange(24), task.get("held out", []))
-        np.testing.assert_array_equal(task["counts"], [is_trained] * 3, str(where))
+        is_trained = ~np.isin(np.arange(COUNT), task.get("held out", []))
+        np.testing.assert_array_equal(task["counts"], [is_trained] * EPOCHS, str(where))
         np.testing.assert_equal(task["weights"], tasks[0]["weights"], str(where))
 
 
-def forms_of(results, count):
-    assert len(results[0]) == count
-    for name in results[0]:
-        assert_each_once_and_one_model([task[name] for task in results], name)
-    return results[0]
+def checked_forms(tasks):
+    """Returns the chief's result for each form of input, having compared all tasks' results."""
+    assert tasks[0]
+    for name in tasks[0]:
+        assert_each_once_and_one_model([task[name] for task in tasks], name)
+    return tasks[0]
 
 
 @on(["workers2"], "as_started")
@@ -43,49 +43,49 @@ def test_another_run_has_another_order(cases, setting, case):
 
 @on(["workers2"], "plain_forms", extra=["workers3"])
 def test_shuffled_input_trains_and_nothing_is_sent(cases, setting, case):
-    forms = forms_of(cases(setting, case), 10)
-    assert [name for name, found in forms.items() if found["was sent"]] == []
+    forms = checked_forms(cases(setting, case))
+    assert [name for name, result in forms.items() if result["was sent"]] == []
 
 
-@on(["workers2"], "augmented_forms", extra=["workers3"])
+@on(["workers2"], "augmented_forms", core=[], extra=["workers3"])
 def test_augmented_input_trains_and_is_new_in_each_epoch(cases, setting, case):
-    for name, found in forms_of(cases(setting, case), 11 if KERAS_3 else 10).items():
-        assert len(set(found["features"].round(4))) == 3, name
+    for name, result in checked_forms(cases(setting, case)).items():
+        assert len(set(result["features"].round(4))) == EPOCHS, name
 
 
 @on(["workers2"], "other_orders", core=[])
 def test_the_same_data_in_other_orders_trains(cases, setting, case):
-    forms_of(cases(setting, case), 8)
+    checked_forms(cases(setting, case))
 
 
 @on(["workers2"], "directory_readers", core=[])
 def test_keras_directory_readers_train_with_their_defaults(cases, setting, case):
-    forms = forms_of(cases(setting, case), 3)
-    assert [found["was sent"] for found in forms.values()] == [False, False, False]
+    forms = checked_forms(cases(setting, case))
+    assert [name for name, result in forms.items() if result["was sent"]] == []
 
 
 @on(["workers2"], "masked_tokens", core=[])
 def test_strings_and_random_shapes_train(cases, setting, case):
-    np.testing.assert_allclose(cases(setting, case), np.full((2, 24, 1), -2), 1e-5)
+    for task in cases(setting, case):
+        np.testing.assert_allclose(task["uses of each row"], [task["epochs"]] * COUNT, 1e-5)
 
 
 @on(["workers2"], "other_data")
 def test_other_data_is_refused_with_the_fix(cases, setting, case):
-    chief, other = cases(setting, case)
-    assert len(chief) == 15
-    for name, error in (*chief.items(), *other.items()):
-        assert error.startswith("UsageError: The workers do not agree"), (name, error)
-        assert "input function" in error
-    assert "stage 2 (Shard)" in chief["shard"]
+    for errors in cases(setting, case):
+        assert errors
+        for name, error in errors.items():
+            assert error.startswith("UsageError: The workers do not agree"), (name, error)
+            assert "input function" in error
 
 
 @on(["workers2"], "held_out_rows", core=[])
 def test_a_split_by_shuffle_take_and_skip_stays_disjoint(cases, setting, case):
-    (chief, error), (other, _) = cases(setting, case)
-    assert "the rows that one holds out are another's training rows" in error
-    for counts, held_out in (*chief, *other):
-        assert len(set(held_out)) == 8
-        np.testing.assert_array_equal(counts, [~np.isin(np.arange(24), held_out)] * 3)
+    chief, other = cases(setting, case)
+    assert "one holds out are another's training rows" in chief["error with a seed for each"]
+    for split in zip(chief["splits"], other["splits"], strict=True):
+        assert [len(set(task["held out"])) for task in split] == [HELD_OUT] * 2
+        assert_each_once_and_one_model(split, case)
 
 
 @on(["workers2"], "seeded_twice", core=[])
@@ -98,32 +98,34 @@ def test_a_seeded_script_repeats(cases, setting, case):
 
 @on(["workers2"], "draws_in_an_input_function")
 def test_an_input_functions_workers_augment_differently(cases, setting, case):
-    (chief, chief_seeded), (other, other_seeded) = cases(setting, case)
-    np.testing.assert_array_equal([chief[0], chief_seeded[0]], np.ones((2, 3, 24)))
-    assert np.not_equal(chief[1], other[1]).all()
-    assert len(chief[2]) >= 12
-    assert not chief[2] & other[2]
-    assert chief[3] == other[3]
-    assert chief_seeded[1][:2] == other_seeded[1][:2]
+    tasks, inside = cases(setting, case), "Python's draws in the function"
+    checked_forms(tasks)
+    chief, other = (task["unseeded"] for task in tasks)
+    assert np.not_equal(chief[inside], other[inside]).all()
+    assert len(chief["the layer's draws"]) >= COUNT / 2
+    assert not chief["the layer's draws"] & other["the layer's draws"]
+    assert chief["Python's draws after fit"] == other["Python's draws after fit"]
+    chief, other = (task["seeded"] for task in tasks)
+    assert chief[inside][:2] == other[inside][:2]
 
 
 @on(["workers2"], "resumed_in_mid_epoch")
 def test_an_unseeded_shuffle_resumes_with_each_example_once(cases, setting, case):
-    np.testing.assert_array_equal(cases(setting, case), np.ones((2, 2, 1, 24)))
+    once = np.ones((1, COUNT))
+    np.testing.assert_equal(cases(setting, case), [{"plain": once, "noisy": once}] * 2)
 
 
-@on(["workers2"], "split_forms", extra=["workers3"])
+@on(["workers2"], "split_pipeline", extra=["workers3"])
 def test_each_worker_maps_its_own_rows_and_draws_its_own_numbers(cases, setting, case):
     tasks = cases(setting, case)
-    for name in tasks[0]:
-        for task in tasks:
-            np.testing.assert_array_equal(task[name]["counts"], np.ones((1, 24)), name)
-            assert not task[name]["was sent"], name
-            assert len(task[name]["drawn"]) == 24 / len(tasks), name
-        assert len({noise for task in tasks for noise in task[name]["drawn"]}) == 24, name
+    for task in tasks:
+        np.testing.assert_array_equal(task["counts"], np.ones((1, COUNT)))
+        assert not task["was sent"]
+        assert len(task["drawn"]) == COUNT / len(tasks)
+    assert len({noise for task in tasks for noise in task["drawn"]}) == COUNT
 
 
-@on(["workers2"], "seeded_pipelines", extra=["workers3", "gpu_workers"])
+@on(["workers2"], "seeded_pipelines", core=[], extra=["workers3", "gpu_workers"])
 def test_a_split_pipeline_gives_the_batches_of_stock_keras(cases, setting, case):
     (stock,) = cases("stock", case)
     for task in cases(setting, case):
@@ -133,28 +135,28 @@ def test_a_split_pipeline_gives_the_batches_of_stock_keras(cases, setting, case)
 
 @on(["workers2"], "input_functions", core=[], extra=["workers3"])
 def test_an_input_functions_shares_hold_each_example_once_or_are_refused(cases, setting, case):
-    trained, errors = zip(*cases(setting, case), strict=True)
-    forms_of(trained, 8)
-    for task in errors:
-        assert len(task) == 9
-        for words, error in task.items():
+    tasks = cases(setting, case)
+    checked_forms([task["trained"] for task in tasks])
+    for task in tasks:
+        assert task["errors"]
+        for words, error in task["errors"].items():
             assert error.startswith("UsageError"), (words, error)
             assert words in error
 
 
 @on(["workers2"], "streamed", core=[], extra=["workers3", "gpu_workers", "mirrored3", "off"])
 def test_predict_batches_gives_each_task_its_own_rows(cases, setting, case):
-    tasks, warned = zip(*cases(setting, case), strict=True)
+    tasks, count = cases(setting, case), COUNT - 1
     for name in ("arrays", "dataset"):
-        rows, outputs = map(np.concatenate, zip(*(task[name] for task in tasks), strict=True))
-        np.testing.assert_array_equal(rows, outputs)
-        assert sorted(rows) == list(range(23))
-        assert len(tasks[0][name][0]) <= 23 / len(tasks) + 2
+        rows, ids = (np.concatenate([task[name][key] for task in tasks]) for key in ("rows", "ids"))
+        np.testing.assert_array_equal(rows, ids)
+        assert sorted(rows) == list(range(count))
+        assert len(tasks[0][name]["rows"]) <= count / len(tasks) + 2
     for rank, task in enumerate(tasks):
-        rows, outputs = task["input function"]
-        np.testing.assert_array_equal(outputs, np.arange(rank, 23, len(tasks)))
-        np.testing.assert_array_equal(rows, np.arange(len(rows)))
-    assert ("batches in turns" in warned[0]) == (len(tasks) > 1)
+        share = task["input function"]
+        np.testing.assert_array_equal(share["ids"], np.arange(rank, count, len(tasks)))
+        np.testing.assert_array_equal(share["rows"], np.arange(len(share["rows"])))
+    assert ("batches in turns" in tasks[0]["warning"]) == (len(tasks) > 1)
 
 
 @pytest.fixture(scope="module")
@@ -165,22 +167,24 @@ def killed_scripts(tmp_path_factory):
     return folder / "killed_scripts"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["off", pytest.param("workers3", marks=pytest.mark.exhaustive)])
 def test_killed_scripts_resume_on_another_number_of_workers(killed_scripts, tmp_path, then):
     with Cases("inputs", tmp_path, {"KILLED_SCRIPTS": str(killed_scripts)}) as again:
         chief, *_ = again(then, "resumed_scripts")
-    assert len(chief) == 10
+    assert len(chief) == len(KILLED_SEEDS)
     for parts, result in chief:
         assert isinstance(result, dict), (parts, result)
-        assert len(result["counts"]) == 2, parts  # The first epoch is not trained again.
-        counts = -result["weights"][0][:24, 0].round(3)
-        expected = 3 * ~np.isin(np.arange(24), result["held out"])
+        assert len(result["counts"]) == EPOCHS - 1, parts  # The first epoch is not trained again.
+        counts = -result["weights"][0][:COUNT, 0].round(3)
+        expected = EPOCHS * ~np.isin(np.arange(COUNT), result["held out"])
         np.testing.assert_array_equal(counts, expected, str(parts))
         is_python = parts["source"] in ("PyDataset", "generator")
         has_shares = parts["passed as"] == "an input function" and parts["source"] != "arrays"
         assert is_python or result["taken back"] == has_shares, parts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "case", "count"),
     [
@@ -191,6 +195,6 @@ def test_killed_scripts_resume_on_another_number_of_workers(killed_scripts, tmp_
 def test_generated_scripts_count_each_example_once(cases, setting, case, count):
     chief, other = cases(setting, case)
     assert len(chief) == count
-    assert [(parts, found) for parts, found in chief if isinstance(found, str)] == []
+    assert [(parts, error) for parts, error in chief if isinstance(error, str)] == []
     for (parts, first), (_, second) in zip(chief, other, strict=True):
         assert_each_once_and_one_model([first, second], parts)

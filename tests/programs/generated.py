@@ -189,10 +189,10 @@ def killed(c, seeds):
 
 
 def resumed(c, seeds):
-    found = []
+    outcomes = []
     for number in seeds:
         folder = c.folder / f"run{number}"
         if su.is_chief(c.strategy):
             shutil.copytree(Path(os.environ["KILLED_SCRIPTS"], folder.name), folder)
-        found.append(outcome(c, parts_of(number, True), model_dir=folder, checkpoint_steps=1))
-    return found
+        outcomes.append(outcome(c, parts_of(number, True), model_dir=folder, checkpoint_steps=1))
+    return outcomes

@@ -1,10 +1,12 @@
 """keras-hub's tasks, with their preprocessors, on tiny backbones that are made here."""
 
+import grain
 import keras_hub
 import numpy as np
 import tensorflow as tf
 
 from tests.programs.common import error_of, keras, same_start
+from tests.programs.inputs import X, Y, counted
 
 models = keras_hub.models
 LABELS = np.arange(11) % 2
@@ -112,3 +114,13 @@ def random_masks(c):
     data = tf.data.Dataset.from_tensor_slices(TEXTS * 4).shuffle(44).batch(4)
     model.fit(data, epochs=2, verbose=0)
     return int(model.optimizer.iterations), model.get_weights()
+
+
+def grain_from_an_input_function(c):
+    """Returns how often each example was trained on in each epoch."""
+    rows = grain.MapDataset.source(list(zip(X, Y, strict=True))).shuffle(seed=1)
+
+    def function(context):
+        return rows[context.input_pipeline_id :: context.num_input_pipelines].batch(5)
+
+    return counted(c, function)["counts"]

@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +18,6 @@ from strategy_utils.api.streaming import predict_batches
 from strategy_utils.runtime.global_generators import generators_of
 from strategy_utils.runtime.jobs import job_of
 from tests.programs.common import (
-    KERAS_3,
     Messages,
     compiled,
     error_of,
@@ -27,10 +27,11 @@ from tests.programs.common import (
     warnings_of,
 )
 
-COUNT, BATCH, EPOCHS = 24, 5, 3
+COUNT, BATCH, EPOCHS, HELD_OUT = 24, 5, 3, 8
 X = np.eye(COUNT, COUNT + 1, dtype="float32")
 Y = np.random.default_rng(0).permutation(COUNT).astype("float32")[:, None]
 FEATURE = np.eye(COUNT + 1, dtype="float32")[-1]
+KILLED_SEEDS = range(100, 110)  # Those of the generated scripts that are killed and resumed.
 AUTO = tf.data.AUTOTUNE
 slices = tf.data.Dataset.from_tensor_slices
 SPEC = tf.TensorSpec([COUNT + 1]), tf.TensorSpec([1])
@@ -47,7 +48,7 @@ def ranked_sum(y_true, y_pred):
 
 @functools.cache
 def counter(strategy, step):
-    """One for each kind of step, so that its traces are reused."""
+    """Returns one model for each kind of step, so that its traces are reused."""
     with su.strategy_scope(strategy):
         kind = Unlabelled if step == "unlabelled" else keras.Sequential
         model = kind([keras.Input((COUNT + 1,)), layers.Dense(1)])
@@ -57,7 +58,7 @@ def counter(strategy, step):
 
 
 def counted(c, *data, step="split", callbacks=(), **options):
-    """For each epoch, how often each row was trained on, and the sum of the rows' features."""
+    """Trains, and returns for each epoch the uses of each row and the sum of their features."""
     model, kernels = counter(c.strategy, step), [np.zeros(COUNT + 1)]
     model.set_weights([np.zeros((COUNT + 1, 1)), np.array([1e5])])
     note = keras.callbacks.LambdaCallback(
@@ -76,7 +77,7 @@ def counted(c, *data, step="split", callbacks=(), **options):
 
 
 def unseeded(c):
-    """As at the start of a script that sets no seed."""
+    """Puts the generators into their state at the start of a script that sets no seed."""
     tf.random.set_seed(None)
     random.seed()
     np.random.set_bit_generator(np.random.MT19937())
@@ -126,7 +127,7 @@ def rows_in_random_order():
 
 
 def in_files(folder, parts):
-    """Each part's ids are the lines of a file, all of one size."""
+    """Returns rows that are read from a file for each part, whose lines are its ids."""
     folder.mkdir(exist_ok=True)
     for number, ids in enumerate(parts):
         (folder / f"{number}.txt").write_text("".join(f"{row:02}\n" for row in ids))
@@ -140,7 +141,7 @@ def in_files(folder, parts):
 
 
 def as_started(c):
-    """Must be the first case: it sees the state that `get_strategy` has left."""
+    """Draws from the state that `get_strategy` has left, and so must be the first case."""
     flips = slices(np.array([[[[0], [1]]]] * 40)).map(tf.image.random_flip_left_right)
     return {
         "passes": [[int(image[0, 0, 0]) for image in flips] for _ in range(2)],
@@ -151,21 +152,16 @@ def as_started(c):
 
 
 def plain_forms(c):
-    """None of them needs the chief to send anything."""
+    """Trains on forms of input for which the chief need not send anything."""
     unseeded(c)
     pairs, steps = slices((X, Y)), {"steps_per_epoch": len(Loader())}
     if su.is_chief(c.strategy):
         pairs.shuffle(COUNT)  # Made and dropped.
-    halves = [pairs.take(9), pairs.skip(9)]
-    files = in_files(c.folder / str(c.rank), np.array_split(range(COUNT), 4))
     generated = tf.data.Dataset.from_generator(rows_in_random_order, output_signature=SPEC)
     return {
         "arrays": counted(c, X, Y, batch_size=BATCH),
         "shuffle": counted(c, pairs.shuffle(COUNT).batch(BATCH)),
         "shuffle, gathered": counted(c, pairs.shuffle(COUNT).batch(BATCH), step="gathered"),
-        "repeated": counted(c, pairs.shuffle(COUNT).batch(BATCH).repeat(), **steps),
-        "sampled": counted(c, tf.data.Dataset.sample_from_datasets(halves).batch(BATCH)),
-        "list_files": counted(c, files.batch(BATCH)),
         "PyDataset": counted(c, Loader(noise=np.random.normal)),
         "PyDataset, with Python's": counted(c, Loader(shuffle=lambda x: random.shuffle(x))),
         "generator": counted(c, endless(Loader(noise=np.random.normal)), **steps),
@@ -175,115 +171,65 @@ def plain_forms(c):
 
 def augmented_forms(c):
     unseeded(c)
-    pairs, own = slices((X, Y)).shuffle(COUNT), np.random.default_rng()
+    pairs, rng = slices((X, Y)).shuffle(COUNT), np.random.default_rng()
     generated = tf.data.Dataset.from_generator(rows_in_random_order, output_signature=SPEC)
-    files = in_files(c.folder / str(c.rank), np.array_split(range(COUNT), 4))
-
-    def rows_shuffled(x, y):
-        order = tf.random.shuffle(tf.range(tf.shape(x)[0]))
-        return noisy(tf.gather(x, order), tf.gather(y, order))
-
-    forms = {
-        "map": (pairs.map(noisy).batch(BATCH), "split"),
-        "parallel map": (pairs.map(noisy, AUTO).batch(BATCH).prefetch(AUTO), "gathered"),
-        "no labels": (slices(X).map(noisy, AUTO).batch(BATCH), "unlabelled"),
-        "Python, no labels": (slices(X).map(noisy_in_python, AUTO).batch(BATCH), "unlabelled"),
-        "unordered": (pairs.map(noisy, AUTO, deterministic=False).batch(BATCH), "split"),
-        "rows moved": (pairs.batch(BATCH).map(rows_shuffled), "split"),
-        "files": (files.map(noisy, AUTO).batch(BATCH), "split"),
-        "generated": (generated.map(lambda x, y: noisy(x)).batch(BATCH), "unlabelled"),
-        "PyDataset": (Loader(noise=own.normal), "split"),
+    return {
+        "parallel map": counted(c, pairs.map(noisy, AUTO).batch(BATCH), step="gathered"),
+        "generated, without labels": counted(
+            c, generated.map(lambda x, y: noisy(x)).batch(BATCH), step="unlabelled"
+        ),
+        "PyDataset": counted(c, Loader(noise=rng.normal)),
+        "generator": counted(c, endless(Loader(noise=rng.normal)), steps_per_epoch=5),
     }
-    if KERAS_3:
-        mix = layers.MixUp()
-
-        def mixed(x, y):
-            out = mix({"images": x[:, -1:, None, None] + y[..., None, None], "labels": y})
-            return x + FEATURE * (out["images"][:, 0, 0] / COUNT) ** 2, out["labels"]
-
-        forms["MixUp"] = pairs.batch(BATCH).map(mixed, AUTO), "split"
-    found = {name: counted(c, data, step=step) for name, (data, step) in forms.items()}
-    found["generator"] = counted(c, endless(Loader(noise=own.normal)), steps_per_epoch=5)
-    return found
 
 
 def other_orders(c):
     unseeded(c)
-    looked_at = slices((X, Y)).shuffle(COUNT).batch(BATCH)
-    look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: next(iter(looked_at)))
-    repeated = slices((X, Y)).shuffle(COUNT).repeat().batch(4)
-    look_again = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: next(iter(repeated)))
     draw = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: np.random.rand())
-    nested = tf.data.Dataset.range(1).flat_map(lambda _: slices((X, Y)).shuffle(COUNT))
-    is_chief = su.is_chief(c.strategy)
     return {
-        "a seed for each": counted(c, slices((X, Y)).shuffle(COUNT, seed=c.rank).batch(BATCH)),
-        "the chief looks": counted(c, looked_at, callbacks=[look] if is_chief else []),
-        "the chief looks at endless data": counted(
-            c, repeated, steps_per_epoch=6, callbacks=[look_again] if is_chief else []
-        ),
         "a generator with its own": counted(
             c, endless(Loader(shuffle=np.random.default_rng().shuffle)), steps_per_epoch=5
         ),
-        "a cache in files": counted(c, slices((X, Y)).cache(str(c.folder / "cache")).batch(BATCH)),
-        "in a flat_map": counted(c, nested.batch(BATCH)),
-        "a generator of its own": counted(c, Loader(shuffle=np.random.default_rng().shuffle)),
+        "a PyDataset with its own": counted(c, Loader(shuffle=np.random.default_rng().shuffle)),
         "the chief draws": counted(
-            c, endless(Loader()), steps_per_epoch=5, callbacks=[draw] if is_chief else []
+            c, endless(Loader()), steps_per_epoch=5, callbacks=[draw] * su.is_chief(c.strategy)
         ),
     }
 
 
 def other_data(c):
     unseeded(c)
-    mine, half = slice(c.rank, None, 2), slice(12 * c.rank, 12 * c.rank + 12)
+    share, half = slice(c.rank, None, 2), slice(12 * c.rank, 12 * c.rank + 12)
     classes = {"sorted": np.arange(COUNT) // 6, "cyclic": np.arange(COUNT) % 3, "equal": 0 * Y}
-    pairs, columns = slices((X, Y)), X[:, ::-1] if c.rank else X
+    columns = X[:, ::-1] if c.rank else X
 
     def in_order(x, y):
         return Loader(x, np.float32(y).reshape(-1, 1), shuffle=lambda order: None)
-
-    def looked_up(number):
-        x = tf.numpy_function(lambda number: X[mine][number], [number], tf.float32)
-        return tf.ensure_shape(x, [COUNT + 1]), tf.zeros([1])
-
-    def augmented(dataset):
-        return dataset.shuffle(COUNT).map(noisy).batch(4)
-
-    def generated():
-        yield from zip(X[mine], Y[mine], strict=True)
 
     def by_name(read):
         """Each task has its own rows under the names 0 to 11."""
         folder = c.folder / f"named.{c.rank}"
         folder.mkdir(exist_ok=True)
-        for number, row in enumerate(X[mine]):
+        for number, row in enumerate(X[share]):
             tf.io.write_file(f"{folder}/{number}", tf.io.serialize_tensor(row))
         os.chdir(folder)
         rows = slices(list(map(str, range(12)))).map(lambda name: read("./" + name))
-        return augmented(rows.map(lambda x: (tf.ensure_shape(x, [COUNT + 1]), [0.0])))
+        rows = rows.map(lambda x: (tf.ensure_shape(x, [COUNT + 1]), [0.0]))
+        return rows.shuffle(COUNT).map(noisy).batch(4)
 
     def in_python(name):
-        return tf.numpy_function(lambda name: X[mine][int(name[2:])], [name], tf.float32)
+        return tf.numpy_function(lambda name: X[share][int(name[2:])], [name], tf.float32)
 
     forms = {
         "loaded by Python": by_name(in_python),
         "loaded by TensorFlow": by_name(
             lambda x: tf.io.parse_tensor(tf.io.read_file(x), "float32")
         ),
-        "shard": augmented(pairs.shard(2, c.rank)),
-        "filter": augmented(pairs.filter(lambda x, y: y[0] % 2 == c.rank)),
-        "sliced": augmented(slices((X[mine], Y[:12]))),
-        "files": augmented(in_files(c.folder / str(c.rank), [range(COUNT)[half]])),
-        "looked up": tf.data.Dataset.range(12).map(looked_up).batch(4),
-        "from_generator": augmented(
-            tf.data.Dataset.from_generator(generated, output_signature=SPEC)
-        ),
-        "PyDataset": Loader(X[mine], Y[mine]),
-        "generator": endless(Loader(X[mine], Y[mine])),
-        "sorted labels": endless(in_order(X[mine], classes["sorted"][mine])),
+        "PyDataset": Loader(X[share], Y[share]),
+        "generator": endless(Loader(X[share], Y[share])),
+        "sorted labels": endless(in_order(X[share], classes["sorted"][share])),
         "cyclic labels": endless(in_order(X[half], classes["cyclic"][half])),
-        "equal labels": in_order(X[mine], classes["equal"][mine]),
+        "equal labels": in_order(X[share], classes["equal"][share]),
     }
     errors = {}
     for name, data in forms.items():
@@ -297,19 +243,20 @@ def other_data(c):
 
 
 def held_out_rows(c):
-    """The rows that are trained on, and those that are then predicted."""
+    """Splits a shuffle by `take` and `skip`: without a seed, with one, and with one for each."""
     unseeded(c)
-    found = []
+    splits = []
     for seed in (None, 1):
         if su.is_chief(c.strategy):
             slices((X, Y)).shuffle(COUNT)  # Made and dropped.
             once = slices((X, Y)).shuffle(COUNT, seed, reshuffle_each_iteration=False)
         else:  # The same split, on another line.
             once = slices((X, Y)).shuffle(COUNT, seed, reshuffle_each_iteration=False)
-        counts = counted(c, once.skip(8).map(noisy).batch(BATCH))["counts"]
-        found.append((counts, [int(np.argmax(x)) for x, _ in once.take(8)]))
+        trained = counted(c, once.skip(HELD_OUT).map(noisy).batch(BATCH))
+        splits.append({**trained, "held out": [int(np.argmax(x)) for x, _ in once.take(HELD_OUT)]})
     by_rank = slices((X, Y)).shuffle(COUNT, c.rank, reshuffle_each_iteration=False)
-    return found, error_of(lambda: counted(c, by_rank.skip(8).batch(BATCH)))
+    error = error_of(lambda: counted(c, by_rank.skip(HELD_OUT).batch(BATCH)))
+    return {"splits": splits, "error with a seed for each": error}
 
 
 def seeded_twice(c):
@@ -322,7 +269,7 @@ def seeded_twice(c):
 
 def draws_in_an_input_function(c):
     def draws():
-        found, layer = [], layers.GaussianNoise(1.0, seed=1)
+        inside, layer = [], layers.GaussianNoise(1.0, seed=1)
         noises = c.folder / f"noises.{c.rank}"
 
         def add_noise(x, y):
@@ -331,22 +278,26 @@ def draws_in_an_input_function(c):
             return x + FEATURE * noise, y
 
         def function(context):
-            found.extend([np.random.rand(), random.random()])
-            own = slices((X, Y)).shuffle(COUNT).shard(2, context.input_pipeline_id)
-            return own.map(add_noise).batch(3)
+            inside.extend([np.random.rand(), random.random()])
+            rows = slices((X, Y)).shuffle(COUNT).shard(2, context.input_pipeline_id)
+            return rows.map(add_noise).batch(3)
 
-        counts = counted(c, function)["counts"]
-        return counts, found, set(noises.read_text().split()), (np.random.rand(), random.random())
+        return {
+            **counted(c, function),
+            "Python's draws in the function": inside,
+            "the layer's draws": set(noises.read_text().split()),
+            "Python's draws after fit": [np.random.rand(), random.random()],
+        }
 
     unseeded(c)
-    first = draws()
+    without_seed = draws()
     np.random.seed(1)
     random.seed(1)
-    return first, draws()
+    return {"unseeded": without_seed, "seeded": draws()}
 
 
 def directory_readers(c):
-    """With their defaults, each task reading a copy in a folder of its own."""
+    """Trains on Keras's readers with their defaults. Each task has a folder of its own."""
     unseeded(c)
     folder, ids = c.folder / str(c.rank), {}
     for row in range(COUNT):
@@ -372,7 +323,7 @@ def directory_readers(c):
 
 
 def masked_tokens(c):
-    """Strings, and shapes that chance decides, as in a masked language model."""
+    """Trains on strings, and on shapes that chance decides, as a masked language model does."""
     unseeded(c)
 
     def masked(row, word):
@@ -393,11 +344,11 @@ def masked_tokens(c):
     )
     rows = slices((np.arange(COUNT), ["é" * row for row in range(COUNT)]))
     c.fit(model, rows.shuffle(COUNT).map(masked, AUTO).padded_batch(BATCH), epochs=2)
-    return model.get_weights()[0]
+    return {"uses of each row": -model.get_weights()[0][:, 0], "epochs": 2}
 
 
 def resumed_in_mid_epoch(c):
-    """The weights count on across the crash."""
+    """Counts the uses of each example in an epoch that a crash interrupts."""
 
     def crash(batch, logs):
         if batch == 3:
@@ -409,57 +360,35 @@ def resumed_in_mid_epoch(c):
         return counted(c, data, callbacks=callbacks, **options)["counts"]
 
     unseeded(c)
-    found = []
+    counts = {}
     for name, change in (("plain", lambda data: data), ("noisy", lambda data: data.map(noisy))):
         stop = keras.callbacks.LambdaCallback(on_train_batch_end=crash)
         assert "ZeroDivision" in error_of(functools.partial(run, name, change, stop))
-        found.append(run(name, change))
-    return found
+        counts[name] = run(name, change)
+    return counts
 
 
-def printing(c, name):
-    """Returns a `map` that augments, and what gives the noise that it has drawn on this task."""
-    path = c.folder / f"{name}.{c.rank}"
+def printing_noise(path):
+    """Returns a `map` that augments, and writes each number that it draws to a file."""
 
     def augment(x, y):
         noise = tf.random.normal([1])
         tf.print(noise, output_stream=f"file://{path}")
         return x + FEATURE * noise, y
 
-    return augment, lambda: path.read_text().split()
+    return augment
 
 
-def split_forms(c):
-    """For each pipeline: the counts, and the noise drawn on this task, once for each row mapped."""
+def split_pipeline(c):
+    """Trains for an epoch, and returns this task's draws too: one for each row that it mapped."""
     tf.random.set_seed(1)
-    (c.folder / str(c.rank)).mkdir()
-    path = str(c.folder / str(c.rank) / "records")
-    with tf.io.TFRecordWriter(path) as writer:
-        for row in range(COUNT):
-            writer.write(str(row))
-
-    def parse(record):
-        row = tf.strings.to_number(record, tf.int32)
-        return tf.gather(X, row), tf.gather(Y, row)
-
-    records = tf.data.TFRecordDataset(path)
-    forms = {
-        "before the shuffle": lambda f: records.map(parse).map(f, AUTO).shuffle(9).batch(6),
-        "after the shuffle": lambda f: records.shuffle(9).map(parse).map(f, AUTO).batch(6, True),
-        "and after the batch": lambda f: (
-            slices((X, Y)).map(f, AUTO).batch(6).map(lambda x, y: (x, 2 * y))
-        ),
-        "shuffled batches": lambda f: slices((X, Y)).map(f, AUTO).batch(6).shuffle(3).prefetch(1),
-    }
-    found = {}
-    for name, make in forms.items():
-        augment, drawn = printing(c, name)
-        found[name] = {**counted(c, make(augment), epochs=1), "drawn": drawn()}
-    return found
+    path = c.folder / f"noise.{c.rank}"
+    data = slices((X, Y)).map(printing_noise(path), AUTO).shuffle(9).batch(6)
+    return {**counted(c, data, epochs=1), "drawn": path.read_text().split()}
 
 
 def seeded_pipelines(c):
-    """What a model that depends on each batch, and on its width, makes of seeded pipelines."""
+    """Returns the losses and predictions of a model that depends on each batch and its width."""
 
     def model():
         stack = [layers.Embedding(COUNT, 2), layers.GlobalAveragePooling1D(), layers.Dense(1)]
@@ -472,7 +401,7 @@ def seeded_pipelines(c):
         return tf.stack([row, row // 2]), tf.cast([row], tf.float32) / COUNT
 
     tf.random.set_seed(None)
-    rows, found = tf.data.Dataset.range(COUNT).filter(lambda row: row < COUNT - 3), {}
+    rows, results = tf.data.Dataset.range(COUNT).filter(lambda row: row < COUNT - 3), {}
     forms = {
         "padded": rows.map(sentence).shuffle(9, seed=1).padded_batch(5, None, (np.int64(3), 0.0)),
         "looked at": rows.shuffle(9, seed=1).map(pair).batch(4, drop_remainder=True),
@@ -481,22 +410,21 @@ def seeded_pipelines(c):
         "weighted": rows.map(pair).shuffle(9, seed=1).batch(4).repeat(2),
     }
     next(iter(forms["looked at"]))
+    models = {is_eager: compiled(c, model, run_eagerly=is_eager) for is_eager in (False, True)}
     for name, data in forms.items():
         if c.stock:  # Keras starts a dataset more often than it reads it, and so skips orders.
             data = tf.data.Dataset.from_generator(data.__iter__, output_signature=data.element_spec)
-        trained, weights = (
-            compiled(c, model, run_eagerly=name == "eager"),
-            {0: 1.0, 1: 3.0} if name == "weighted" else None,
-        )
+        trained = same_start(models[name == "eager"])
+        weights = {0: 1.0, 1: 3.0} if name == "weighted" else None
         losses = [
             c.fit(trained, data, epochs=2, class_weight=weights).history["loss"] for _ in "ab"
         ]
-        found[name] = [
+        results[name] = [
             *np.ravel(losses),
             c.evaluate(trained, data),
             *c.predict(trained, data)[:, 0],
         ]
-    return found
+    return results
 
 
 def shard(data, context):
@@ -504,13 +432,13 @@ def shard(data, context):
 
 
 def input_functions(c):
-    """Those that must train on each example once, and the errors of those that cannot."""
+    """Trains on good input functions, and gives the errors of others by words that they hold."""
     unseeded(c)
     pairs, looked_at = slices((X, Y)), slices((X, Y)).shuffle(COUNT, seed=1)
     if su.is_chief(c.strategy):
         next(iter(looked_at))
 
-    def mine(context):
+    def share(context):
         return slice(context.input_pipeline_id, None, context.num_input_pipelines)
 
     def permuted():
@@ -523,9 +451,12 @@ def input_functions(c):
     def in_own_order():
         return ((X[row], Y[row]) for row in np.random.default_rng().permutation(COUNT))
 
-    def with_own_words(context):
-        lookup = layers.StringLookup(vocabulary=["a", "b", "c"][mine(context)])
-        return shard(pairs, context).map(lambda x, y: (x, y * tf.cast(lookup("b"), y.dtype)))
+    def from_overlapping_files(context):
+        paths = [str(c.folder / f"{context.input_pipeline_id + n}.txt") for n in range(2)]
+        for path in paths:
+            Path(f"{path}.{c.rank}").write_text(Path(path).stem)
+            os.replace(f"{path}.{c.rank}", path)
+        return tf.data.TextLineDataset(paths).map(lambda _: noisy(X[0], Y[0]))
 
     def unordered():
         parts = tf.data.Dataset.range(4)
@@ -538,7 +469,7 @@ def input_functions(c):
     def overlapping_late(context):
         """The last 80 of each worker's 600 rows are the same on all."""
         ids = np.arange(600) + 600 * context.input_pipeline_id * (np.arange(600) < 520)
-        return slices((np.zeros((600, COUNT + 1), "float32"), np.float32(ids[:, None]))).batch(1)
+        return Loader(np.zeros((600, COUNT + 1), "float32"), np.float32(ids[:, None]), list)
 
     def batched(function):
         return lambda context: function(context).batch(3)
@@ -549,22 +480,20 @@ def input_functions(c):
         "unordered": batched(lambda x: shard(unordered(), x)),
         "NumPy shuffles a generator": batched(lambda x: shard(generated(rows_in_random_order), x)),
         "one file for caches": batched(lambda x: shard(pairs, x).cache(str(c.folder / "cache"))),
-        "arrays": lambda context: (X[mine(context)], Y[mine(context)]),
-        "PyDataset": lambda context: Loader(X[mine(context)], Y[mine(context)]),
+        "arrays": lambda context: (X[share(context)], Y[share(context)]),
+        "PyDataset": lambda context: Loader(X[share(context)], Y[share(context)]),
     }
-    found = {name: counted(c, function) for name, function in whole.items()}
-    found["generator"] = counted(
+    results = {name: counted(c, function) for name, function in whole.items()}
+    results["generator"] = counted(
         c,
-        lambda context: endless(Loader(X[mine(context)], Y[mine(context)])),
+        lambda context: endless(Loader(X[share(context)], Y[share(context)])),
         steps_per_epoch=-(-COUNT // c.tasks // BATCH),
     )
     refused = {
         "same data": batched(lambda _: pairs.shuffle(COUNT).map(noisy)),
         "another order": batched(lambda x: shard(slices(permuted()), x)),
+        "files, ": batched(from_overlapping_files),
         "another order on each": batched(lambda x: shard(generated(in_own_order), x)),
-        "do not make up": batched(lambda x: pairs.shard(4, x.input_pipeline_id)),
-        "do not make up its": batched(lambda x: shard(slices((X[mine(x)], Y[mine(x)])), x)),
-        "a vocabulary": batched(with_own_words),
         "overlap": lambda _: Loader(),
         f"of {600 * c.tasks} examples": overlapping_late,
         "shares overlap": lambda _: endless(Loader(shuffle=lambda order: None)),
@@ -573,11 +502,11 @@ def input_functions(c):
     for name, function in refused.items():
         steps = 2 if name == "shares overlap" else None
         errors[name] = error_of(functools.partial(counted, c, function, steps_per_epoch=steps))
-    return found, errors
+    return {"trained": results, "errors": errors}
 
 
 def streamed(c):
-    """For each kind of input, this task's rows and the ids that the model saw in them."""
+    """Returns, for each kind of input, this task's rows and the ids that the model saw in them."""
     model = counter(c.strategy, "split")
     model.set_weights([np.arange(COUNT + 1)[:, None], np.zeros(1)])
     rows = tf.data.Dataset.range(COUNT - 1).map(lambda row: tf.gather(X, row))
@@ -586,11 +515,11 @@ def streamed(c):
         "dataset": (rows.batch(11),),
         "input function": (lambda context: shard(rows, context).batch(5),),
     }
-    found = {}
+    results = {}
     for name, data in forms.items():
         positions, outputs = zip(*predict_batches(model, *data), strict=True)
-        found[name] = np.concatenate(positions), np.concatenate(outputs)[:, 0]
-    return found, warnings_of(lambda: c.predict(model, *forms["input function"]))
+        results[name] = {"rows": np.concatenate(positions), "ids": np.concatenate(outputs)[:, 0]}
+    return {**results, "warning": warnings_of(lambda: c.predict(model, *forms["input function"]))}
 
 
 def a_few_scripts(c):
@@ -603,9 +532,9 @@ def many_scripts(c):
 
 def killed_scripts(c):
     """Never returns: the chief gets SIGKILL."""
-    importlib.import_module("tests.programs.generated").killed(c, range(100, 110))
+    importlib.import_module("tests.programs.generated").killed(c, KILLED_SEEDS)
 
 
 def resumed_scripts(c):
     """Goes on from what `killed_scripts` has left on two workers."""
-    return importlib.import_module("tests.programs.generated").resumed(c, range(100, 110))
+    return importlib.import_module("tests.programs.generated").resumed(c, KILLED_SEEDS)

@@ -33,6 +33,12 @@ def test_workers_train_one_model_on_random_masks(cases, setting, case):
     np.testing.assert_equal(other, chief)
 
 
+@on(["workers2"], "grain_from_an_input_function", core=[])
+def test_an_input_function_may_return_a_grain_dataset(cases, setting, case):
+    for counts in cases(setting, case):
+        np.testing.assert_array_equal(counts, 1)
+
+
 @on(["micro_auto"], "large_language_model", core=[])
 def test_a_language_model_trains_in_less_memory_than_stock_needs(cases, limited, setting, case):
     assert_same(limited(setting, case)[0]["results"], cases("stock", case)[0]["results"], 1e-5)
