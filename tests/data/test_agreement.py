@@ -167,6 +167,18 @@ def test_each_worker_maps_its_own_rows_and_draws_its_own_numbers(tmp_path, caplo
     assert "the chief sends" not in caplog.text
 
 
+def test_a_map_that_mixes_rows_gets_the_whole_seeded_batches():
+    def make():
+        rows = pairs().map(lambda x, y: (x, y + 1)).shuffle(9, seed=1).batch(4)
+        return rows.map(lambda x, y: (x - x[0], y))
+
+    by_worker = [x.result() for x in on_workers(2, lambda job: read_epochs(job, make(), EPOCHS))]
+    alone = make()
+    for halves in zip(*by_worker, strict=True):
+        joined = np.concatenate([half.reshape(COUNT // 4, 2, -1) for half in halves], 1)
+        np.testing.assert_array_equal(joined, [x for x, _ in alone])
+
+
 def looked_up(rank, _):
     def row(number):
         x = tf.numpy_function(lambda number: X[rank::2][number], [number], tf.float32)

@@ -6,7 +6,8 @@ import pytest
 from tests.harness import Cases, cases_fixture, on, program, run, under
 from tests.programs.inputs import COUNT, EPOCHS, HELD_OUT, KILLED_SEEDS
 
-cases = cases_fixture("inputs")
+cases = cases_fixture("inputs", shared=True)
+in_new_tasks = cases_fixture("inputs")
 
 
 def assert_each_once_and_one_model(tasks, where):
@@ -27,8 +28,8 @@ def checked_forms(tasks):
 
 
 @on(["workers2"], "as_started")
-def test_workers_share_an_order_and_no_global_seed(cases, setting, case):
-    chief, other = cases(setting, case)
+def test_workers_share_an_order_and_no_global_seed(in_new_tasks, setting, case):
+    chief, other = in_new_tasks(setting, case)
     assert chief["passes"][0] != chief["passes"][1]
     assert chief["op"] != other["op"]
     assert chief["shuffle"] == other["shuffle"] != sorted(chief["shuffle"])
@@ -36,8 +37,8 @@ def test_workers_share_an_order_and_no_global_seed(cases, setting, case):
 
 
 @on([], "as_started", extra=["workers3"])
-def test_another_run_has_another_order(cases, setting, case):
-    (first, *_), (second, *_) = cases("workers2", case), cases(setting, case)
+def test_another_run_has_another_order(in_new_tasks, setting, case):
+    (first, *_), (second, *_) = in_new_tasks("workers2", case), in_new_tasks(setting, case)
     assert all(first[name] != second[name] for name in ("passes", "shuffle", "draws"))
 
 
@@ -70,7 +71,7 @@ def test_strings_and_random_shapes_train(cases, setting, case):
         np.testing.assert_allclose(task["uses of each row"], [task["epochs"]] * COUNT, 1e-5)
 
 
-@on(["workers2"], "other_data")
+@on(["workers2"], "other_data", core=[])
 def test_other_data_is_refused_with_the_fix(cases, setting, case):
     for errors in cases(setting, case):
         assert errors

@@ -402,20 +402,19 @@ def seeded_pipelines(c):
 
     tf.random.set_seed(None)
     rows, results = tf.data.Dataset.range(COUNT).filter(lambda row: row < COUNT - 3), {}
+    sentences = rows.map(sentence).shuffle(9, seed=1)
     forms = {
-        "padded": rows.map(sentence).shuffle(9, seed=1).padded_batch(5, None, (np.int64(3), 0.0)),
-        "looked at": rows.shuffle(9, seed=1).map(pair).batch(4, drop_remainder=True),
-        "batches that mix rows": rows.map(pair).batch(4).map(lambda x, y: (x, y - y[0])),
+        "padded": sentences.padded_batch(5, None, (np.int64(3), 0.0)).repeat(2),
+        "looked at, weighted": rows.shuffle(9, seed=1).map(pair).batch(4, drop_remainder=True),
         "eager": rows.map(pair).shuffle(9, seed=1).batch(7),
-        "weighted": rows.map(pair).shuffle(9, seed=1).batch(4).repeat(2),
     }
-    next(iter(forms["looked at"]))
+    next(iter(forms["looked at, weighted"]))
     models = {is_eager: compiled(c, model, run_eagerly=is_eager) for is_eager in (False, True)}
     for name, data in forms.items():
         if c.stock:  # Keras starts a dataset more often than it reads it, and so skips orders.
             data = tf.data.Dataset.from_generator(data.__iter__, output_signature=data.element_spec)
         trained = same_start(models[name == "eager"])
-        weights = {0: 1.0, 1: 3.0} if name == "weighted" else None
+        weights = {0: 1.0, 1: 3.0} if "weighted" in name else None
         losses = [
             c.fit(trained, data, epochs=2, class_weight=weights).history["loss"] for _ in "ab"
         ]
