@@ -65,16 +65,14 @@ def requests_in(folder):
         yield request
 
 
-@contextlib.contextmanager
-def seeds_put_back():
+def unseed(python_state, numpy_generator):
     """A seed that one module's cases have set would make the tasks alike for the next one's."""
     import tensorflow as tf
 
-    python, numpy = random.getstate(), copy.deepcopy(np.random.get_bit_generator())
-    yield
-    random.setstate(python)
-    np.random.set_bit_generator(numpy)
-    tf.random.set_seed(None)
+    random.setstate(python_state)
+    np.random.set_bit_generator(copy.deepcopy(numpy_generator))
+    if tf.compat.v1.get_seed(None) != (None, None):
+        tf.random.set_seed(None)
 
 
 def reset_names():
@@ -112,8 +110,12 @@ def main(argv):
         requests = requests_in(REQUESTS.value)
     else:
         requests = [(argv[1], argv[2], name) for name in argv[3:]]
-    for module, in_module in itertools.groupby(requests, lambda request: request[0]):
-        with seeds_put_back(), contextlib.chdir("."):
+    at_start = random.getstate(), copy.deepcopy(np.random.get_bit_generator())
+    by_module = itertools.groupby(requests, lambda request: request[0])
+    for number, (module, in_module) in enumerate(by_module):
+        if number:
+            unseed(*at_start)
+        with contextlib.chdir("."):
             cases = importlib.import_module(f"tests.programs.{module}")
             for _, folder, name in in_module:
                 run_case(cases, name, Context(strategy, Path(folder, name)))
