@@ -48,7 +48,7 @@ def all_reduce(group: Collectives, tensors: Sequence[tf.Tensor]) -> list[tf.Tens
         return sums
     for carrier in dict.fromkeys(group.carrier(x.dtype) for x in tensors):
         together = {i: x for i, x in enumerate(tensors) if group.carrier(x.dtype) == carrier}
-        flat = [tf.cast(tf.reshape(x, [-1]), carrier) for x in together.values()]
+        flat = [tf.cast(_as_vector(x), carrier) for x in together.values()]
         fused, start = group.sum(tf.concat(flat, 0)), 0
         for i, x in together.items():
             is_static = x.shape.is_fully_defined()
@@ -57,6 +57,10 @@ def all_reduce(group: Collectives, tensors: Sequence[tf.Tensor]) -> list[tf.Tens
             part = tf.reshape(tf.cast(part, x.dtype), x.shape if is_static else tf.shape(x))
             sums[i], start = part if is_static else tf.ensure_shape(part, x.shape), start + size
     return sums
+
+
+def _as_vector(x: tf.Tensor) -> tf.Tensor:
+    return x if x.shape.rank == 1 else tf.reshape(x, [-1])
 
 
 def in_own_slot(group: Collectives, value: tf.Tensor) -> tf.Tensor:

@@ -25,7 +25,7 @@ from strategy_utils.partition.placements import (
     needs_combining,
     needs_exchange,
 )
-from strategy_utils.partition.row_range import RowRange, first_row, size_of
+from strategy_utils.partition.row_range import RowRange, checked, first_row, size_of
 
 _WIDE = 16  # Values in a row, from which a shard is gathered by itself, and so sent only once.
 
@@ -193,6 +193,20 @@ class Mesh:
             local = rows.if_any(local)
         local.set_shape(shape)
         return local
+
+
+def within_limits(division: Division, total: Count, value: tf.Tensor) -> tf.Tensor:
+    """Returns `value`, which cannot be used unless the division's plan holds for `total` rows."""
+    if division.fewest_rows:
+        message = "The step reshapes a batch of no rows with a size of -1. Leave out empty batches."
+        value = checked(value, total >= division.fewest_rows, message)
+    if division.most_rows < tf.int32.max:
+        message = (
+            "The step multiplies its number of rows beyond what tf.int32 holds. Compute that size "
+            "in tf.int64, or use fewer rows. Their number and the limit are"
+        )
+        value = checked(value, total <= division.most_rows, message, total, division.most_rows)
+    return value
 
 
 def with_entry(

@@ -108,10 +108,15 @@ class MicroBatches:
 
     def _known(self, traced: tf.Tensor) -> LocalTensor:
         """Returns a tensor whose value follows from the number of rows."""
+
+        def number(length: Length) -> Count:
+            total = self._mesh.ranges[length.division].total
+            wide = total if isinstance(total, int) else tf.cast(total, traced.dtype)
+            return wide * length.factor  # type: ignore[operator]
+
         info = self._plan.info(traced)
         entries = [
-            self._mesh.ranges[x.division].total * x.factor if isinstance(x, Length) else x
-            for x in sizes.entries(info.value) or ()
+            number(x) if isinstance(x, Length) else x for x in sizes.entries(info.value) or ()
         ]
         if all(isinstance(x, int) for x in entries):
             return LocalTensor(traced, info, tf.constant(entries, traced.dtype, info.value.shape))

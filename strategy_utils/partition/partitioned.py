@@ -11,7 +11,7 @@ from strategy_utils.partition import effects, memory, observers, sizes
 from strategy_utils.partition.collectives import Collectives
 from strategy_utils.partition.comparison import Comparison
 from strategy_utils.partition.marks import mark_of
-from strategy_utils.partition.mesh import Mesh
+from strategy_utils.partition.mesh import Mesh, within_limits
 from strategy_utils.partition.micro_batches import MicroBatches
 from strategy_utils.partition.passes import Passes
 from strategy_utils.partition.placements import (
@@ -207,6 +207,7 @@ class Partitioned:
         mesh = Mesh(group, {self._batch: rows}, {self._batch: counts}, leads_process, devices or {})
         comparison = None if tolerance is None else Comparison(mesh, tolerance)
         replay = Replay(mesh, self._schedules, xla_scope, comparison)
+        inputs = [within_limits(self._batch, rows.total, x) for x in inputs[:1]] + [*inputs[1:]]
         if micro_batch_size:
             micro_batches = MicroBatches(replay, self.passes, self._batch, micro_batch_size)
             return micro_batches.run([*inputs, *captures])

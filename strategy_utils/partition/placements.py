@@ -30,10 +30,14 @@ class Division:
     Attributes:
         rows: The number of rows, if the trace has fixed it.
         multiple: A number that the number of rows must divide for the graph's shapes to hold.
+        fewest_rows, most_rows: The limits within which the sizes that planning has worked out
+            are true. They are checked as the step runs.
     """
 
     rows: int | None = None
     multiple: int | None = None
+    fewest_rows: int = 0
+    most_rows: int = tf.int32.max
 
 
 @dataclasses.dataclass(frozen=True)

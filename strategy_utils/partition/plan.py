@@ -9,7 +9,7 @@ import tensorflow as tf
 from strategy_utils._compat import graphs
 from strategy_utils.partition import sizes
 from strategy_utils.partition.liveness import Liveness
-from strategy_utils.partition.mesh import Mesh
+from strategy_utils.partition.mesh import LocalTensor, Mesh
 from strategy_utils.partition.placements import (
     DRAWN,
     EMPTY,
@@ -34,12 +34,14 @@ class LocalOp:
     """One op on one replica, with its inputs in the placements that its plan asks for.
 
     Attributes:
+        given: The inputs as the replica held them, before they were resharded.
         replay: Builds the plan of one of the op's bodies on given inputs, and returns its outputs.
         made: The ops that stand for it in a control dependency, if not those of its outputs.
     """
 
     op: tf.Operation
     inputs: list[tf.Tensor]
+    given: Sequence[LocalTensor]
     mesh: Mesh
     replay: Callable[["Plan", Sequence[tf.Tensor]], list[tf.Tensor]]
     made: list[tf.Operation] = dataclasses.field(default_factory=list)
@@ -49,9 +51,22 @@ class LocalOp:
         return self.mesh.ranges[placement.division]
 
     def copy(self, inputs: Sequence[tf.Tensor] | None = None, **changed: Any) -> list[tf.Tensor]:
-        """Runs the same op, perhaps on other inputs or with other attributes."""
-        self.made.append(graphs.copy_op(self.op, inputs or self.inputs, **changed))
-        return self.made[-1].outputs
+        """Runs the traced op on the replica, perhaps on other inputs or with other attributes."""
+        inputs = inputs or self.inputs
+        try:
+            copy = graphs.copy_op(self.op, inputs, **changed)
+        except ValueError:
+            # A replica may know sizes that the trace does not, and that do not fit. One device
+            # fails on those only if the op runs, and it may be in a branch that is never taken.
+            copy = graphs.copy_op(self.op, list(map(_without_static_shape, inputs)), **changed)
+        self.made.append(copy)
+        return copy.outputs
+
+
+def _without_static_shape(tensor: tf.Tensor) -> tf.Tensor:
+    if tensor.dtype in (tf.resource, tf.variant):
+        return tensor
+    return tf.compat.v1.placeholder_with_default(tensor, None)
 
 
 Lowering = Callable[[LocalOp], Sequence[tf.Tensor]]

@@ -123,20 +123,41 @@ class Planner:
         # A loop's shapes must hold for every pass, so there only ranks are taken.
         values = [sizes.forgotten(x.value) if node.scope.in_loop else x.value for x in infos]
         if op.type == "Reshape" and (target := sizes.entries(values[1])):
-            target = sizes.resolved(target, sizes.shape_of(op.inputs[0], infos[0]))
+            target = self._resolved(target, sizes.shape_of(op.inputs[0], infos[0]))
             shapes = [[size if isinstance(size, int) and size >= 0 else None for size in target]]
         elif any(id(x) in self._sharpened for x in op.inputs):
             constants = [
                 value.tolist() if x.dtype.is_integer and sizes.integers(value) else None
                 for x, value in zip(op.inputs, values, strict=True)
             ]
-            shapes = graphs.inferred_shapes(op, constants)
+            try:
+                shapes = graphs.inferred_shapes(op, constants)
+            except ValueError:  # The shapes do not fit, which is no fault unless the op runs.
+                return
         else:
             return
-        for tensor, shape in zip(op.outputs, shapes, strict=True):
-            if not tensor.shape.is_subtype_of(tf.TensorShape(shape)):
+        for tensor, shape in zip(op.outputs, map(tf.TensorShape, shapes), strict=True):
+            if tensor.shape.is_compatible_with(shape) and not tensor.shape.is_subtype_of(shape):
                 tensor.set_shape(shape)
                 self._sharpened.add(id(tensor))
+
+    def _resolved(
+        self, target: list[sizes.Size], shape: list[sizes.Size] | None
+    ) -> list[sizes.Size]:
+        """Returns a reshape's target, with the size for which a -1 stands, if that is known.
+
+        Of no rows, TensorFlow finds that size from the other axes alone. The batch can be required
+        to have rows, but what a mask selects from it may well have none.
+        """
+        if shape is None or -1 not in target:
+            return target
+        rest = sizes.quotient(sizes.product(shape), sizes.product([x for x in target if x != -1]))
+        old, new = ([x for x in each if isinstance(x, Length)] for each in (shape, target))
+        if isinstance(rest, int) and new and new != old and not new[0].division.rows:
+            if new[0].division is not self.batch:
+                return target
+            new[0].division.fewest_rows = 1
+        return [rest if size == -1 else size for size in target]
 
     def _divided_again(self, node: Node) -> OpPlan | None:
         """Costly work is divided anew after a gather, and after a draw of a fixed size."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 from strategy_utils._compat import graphs
 from strategy_utils.partition.buckets import Buckets
 from strategy_utils.partition.comparison import Comparison
-from strategy_utils.partition.mesh import LocalTensor, Mesh
+from strategy_utils.partition.mesh import LocalTensor, Mesh, within_limits
 from strategy_utils.partition.plan import LocalOp, Plan
 from strategy_utils.partition.program import CONTROL_FLOW, LOOPS
 from strategy_utils.partition.row_range import RowRange, size_of
@@ -71,7 +71,7 @@ class Replay:
         """Gives the replica its rows of a gathered tensor, if the plan divides that again."""
         if division := plan.divisions.get(id(tensor.traced)):
             total = division.rows or tf.convert_to_tensor(size_of(tensor.whole, 0))
-            group = self.mesh.group
+            total, group = within_limits(division, total, total), self.mesh.group
             self.mesh.ranges[division] = RowRange.of(total, group.index, group.size)
 
     def run_op(
@@ -82,7 +82,8 @@ class Replay:
         # A loop cannot hold collectives, so it is compared as one op.
         comparison = None if op.type in LOOPS or graphs.needs_xla(op) else self.comparison
         inner = Replay(mesh, self.schedules, comparison=comparison)
-        local_op = LocalOp(op, list(map(mesh.reshard, given, op_plan.inputs)), mesh, inner.run)
+        inputs = list(map(mesh.reshard, given, op_plan.inputs))
+        local_op = LocalOp(op, inputs, given, mesh, inner.run)
         with graphs.placed(mesh.device_for(op), waits), self._compiling(op_plan.communicates):
             results = op_plan.lowering(local_op)
         outputs = []

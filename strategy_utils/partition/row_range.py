@@ -150,7 +150,10 @@ def neutral(shape: Any, dtype: tf.DType) -> tf.Tensor:
     """Returns what changes no number when it is added. For floats that is -0.0, and not 0.0."""
     if not dtype.is_floating:
         return tf.zeros(shape, dtype)
-    return tf.fill(tf.cast(shape, tf.int32), tf.constant(-0.0, dtype))
+    zero = tf.constant(-0.0, dtype)
+    return (
+        zero if isinstance(shape, list) and not shape else tf.fill(tf.cast(shape, tf.int32), zero)
+    )
 
 
 def size_of(x: tf.Tensor, axis: int) -> Count:
@@ -172,11 +175,12 @@ def checked(value: Any, holds: Any, message: str, *shown: Any) -> Any:
         return tf.identity(value)
 
 
-def without_static_value(number: Count) -> tf.Tensor:
-    """Returns the same number, as a tensor from which no static shape can be inferred."""
+def without_static_value(value: Count) -> tf.Tensor:
+    """Returns the same value, as a tensor from which no static shape can be inferred."""
+    tensor = tf.convert_to_tensor(value)
     if tf.executing_eagerly():
-        return tf.convert_to_tensor(number)
-    return tf.compat.v1.placeholder_with_default(number, [])
+        return tensor
+    return tf.compat.v1.placeholder_with_default(tensor, tensor.shape)
 
 
 def _is_one(size: Count) -> Count:

@@ -25,6 +25,7 @@ class Symbol:
 
 Size = int | Length | Symbol | None
 _MOST_ENTRIES = 32
+_LARGEST_FACTOR = 1 << 22  # A larger one could overflow with a few hundred rows.
 _TYPES = (tf.int32, tf.int64, tf.bool)
 
 
@@ -108,21 +109,13 @@ def product(sizes: list[Size]) -> Size:
     return result
 
 
-def resolved(target: list[Size], shape: list[Size] | None) -> list[Size]:
-    """Returns the target of a reshape, with the size for which a -1 stands, if that is known."""
-    if shape is None or -1 not in target:
-        return target
-    rest = _quotient(product(shape), product([size for size in target if size != -1]))
-    return [rest if size == -1 else size for size in target]
-
-
-def _quotient(first: Size, second: Size) -> Size:
+def quotient(first: Size, second: Size) -> Size:
     if (
         isinstance(first, Length)
         and isinstance(second, Length)
         and first.division is second.division
     ):
-        return _quotient(first.factor, second.factor)
+        return quotient(first.factor, second.factor)
     if isinstance(first, Length) and first.factor and isinstance(second, int) and second > 0:
         return None if first.factor % second else Length(first.division, first.factor // second)
     return _on_numbers(operator.floordiv)(first, second) if second else None
@@ -141,7 +134,7 @@ def _broadcast(first: Size, second: Size) -> Size:
 
 _ELEMENTWISE: dict[str, Callable[..., Size]] = {
     "Mul": times,
-    "FloorDiv": _quotient,
+    "FloorDiv": quotient,
     "FloorMod": lambda x, y: _on_numbers(operator.mod)(x, y) if y else None,
     "Add": _plus,
     "AddV2": _plus,
@@ -306,12 +299,27 @@ def forgotten(value: Value) -> Value:
 
 
 def _as_value(result: Any, tensor: tf.Tensor) -> Value:
-    """Python's integers do not wrap round, so one that the tensor's type cannot hold is unknown."""
     if result is None or isinstance(result, BroadcastAxes):
         return result
     array = np.array(result, object)
-    is_unknown_scalar = array.ndim == 0 and array.item() is None
-    if is_unknown_scalar or array.size > _MOST_ENTRIES:
+    if array.size > _MOST_ENTRIES:
         return None
-    numbers = [x for x in array.flat if isinstance(x, int) and tensor.dtype.is_integer]
-    return array if all(tensor.dtype.min <= x <= tensor.dtype.max for x in numbers) else None
+    kept = [_unless_it_overflows(size, tensor.dtype) for size in array.flat]
+    array = np.array(kept, object).reshape(array.shape)
+    return None if array.ndim == 0 and array.item() is None else array
+
+
+def _unless_it_overflows(size: Size, dtype: tf.DType) -> Size:
+    """Python's integers do not wrap round, so one that the tensor's type cannot hold is unknown.
+
+    For an unknown number of rows, it notes in their division how many the type allows.
+    """
+    if not dtype.is_integer:
+        return size
+    if (number := _as_number(size)) is not None:
+        return size if dtype.min <= number <= dtype.max else None
+    if isinstance(size, Length) and size.factor:
+        if size.factor > _LARGEST_FACTOR:
+            return Length(size.division, None)
+        size.division.most_rows = min(size.division.most_rows, dtype.max // size.factor)
+    return size

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.partition.simulation import unoptimised
+from tests.partition.quick_tracing import quick_tracing, unoptimised
 
 
-@pytest.fixture(autouse=True)
-def _unoptimised():
-    with unoptimised():
+@pytest.fixture(autouse=True, scope="module")
+def _quick_graphs():
+    with quick_tracing(), unoptimised():
         yield

@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from strategy_utils import partition
 from strategy_utils.errors import UsageError
-from tests.partition.simulation import Simulation, numbers, unoptimised
+from tests.partition.quick_tracing import quick_tracing, unoptimised
+from tests.partition.simulation import Simulation, difference, numbers
 
 # The rows of each batch, and whether the trace knows them. The width is 4, so some sizes coincide.
 BATCHES = [
@@ -347,12 +347,12 @@ def verdict(program, replicas, tolerance=None, micro_batch_size=None):
     except Exception as error:
         return "crashed", f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
     gaps = [
-        float(partition.difference(ours, theirs, 1.0))
+        difference(ours, theirs)
         for wanted, of_replicas in zip(expected, actual, strict=True)
         for result in of_replicas
         for ours, theirs in zip(result, wanted, strict=True)
     ]
-    gaps.append(float(partition.difference(tf.constant(our_effects), tf.constant(effects), 1.0)))
+    gaps.append(difference(tf.constant(our_effects), tf.constant(effects)))
     return ("agreed", "") if max(gaps) <= 1e-3 else ("wrong", f"off by {gaps}")
 
 
@@ -381,6 +381,7 @@ def main():
     parser.add_argument("end", type=int, help="the seed after the last")
     parser.add_argument("--micro_batches", action="store_true", help="cut each batch in time too")
     tf.get_logger().setLevel("ERROR")
+    tf.debugging.disable_traceback_filtering()
     arguments, counts = parser.parse_args(), collections.Counter()
     for seed in range(arguments.first, arguments.end):
         program = generate(seed)
@@ -391,9 +392,9 @@ def main():
             program = shrunk(program, lambda x, judge=judge, kind=kind: judge(x)[0] == kind)
         print(seed, kind, *([] if kind == "agreed" else [program, detail]), flush=True)
     print(dict(counts))
-    sys.exit(bool(counts["wrong"] + counts["crashed"]))
+    sys.exit(bool(counts["wrong"] + counts["crashed"]) or counts["invalid"] > counts["agreed"])
 
 
 if __name__ == "__main__":
-    with unoptimised():
+    with quick_tracing(), unoptimised():
         main()

@@ -4,6 +4,7 @@ A sample's parameters name its inputs. Those in `BATCH` are sharded, and come fi
 its gradients, and must gather nothing unless it says so.
 """
 
+import collections
 import functools
 import inspect
 import types
@@ -104,6 +105,14 @@ def each(names, *inputs, **attributes):
     return results
 
 
+def stacked(tensors):
+    """Stacks the tensors of one type and shape, since each output costs a gather of its own."""
+    alike = collections.defaultdict(list)
+    for tensor in tf.nest.flatten(tensors):
+        alike[tensor.dtype, str(tensor.shape)].append(tensor)
+    return [tf.stack(group, -1) for group in alike.values()]
+
+
 @functools.cache
 def state():
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1, 2], [5, 6]), -1)
@@ -140,7 +149,7 @@ SPECIAL_UNARY = {
 def unary(x, ids, text):
     plain = op_types(elementwise.unary) - set(" ".join(SPECIAL_UNARY).split())
     special = [each(names, *inputs(x, ids, text)) for names, inputs in SPECIAL_UNARY.items()]
-    return each(plain, tf.sigmoid(x)), special
+    return stacked([each(plain, tf.sigmoid(x)), special])
 
 
 @sample(elementwise.unary)
@@ -150,7 +159,7 @@ def activations(x):
 
 @sample(elementwise.of_one_shape, gradients=False)
 def of_one_shape(x, y):
-    return each(op_types(elementwise.of_one_shape) - {"AddN"}, x, y), tf.add_n([x, y])
+    return stacked([each(op_types(elementwise.of_one_shape) - {"AddN"}, x, y), tf.add_n([x, y])])
 
 
 @sample(elementwise.broadcast_against_each_other, gradients=False)
@@ -158,7 +167,7 @@ def binary(x, ids, text, w):
     x, w = tf.sigmoid(x), tf.sigmoid(w[0])
     on_integers = "BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift"
     others = f"{on_integers} LogicalAnd LogicalOr Betainc ClipByValue SelectV2 StringJoin Polygamma"
-    return (
+    results = (
         each(op_types(elementwise.broadcast_against_each_other) - set(others.split()), x, w),
         each(on_integers, ids, 1),
         each("LogicalAnd LogicalOr", x > 0.5, w > 0.5),
@@ -167,6 +176,7 @@ def binary(x, ids, text, w):
         tf.where(x > 0.5, x, w),
         tf.strings.join([text, "!"]),
     )
+    return stacked(results)
 
 
 @sample(elementwise.broadcast_against_each_other)
@@ -606,14 +616,6 @@ def linear_in_a_loop(x):
     return tf.while_loop(lambda i, _: i < 2, add, (0, tf.ones([2, 5], tf.float64)))[1]
 
 
-@sample(partials.scaled_in_a_loop, "Partial", gradients=False)
-def scaled_in_a_loop(x, w):
-    def add(i, total):
-        return i + 1, total + w[i] * tf.reduce_sum(x, 0) * w[0]
-
-    return tf.while_loop(lambda i, _: i < 2, add, (0, w[0]))[1]
-
-
 @sample(partials.like_a_partial_sum, "Replicate")
 def like_a_partial_sum(x):
     return each("ZerosLike OnesLike", tf.reduce_sum(x, 0))
@@ -713,10 +715,14 @@ def count_elements(x):
     )
 
 
-@sample(containers.element_shape, "Replicate", gradients=False)
+@sample(containers.element_shape, gradients=False)
 def element_shape(x):
     items = raw.TensorListFromTensor(tensor=x[None], element_shape=tf.shape(x))
-    return raw.TensorListElementShape(input_handle=items, shape_type=tf.int32)
+    shape = raw.TensorListElementShape(input_handle=items, shape_type=tf.int32)
+    unset = raw.TensorListReserve(element_shape=shape, num_elements=1, element_dtype=x.dtype)
+    return x + raw.TensorListGetItem(
+        input_handle=unset, index=0, element_shape=-1, element_dtype=x.dtype
+    )
 
 
 def two_ways(x, w):

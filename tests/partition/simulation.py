@@ -4,7 +4,6 @@ Their collectives are TensorFlow's queues, so no device and no Keras takes part.
 """
 
 import concurrent.futures
-import contextlib
 import functools
 
 import numpy as np
@@ -26,19 +25,23 @@ class QueueGroup:
         return tf.float64 if dtype.is_floating else tf.int64
 
     def gather(self, vector):
-        self.calls.append((vector.dtype, vector.shape[0]))
-        sent = tf.cast(vector, self.carrier(vector.dtype))
-        for other in range(self.size):
-            self._queues(self.index, other, sent.dtype).enqueue(sent)
-        rows = [self._queues(other, self.index, sent.dtype).dequeue() for other in range(self.size)]
-        rows = tf.ensure_shape(tf.stack(rows), [self.size, vector.shape[0]])
-        return tf.cast(rows, vector.dtype)
+        rows = tf.stack(self._of_each_replica(vector))
+        return tf.ensure_shape(rows, [self.size, vector.shape[0]])
 
     def sum(self, vector):
-        return functools.reduce(tf.add, tf.unstack(self.gather(vector)))
+        return tf.ensure_shape(tf.add_n(self._of_each_replica(vector)), vector.shape[:1])
 
     def in_background(self):
         return self
+
+    def _of_each_replica(self, vector):
+        self.calls.append((vector.dtype, vector.shape[0]))
+        others = [other for other in range(self.size) if other != self.index]
+        for other in others:
+            self._queues(self.index, other, vector.dtype).enqueue(vector)
+        vectors = [self._queues(other, self.index, vector.dtype).dequeue() for other in others]
+        vectors.insert(self.index, vector)
+        return vectors
 
 
 class Simulation:
@@ -96,7 +99,7 @@ class Simulation:
             for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
                 where = f"output {index}, {len(inputs[0])} rows on {replicas}"
                 assert actual.shape == wanted.shape, where
-                assert partition.difference(actual, wanted, 1.0) <= limit, (where, actual, wanted)
+                assert difference(actual, wanted) <= limit, (where, actual, wanted)
 
     def _queue(self, *key):
         if key not in self._queues:
@@ -143,14 +146,17 @@ def with_gradients(function, inputs):
     return outputs, [tf.convert_to_tensor(g) for g in gradients if g is not None]
 
 
-@contextlib.contextmanager
-def unoptimised():
-    """Grappler would take longer over these small graphs than all else."""
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    try:
-        yield
-    finally:
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+def difference(actual, expected):
+    """Returns `partition.difference` at a scale of 1, without its ops where no entry is off."""
+    ours, theirs = np.asarray(actual), np.asarray(expected)
+    if ours.shape == theirs.shape and np.array_equal(ours, theirs):
+        return 0.0
+    if ours.shape == theirs.shape and ours.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            gaps = np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1)
+        if gaps.max() < 1e-5:
+            return float(gaps.max())
+    return float(partition.difference(actual, expected, 1.0))
 
 
 def numbers(*shape, seed=0):

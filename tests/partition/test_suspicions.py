@@ -1,5 +1,7 @@
 """Programs that a review found to give other numbers than one device, or to crash."""
 
+import functools
+
 import pytest
 import tensorflow as tf
 from tensorflow import raw_ops as raw
@@ -180,6 +182,66 @@ def scaled_terms_that_overflow_16_bits(x):
     return twice(lambda z: z + tf.reduce_sum(terms) * 8, tf.zeros([], tf.float16))
 
 
+def sum_times_infinity(x):
+    return twice(lambda z: z + tf.reduce_sum(x, 0) * float("inf"), tf.zeros([3]))
+
+
+def axis_from_rows_that_wrap(x):
+    return tf.cumsum(x, rows_of(x) * 2**30 // rows_of(x) // 2**30)
+
+
+def untaken_branch_that_does_not_fit(x):
+    def product():
+        return tf.reshape(x, [rows_of(x), -1]) @ tf.ones([4, 3])
+
+    return tf.cond(x[0, 0] > 9, product, lambda: x) if x.shape[0] is None else x
+
+
+def untaken_reshape_that_does_not_fit(x):
+    def halves():
+        return tf.reshape(x, [rows_of(x), 2, -1])[:, 0]
+
+    return tf.cond(x[0, 0] > 9, halves, lambda: x) if x.shape[0] is None else x
+
+
+def unwritten_list_as_long_as_the_batch(x):
+    items = raw.TensorListReserve(num_elements=2, element_shape=[4, 8], element_dtype=x.dtype)
+    item = raw.TensorListGetItem(
+        input_handle=items, index=0, element_shape=-1, element_dtype=x.dtype
+    )
+    return x, item, raw.TensorListElementShape(input_handle=items, shape_type=tf.int32)
+
+
+def shape_of_a_list_of_shards(x):
+    items = raw.TensorListReserve(num_elements=2, element_shape=[4, 12], element_dtype=x.dtype)
+    items = raw.TensorListSetItem(input_handle=items, index=0, item=tf.tile(x, [1, 4]))
+    return raw.TensorListElementShape(input_handle=items, shape_type=tf.int32)
+
+
+def reshape_of_no_rows(x):
+    none = tf.boolean_mask(x, x[:, 0] > 9) @ tf.ones([3, 6])
+    return tf.reduce_sum(tf.reshape(none, [2 * rows_of(none), -1]), 0)
+
+
+def keys_along_the_batch(x):
+    keys = tf.cast(tf.transpose(x) > 0, tf.int64)
+    return table_of_vectors().lookup(keys)
+
+
+@functools.cache
+def table_of_vectors():
+    with tf.init_scope():
+        table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int64, -1, [-1] * 4, [-2] * 4)
+        table.insert((X.T > 0).astype("int64")[:1], [5])
+    return table
+
+
+def segments_of_other_rows(x):
+    ids = tf.cast(x[:, :1] > 0, tf.int32)
+    places = tf.reshape(ids + tf.reshape(tf.zeros_like(ids), [-1, 1]), [-1])
+    return tf.math.unsorted_segment_sum(tf.gather(x, ids, batch_dims=1)[:, 0], places, tf.size(x))
+
+
 @pytest.mark.parametrize(("static", "replicas"), [(False, 3), (True, 2)])
 @pytest.mark.parametrize(
     "function",
@@ -210,6 +272,15 @@ def scaled_terms_that_overflow_16_bits(x):
         unset_element_of_twice_the_rows,
         terms_that_cancel_in_64_bits,
         scaled_terms_that_overflow_16_bits,
+        sum_times_infinity,
+        axis_from_rows_that_wrap,
+        untaken_branch_that_does_not_fit,
+        untaken_reshape_that_does_not_fit,
+        unwritten_list_as_long_as_the_batch,
+        shape_of_a_list_of_shards,
+        reshape_of_no_rows,
+        keys_along_the_batch,
+        segments_of_other_rows,
     ],
 )
 def test_a_suspect_equals_one_device(function, static, replicas):
@@ -218,3 +289,25 @@ def test_a_suspect_equals_one_device(function, static, replicas):
 
 def test_a_comparison_of_shapes_that_fit_gathers_nothing():
     assert not Simulation(lambda x: (x == 0, x != x[:, :1]), [X], 1, static=False).gathers()
+
+
+@pytest.mark.parametrize(
+    "function", [untaken_branch_that_does_not_fit, untaken_reshape_that_does_not_fit]
+)
+def test_an_untaken_branch_need_not_fit_where_a_replica_knows_its_rows(function):
+    Simulation(function, [X], 1, static=False).assert_agrees([X], 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "message"),
+    [
+        (lambda x: x[:, 0] + tf.ones([4]), 2, "Incompatible shapes"),
+        (lambda x: x[:, 0] + tf.reshape(x, [-1]), 2, "Incompatible shapes"),
+        (lambda x: tf.broadcast_to(x, [2 * rows_of(x), 3]), 2, "Incompatible shapes"),
+        (lambda x: tf.cumsum(x, rows_of(x) * 2**22 // rows_of(x) // 2**22), 1024, "tf.int32"),
+        (lambda x: tf.reshape(x, [3 * rows_of(x), -1]), 0, "empty batches"),
+    ],
+)
+def test_rows_for_which_a_plan_does_not_hold_are_refused(function, rows, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        Simulation(function, [X], 1, static=False).run([numbers(rows, 3)], 2)

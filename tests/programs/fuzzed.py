@@ -15,6 +15,7 @@ from absl import app
 
 import strategy_utils as su
 from tests.partition import fuzzer
+from tests.partition.quick_tracing import quick_tracing, unoptimised
 from tests.programs.common import keras
 
 
@@ -49,7 +50,8 @@ def trained(program, strategy, jit_compile):
 def verdict(program, strategy):
     """The reference has no XLA, which would draw other numbers."""
     try:
-        expected = trained(program, None, False)
+        with unoptimised():
+            expected = trained(program, None, False)
         assert np.isfinite(expected).all()
     except Exception as error:
         return "invalid", repr(error)[:200]
@@ -75,9 +77,10 @@ def main(argv):
         counts[kind] += 1
         print(seed, kind, *([] if kind == "agreed" else [program, detail]), flush=True)
     print(dict(counts))
-    sys.exit(bool(counts["wrong"] + counts["crashed"]))
+    sys.exit(bool(counts["wrong"] + counts["crashed"]) or counts["invalid"] > counts["agreed"])
 
 
 if __name__ == "__main__":
     su.define_flags()
-    app.run(main)
+    with quick_tracing():
+        app.run(main)

@@ -3,11 +3,13 @@
 Each class has a branch of its own, with weights of its own, so a difference names it.
 """
 
+import contextlib
 import importlib
 
 import numpy as np
 import tensorflow as tf
 
+from tests.partition.quick_tracing import quick_tracing, unoptimised
 from tests.programs.common import error_of, keras, layers
 
 ROWS, BATCH = 13, 6
@@ -403,6 +405,8 @@ GROUPS = {
     "metrics": (of_metrics, METRICS),
     "optimizers": (of_optimizers, OPTIMIZERS),
 }
+# Grappler takes a third of a group's time, so it runs only on those with draws and exchanges.
+WITH_GRAPPLER = ("random", "normalising", "attention")
 
 
 def elastic(c):
@@ -415,4 +419,10 @@ def __getattr__(case):
     if name not in GROUPS:
         raise AttributeError(case)
     function, group = GROUPS[name]
-    return lambda c: function(c, group, static=name != case)
+
+    def run(c):
+        is_optimised = case in WITH_GRAPPLER and not c.stock
+        with quick_tracing(), contextlib.nullcontext() if is_optimised else unoptimised():
+            return function(c, group, static=name != case)
+
+    return run

@@ -5,6 +5,7 @@ A container has the placement and the value of its elements. It cannot be reshar
 
 import dataclasses
 import functools
+import itertools
 
 import tensorflow as tf
 
@@ -23,11 +24,14 @@ from strategy_utils.partition.placements import (
     TensorInfo,
     Wanted,
     are_equal_values,
+    is_divided,
     joined,
     same_cut,
 )
-from strategy_utils.partition.plan import LocalOp, OpPlan
-from strategy_utils.partition.rules.registry import Node, NotKnown, rule
+from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
+from strategy_utils.partition.program import LOOPS, arguments_of
+from strategy_utils.partition.rules.labels import ANY_RANK
+from strategy_utils.partition.rules.registry import Node, NotKnown, rule, touches_container
 from strategy_utils.partition.rules.shapes import whole_shape
 
 _Attribute = tf.compat.v1.AttrValue
@@ -96,20 +100,50 @@ def new_list(node: Node) -> OpPlan:
             return OpPlan([LocalSize(axis, size.division), REPLICATE], [Shard(axis, size)])
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
-        """It may come to hold shards, so its elements' shape must leave their sizes open."""
-        shape, count = local.inputs
+        """Where it comes to hold shards, its elements' shape must leave their sizes open."""
+        (shape, count), axes = local.inputs, _axes_to_be_sharded(node.op.outputs[0], node.plan)
         known = sizes.integers(node.infos[0].value) if shape.shape.rank else None
         multiples = [x.multiple or x.rows for x in local.mesh.ranges if x.multiple or x.rows]
-        if known and multiples:
-            loose = [-1 if any(size % each == 0 for each in multiples) else size for size in known]  # type: ignore[operator]
-            shape = tf.constant(loose, shape.dtype)
-        elif known is None and shape.shape.rank != 0:  # A gradient's list asks another for it.
-            for each in multiples:
-                shape = tf.where(shape % each == 0, -tf.ones_like(shape), shape)
+        if not axes or not multiples or shape.shape.rank == 0:
+            return local.copy()
+        if known is not None:
+            loose = [
+                -1 if axis in axes and any(size % each == 0 for each in multiples) else size  # type: ignore[operator]
+                for axis, size in enumerate(known)
+            ]
+            return local.copy([tf.constant(loose, shape.dtype), count])
+        is_sharded = tf.constant([axis in axes for axis in ANY_RANK])[: tf.size(shape)]
+        is_sharded = tf.reshape(is_sharded, tf.shape(shape))
+        for each in multiples:  # A gradient's list asks another list for its shape.
+            shape = tf.where(is_sharded & (shape % each == 0), -tf.ones_like(shape), shape)
         return local.copy([shape, count])
 
     value = _NO_ELEMENTS if node.op.type == "EmptyTensorList" else _Unset(stated)
     return OpPlan([REPLICATE, REPLICATE], [EMPTY], lower, values=[value])
+
+
+def _axes_to_be_sharded(container: tf.Tensor, plan: Plan, is_inner: bool = False) -> set[int]:
+    """Returns the axes along which later ops of a finished plan may fill a container with shards.
+
+    Args:
+        is_inner: The plan is a body's, and the caller follows the outputs of the op that runs it.
+    """
+    held = plan.info(container).placement
+    if held != EMPTY:
+        return {held.axis} if isinstance(held, Shard) else set(ANY_RANK if is_divided(held) else ())
+    if not is_inner and any(container is x for x in plan.program.outputs):
+        return set(ANY_RANK)
+    axes: set[int] = set()
+    for op in (op for op in container.consumers() if op in plan.ops):
+        places = [place for place, x in enumerate(arguments_of(op)) if x is container]
+        for body, place in itertools.product(plan.ops[op].bodies, places):
+            axes |= _axes_to_be_sharded(body.program.inputs[place], body, is_inner=True)
+        for output in op.outputs:
+            if output.dtype == tf.variant and (
+                op.type not in LOOPS or output.value_index in places
+            ):
+                axes |= _axes_to_be_sharded(output, plan, is_inner)
+    return axes
 
 
 @rule("OptionalNone")
@@ -133,7 +167,7 @@ def write(node: Node) -> OpPlan:
     is_pushed = node.op.type == "TensorListPushBack"  # Setting an item may leave others unset.
     agrees = is_pushed and (old is _NO_ELEMENTS or are_equal_values(old, new))
     if held == EMPTY:
-        held = _as_element(element)
+        held = in_place_of(node.infos[0], TensorInfo(_as_element(element))).placement
     elif same_cut(held, element):
         held = joined(held, element)
     elif isinstance(held, Shard) and tensor.dtype != tf.variant:
@@ -218,9 +252,11 @@ def count_elements(node: Node) -> OpPlan:
 
 
 @rule("TensorListElementShape")
-def element_shape(node: Node) -> OpPlan:
-    """It is the whole elements' shape, as far as the list states it."""
+def element_shape(node: Node) -> OpPlan | None:
+    """The shape that a list of shards states may have been left open, which only lists accept."""
     shard = _shard_in(node)
+    if not all(map(touches_container, node.op.outputs[0].consumers())):
+        return None
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
         return [whole_shape(local, local.copy()[0], None, shard)]

@@ -75,9 +75,11 @@ def bitcast(node: Node) -> Axes:
 @labelled("LookupTableFindV2")
 def table_lookup(node: Node) -> Axes:
     """Each key is looked up by itself. A table that the step writes never comes here."""
-    if node.rank(2):  # The default may have a value for each key, and a key may be a vector.
+    if node.rank(2):  # The default may have a value for each key.
         raise NotKnown
-    return Axes([(), ANY_RANK], [ANY_RANK])
+    keys_may_be_vectors = node.op.outputs[0].shape.rank != node.rank(1)
+    kept = range(node.rank(1) - keys_may_be_vectors)
+    return Axes([(), kept], [kept])
 
 
 @rule("EnsureShape PlaceholderWithDefault")

@@ -5,6 +5,7 @@ output that lacks the label is then a sum over it. An axis with the label None m
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
@@ -22,7 +23,8 @@ from strategy_utils.partition.placements import (
     Wanted,
     same_cut,
 )
-from strategy_utils.partition.plan import OpPlan
+from strategy_utils.partition.plan import LocalOp, OpPlan
+from strategy_utils.partition.row_range import checked, size_of
 from strategy_utils.partition.rules.registry import Node, Rule, rule, touches_container
 
 Labels = Sequence[Hashable]
@@ -103,7 +105,38 @@ def along_a_label(node: Node, axes: Axes) -> OpPlan | None:
 
     opaque = [index for index, labels in enumerate(axes.outputs) if labels is None]
     inputs = list(map(wanted, node.op.inputs, given))
-    return OpPlan(inputs, list(map(placed, axes.outputs)), opaque=opaque)
+    plan = OpPlan(inputs, list(map(placed, axes.outputs)), opaque=opaque)
+    if isinstance(label, Broadcasting) and not _are_known_to_fit(node, inputs):
+        plan.lowering = functools.partial(_copy_if_sizes_broadcast, inputs)
+    return plan
+
+
+def _are_known_to_fit(node: Node, inputs: list[Wanted]) -> bool:
+    """Tells whether the axes that are cut are known to have one size."""
+    lengths = [
+        node.shape(index)[cut.axis] if isinstance(cut, Shard) else node.sizes(index)[cut.index]
+        for index, cut in enumerate(inputs)
+        if isinstance(cut, (Shard, LocalSize))
+    ]
+    return all(sizes.are_equal(*pair) for pair in itertools.pairwise(lengths))
+
+
+def _copy_if_sizes_broadcast(inputs: list[Wanted], local: LocalOp) -> list[tf.Tensor]:
+    """Checks the whole sizes first, since a shard of one row would broadcast against any other."""
+    whole_sizes = []
+    for tensor, cut in zip(local.given, inputs, strict=True):
+        if isinstance(cut, LocalSize):
+            whole_sizes.append(tf.cast(tensor.whole[cut.index], tf.int32))  # type: ignore[index]
+        elif isinstance(cut, Shard) and tensor.whole is not None:
+            whole_sizes.append(size_of(tensor.whole, cut.axis))
+        elif isinstance(cut, Shard):
+            rows = local.rows(cut)
+            whole_sizes.append(rows.per_row(size_of(tensor.local, cut.axis)) * rows.total)
+    first, *others = local.inputs
+    message = f"Incompatible shapes in {local.op.name}. These sizes do not broadcast:"
+    for a, b in itertools.combinations(whole_sizes, 2):
+        first = checked(first, tf.equal(a, b) | tf.equal(a, 1) | tf.equal(b, 1), message, a, b)
+    return local.copy([first, *others])
 
 
 def _choose_label(

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import tensorflow as tf
-
 from strategy_utils.partition.placements import REPLICATE, is_divided, is_linear_partial
 from strategy_utils.partition.plan import OpPlan
 from strategy_utils.partition.rules.registry import Node, rule, touches_container
@@ -45,18 +43,6 @@ def linear_in_a_loop(node: Node) -> OpPlan | None:
     if not node.scope.in_loop or (op.type == "Cast" and not keeps_terms):
         return None
     return _linear_in(node, [4 if op.type == "StridedSliceGrad" else 0])
-
-
-@rule("Mul")
-def scaled_in_a_loop(node: Node) -> OpPlan | None:
-    """A sum times a whole tensor is the sum of each term times that, if that is finite.
-
-    In float16, terms that cancel may overflow where their sum does not.
-    """
-    place = int(is_divided(node.placement(1)))
-    if not node.scope.in_loop or is_divided(node.placement(1 - place)):
-        return None
-    return None if node.op.outputs[0].dtype == tf.float16 else _linear_in(node, [place])
 
 
 @rule("ZerosLike OnesLike")

@@ -107,7 +107,11 @@ def gradient_of_batch_gather(node: Node) -> OpPlan | None:
         ids -= tf.cast(first, ids.dtype)
         is_inside = (ids >= 0) & (ids < tf.cast(count, ids.dtype))
         is_zero = tf.reduce_all(values == 0, tf.range(1, tf.rank(values)))
-        message = f"The indices of a gather with batch_dims are out of range, in {local.op.name}."
+        message = (
+            f"{local.op.name} adds values to the segments of other rows. If it is the gradient of "
+            "a gather with batch_dims, keep that gather's indices in range. If it is a segment sum "
+            "of your own, pass its ids through tf.identity."
+        )
         ids = checked(tf.where(is_inside, ids, -1), tf.reduce_all(is_inside | is_zero), message)
         return local.copy([values, ids, count])
 
@@ -119,10 +123,16 @@ def _has_row_offsets(ids: tf.Tensor) -> bool:
     if ids.op.type != "Reshape":
         return False
     indices, added = ids.op.inputs[0], 0
-    while indices.op.type == "AddV2" and indices.op.inputs[1].op.type == "Reshape":
+    while indices.op.type == "AddV2" and _is_scaled_range(indices.op.inputs[1]):
         indices, added = indices.op.inputs[0], added + 1
         gathers = (op for op in indices.consumers() if op.type == "GatherV2")
         from_the_end = added - (indices.shape.rank or 0)
         if any(op.get_attr("batch_dims") in (added, from_the_end) for op in gathers):
             return True
     return False
+
+
+def _is_scaled_range(offsets: tf.Tensor) -> bool:
+    """Tells whether the tensor is `tf.reshape(tf.range(...) * size, ...)`."""
+    scaled = offsets.op.inputs[0].op if offsets.op.type == "Reshape" else None
+    return scaled is not None and scaled.type == "Mul" and scaled.inputs[0].op.type == "Range"

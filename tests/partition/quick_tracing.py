@@ -1,0 +1,77 @@
+"""Cutting what TensorFlow spends on each small graph. The graphs themselves stay the same."""
+
+import contextlib
+import gc
+from unittest import mock
+
+import tensorflow as tf
+from tensorflow.python.framework import auto_control_deps, op_def_library, tensor_util
+
+
+@contextlib.contextmanager
+def quick_tracing():
+    """Opens a context in which building an op takes less time."""
+    with (
+        _fewer_collections(),
+        _wrapped(tensor_util, "make_tensor_proto", _remembering_small_constants),
+        _wrapped(op_def_library, "_SatisfiesTypeConstraint", _wording_only_failures),
+        _wrapped(auto_control_deps, "_get_resource_inputs", _skipping_ops_without_state),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def unoptimised():
+    """Opens a context without Grappler, which takes longer over small graphs than all else."""
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+@contextlib.contextmanager
+def _fewer_collections():
+    thresholds = gc.get_threshold()
+    gc.freeze()  # Or every full collection goes through all of TensorFlow's modules.
+    gc.set_threshold(200_000, 2, 2)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+
+
+def _wrapped(module, name, wrap):
+    return mock.patch.object(module, name, wrap(getattr(module, name)))
+
+
+def _remembering_small_constants(make_proto):
+    protos = {}
+
+    def remembering(value, *args, **options):
+        entries = value if isinstance(value, (list, tuple)) else [value]
+        if len(entries) > 8 or not all(type(x) in (int, float, bool) for x in entries):
+            return make_proto(value, *args, **options)
+        key = repr((value, args, options))
+        if key not in protos:
+            protos[key] = make_proto(value, *args, **options)
+        return protos[key]
+
+    return remembering
+
+
+def _wording_only_failures(require_allowed):
+    def require(dtype, attribute, param_name):
+        if tf.as_dtype(dtype).as_datatype_enum not in attribute.allowed_values.list.type:
+            require_allowed(dtype, attribute, param_name)
+
+    return require
+
+
+def _skipping_ops_without_state(resources_of):
+    def resources(op):
+        has_state = any(x.dtype is tf.resource or x.dtype is tf.variant for x in op.inputs)
+        return resources_of(op) if has_state else ()
+
+    return resources
