@@ -12,7 +12,7 @@ _MOST_AXES = 32
 
 
 class Collectives(Protocol):
-    """The replicas, as number `index` of `size` sees them. All make the same calls, in one order.
+    """A group of `size` replicas, as replica `index` sees it. All make the same calls in order.
 
     Attributes:
         is_tpu: Whether the replicas share one trace, and can only sum.
@@ -38,7 +38,7 @@ class Collectives(Protocol):
         """Returns a matrix whose row `i` is the vector of replica `i`."""
 
     def in_background(self) -> "Collectives":
-        """Returns the same replicas, for collectives that the usual ones need not wait for."""
+        """Returns the group for collectives that the usual ones need not wait for."""
 
 
 def all_reduce(group: Collectives, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -101,6 +101,6 @@ def strings_as_numbers(strings: tf.Tensor, width: Count | None = None) -> list[t
 
 
 def numbers_as_strings(codes: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """Undoes `strings_as_numbers`."""
+    """Returns the strings whose bytes and lengths `strings_as_numbers` has given."""
     letters = tf.gather([bytes([code]) for code in range(256)], codes)
     return tf.strings.substr(tf.strings.reduce_join(letters, -1), 0 * lengths, lengths)

@@ -18,7 +18,7 @@ DIFFERENCE = "The replicas differ from one device"
 def difference(actual: tf.Tensor, expected: tf.Tensor, scale: float | tf.Tensor = 0.0) -> tf.Tensor:
     """Returns the largest difference, as a fraction of the largest expected value or of `scale`.
 
-    It is infinite if the sizes differ, or any values that are not finite numbers.
+    The result is infinite if the sizes differ, or if any values differ that are not finite floats.
     """
     if expected.dtype.is_complex:
         actual, expected = (
@@ -43,10 +43,10 @@ def _largest(x: tf.Tensor) -> tf.Tensor:
 
 
 class Comparison:
-    """Adds assertions to the graph of one replica. Every replica must have one."""
+    """Adds assertions that compare each op with one device's. Every replica must have one."""
 
     def __init__(self, mesh: Mesh, tolerance: float) -> None:
-        """`tolerance` is for 32-bit and 64-bit floats. Shorter ones get at least 0.05."""
+        """Takes the `tolerance` for 32-bit and 64-bit floats. Shorter ones get at least 0.05."""
         self._mesh, self._tolerance = mesh, tolerance
         self._wholes: dict[LocalTensor, tf.Tensor] = {}
         self._last: dict[tf.Graph, list[tf.Operation]] = {}
@@ -85,9 +85,11 @@ class Comparison:
         self._mesh.exchange([copy])
         if isinstance(placement, Shard):
             rows = self._mesh.ranges[placement.division]
-            own = rows.cut(copy.whole, placement.axis, placement.blocks)
-            own = rows.if_any(own, tensor.local)
-            self._require_close(own, tensor.local, 0.0, f"the gather of {tensor.traced.op.name}")
+            cut_again = rows.cut(copy.whole, placement.axis, placement.blocks)
+            cut_again = rows.if_any(cut_again, tensor.local)
+            self._require_close(
+                cut_again, tensor.local, 0.0, f"the gather of {tensor.traced.op.name}"
+            )
         self._wholes[tensor] = copy.whole
         return copy.whole
 

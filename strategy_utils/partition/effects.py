@@ -52,12 +52,12 @@ class Effect(NamedTuple):
 
     @property
     def is_observer(self) -> bool:
-        """Tells whether it may only show values, so that one task may have it alone."""
+        """Tells whether the op may only show values, so that one task may have it alone."""
         return self.op.type in _OBSERVERS
 
     @property
     def is_outside_tensorflow(self) -> bool:
-        """Tells whether its state is in no resource, as that of Python and of the clock is."""
+        """Tells whether the op's state is in no resource, as that of Python and of the clock is."""
         uses_resource = any(x.dtype == tf.resource for x in (*self.op.inputs, *self.op.outputs))
         is_known = self.op.type in STATEFUL_DRAWS | _CHECKS | _CUDNN
         makes_dataset = any(x.dtype == tf.variant for x in self.op.outputs)

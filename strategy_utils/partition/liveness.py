@@ -12,8 +12,8 @@ class Liveness:
     """The ops of one program that must run.
 
     Attributes:
-        ops: All of them, in an order in which they can run.
-        observers: Those that lead only to prints, summaries and Python whose result is unused.
+        ops: The live ops, in an order in which they can run.
+        observers: The ops that lead only to prints, summaries and Python whose result is unused.
         used: The ids of the tensors that they, or the program's caller, use.
     """
 

@@ -22,10 +22,10 @@ _numbers = itertools.count()
 
 @dataclasses.dataclass(eq=False)
 class Mark:
-    """A rule for single ops.
+    """A rule that traced code attaches to single ops.
 
     Attributes:
-        rule: It is asked before any other, and the op runs whole if it returns None.
+        rule: The op's only rule. The op runs whole if it returns None.
         is_needed: Whether the op must run even if nothing uses its outputs.
     """
 
@@ -33,7 +33,7 @@ class Mark:
     is_needed: bool = False
     number: int = dataclasses.field(default_factory=lambda: next(_numbers))
 
-    def put_on(self, op: tf.Operation) -> None:
+    def attach(self, op: tf.Operation) -> None:
         _marks[self.number] = self
         graphs.keep_alive(self)
         graphs.set_note(op, _ATTRIBUTE, self.number)
@@ -48,10 +48,11 @@ class Mark:
         ]
         with untaped():
             outputs = function.get_concrete_function(*specs)(*inputs)
-        self.put_on(tf.nest.flatten(outputs)[0].op)
+        self.attach(tf.nest.flatten(outputs)[0].op)
         return outputs
 
 
 def mark_of(op: tf.Operation) -> Mark | None:
+    """Returns the mark that is attached to an op, if any."""
     number = graphs.note_of(op, _ATTRIBUTE)
     return None if number is None else _marks[number]

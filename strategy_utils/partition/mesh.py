@@ -37,7 +37,7 @@ class LocalTensor:
     Attributes:
         traced: The tensor in the graph that was traced for one device.
         local: What the replica has computed, in the placement of `info`.
-        whole: All of it, once the replica has that.
+        whole: The whole tensor, once the replica has that.
     """
 
     traced: tf.Tensor
@@ -53,7 +53,7 @@ class LocalTensor:
 
 @dataclasses.dataclass(frozen=True)
 class Mesh:
-    """The replicas, as one of them sees them.
+    """The replicas and their row ranges, as one replica sees them.
 
     Attributes:
         ranges: This replica's rows of each division.
@@ -123,6 +123,7 @@ class Mesh:
             tensor.whole.set_shape(tensor.traced.shape)  # type: ignore[union-attr]
 
     def _with_local_size(self, shape: tf.Tensor, info: TensorInfo, wanted: LocalSize) -> tf.Tensor:
+        """Returns a shape argument in which one entry is the replica's share."""
         rows = self.ranges[wanted.division]
         known = sizes.entries(info.value)
         size = known[wanted.index] if known and wanted.index < len(known) else None
@@ -146,7 +147,7 @@ class Mesh:
         return math.prod(size or _WIDE for size in (shard.length.factor, *others)) >= _WIDE
 
     def _gather(self, group: Collectives, tensor: LocalTensor) -> tf.Tensor:
-        """Each replica sends as many rows as the one with most, and the spare ones are dropped."""
+        """Gathers a shard. Each replica pads its rows to the largest count while they travel."""
         shard, rows, local = tensor.info.placement, self._rows_of(tensor), tensor.local
         assert isinstance(shard, Shard)
         local = tf.experimental.numpy.swapaxes(local, 0, shard.axis) if shard.axis else local

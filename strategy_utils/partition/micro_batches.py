@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from strategy_utils._compat import graphs
 from strategy_utils._compat.types import Count
-from strategy_utils.partition import sizes, totals
+from strategy_utils.partition import accumulators, sizes
 from strategy_utils.partition.buckets import Buckets
 from strategy_utils.partition.effects import effects_of, must_run
 from strategy_utils.partition.mesh import LocalTensor
@@ -35,7 +35,7 @@ class MicroBatches:
     """Builds a plan's passes into the current graph, for one replica."""
 
     def __init__(self, replay: Replay, passes: Passes, batch: Division, size: int) -> None:
-        """No micro-batch has more than `size` rows, and every replica has as many micro-batches."""
+        """Takes the most rows of a micro-batch. Every replica has as many micro-batches."""
         self._replay, self._mesh, self._passes, self._plan = (
             replay,
             replay.mesh,
@@ -70,7 +70,7 @@ class MicroBatches:
             self._keep(self._run_pass(number))
         self._run_once(self._passes.after, set())
         wanted = zip(plan.program.outputs, plan.results, strict=True)
-        return [self._mesh.reshard(self._outside(x), placement) for x, placement in wanted]
+        return [self._mesh.reshard(self._between_passes(x), placement) for x, placement in wanted]
 
     # Between the passes.
 
@@ -94,19 +94,19 @@ class MicroBatches:
                 sources = self._plan.liveness.waits_of(op)
                 waits = [*self._checks, *(x for y in sources for x in self._made.get(y, ()))]
                 self._take_snapshots(
-                    op, [x for x in self._passes.tasks.overwritten[op] if x in later]
+                    op, [x for x in self._passes.work.overwritten[op] if x in later]
                 )
-            given = [self._snapshot(op, x) or self._outside(x) for x in op.inputs]
+            given = [self._snapshot(op, x) or self._between_passes(x) for x in op.inputs]
             outputs, self._made[op] = self._replay.run_op(self._plan, op, given, waits)
             self._keep(outputs)
             if must_run(op) and not writes:
                 self._checks += _ends_of(self._made[op], outputs)
 
-    def _outside(self, traced: tf.Tensor) -> LocalTensor:
+    def _between_passes(self, traced: tf.Tensor) -> LocalTensor:
         traced = origin_of(traced) if traced.dtype == tf.resource else traced
-        return self._tensors.get(id(traced)) or self._known(traced)
+        return self._tensors.get(id(traced)) or self._from_row_count(traced)
 
-    def _known(self, traced: tf.Tensor) -> LocalTensor:
+    def _from_row_count(self, traced: tf.Tensor) -> LocalTensor:
         """Returns a tensor whose value follows from the number of rows."""
 
         def number(length: Length) -> Count:
@@ -142,14 +142,16 @@ class MicroBatches:
     def _run_pass(self, number: int) -> list[LocalTensor]:
         """Returns the pass's results, as the replica would have them without micro-batches."""
         each = self._passes.passes[number]
-        kinds = [self._total_of(traced) for traced in each.results]
+        per_result = [self._accumulator_for(traced) for traced in each.results]
 
         def add_micro_batch(index: tf.Tensor, *carried: Any) -> list[Any]:
             parts = {x: rows.part(index, self._count) for x, rows in self._mesh.ranges.items()}
             tensors, checks = self._run_micro_batch(number, parts)
             added = [
-                total.added(so_far, tensors[id(traced)].local, index, parts)
-                for traced, total, so_far in zip(each.results, kinds, carried, strict=True)
+                accumulator.update(state, tensors[id(traced)].local, index, parts)
+                for traced, accumulator, state in zip(
+                    each.results, per_result, carried, strict=True
+                )
             ]
             with tf.control_dependencies(checks):
                 return [index + 1, *added]
@@ -157,31 +159,33 @@ class MicroBatches:
         count, *carried = tf.while_loop(
             lambda index, *_: index < self._count,
             add_micro_batch,
-            [0, *(total.start() for total in kinds)],
-            [tf.TensorShape([]), *[tf.TensorShape(None)] * len(kinds)],
+            [0, *(accumulator.initial_value() for accumulator in per_result)],
+            [tf.TensorShape([]), *[tf.TensorShape(None)] * len(per_result)],
             parallel_iterations=1,
             name="micro_batches",
         )
         self._checks += [count.op] * any(map(must_run, each.ops))
         results = []
-        for traced, total, value in zip(each.results, kinds, carried, strict=True):
-            info, local = self._plan.info(traced), total.finished(value)
+        for traced, accumulator, value in zip(each.results, per_result, carried, strict=True):
+            info, local = self._plan.info(traced), accumulator.result(value)
             local.set_shape(self._mesh.local_shape(traced, info.placement))
             results.append(LocalTensor(traced, info, local))
         return results
 
-    def _total_of(self, traced: tf.Tensor) -> totals.Total:
+    def _accumulator_for(self, traced: tf.Tensor) -> accumulators.Accumulator:
         placement = self._plan.info(traced).placement
         if isinstance(placement, Shard):
-            return totals.Joined(traced.dtype, self._count, placement)
+            return accumulators.Concatenation(traced.dtype, self._count, placement)
         if not isinstance(placement, Partial):
-            return totals.Last(traced.dtype)
+            return accumulators.Last(traced.dtype)
         if placement.combine:
-            return totals.Slots(traced.dtype, self._count)
-        return totals.Sum(traced.dtype, placement.division, placement.division in self._filled)
+            return accumulators.Slots(traced.dtype, self._count)
+        return accumulators.Sum(
+            traced.dtype, placement.division, placement.division in self._filled
+        )
 
     def _run_micro_batch(
-        self, number: int, parts: totals.Parts
+        self, number: int, parts: accumulators.Parts
     ) -> tuple[_Tensors, list[tf.Operation]]:
         """Runs a pass's ops on one micro-batch, and returns their outputs and their checks."""
         ranges = {division: part.of_batch for division, part in parts.items()}
@@ -192,8 +196,8 @@ class MicroBatches:
         checks: list[tf.Operation] = []
 
         def from_outside(traced: tf.Tensor) -> LocalTensor:
-            if self._passes.tasks.is_known(traced):
-                return self._known(traced)
+            if self._passes.work.is_known(traced):
+                return self._from_row_count(traced)
             info, local = self._plan.info(traced), self._tensors[id(traced)].local
             if isinstance(shard := info.placement, Shard):
                 local = parts[shard.division].of_replica.cut(local, shard.axis, shard.blocks)
@@ -205,7 +209,7 @@ class MicroBatches:
             key = id(traced)
             if needs_exchange(self._plan.info(traced).placement, wanted):
                 return dataclasses.replace(self._tensors[key], cuts={})
-            if key in made and not self._passes.tasks.takes_kept(op, traced, number):
+            if key in made and not self._passes.work.takes_kept(op, traced, number):
                 return made[key]
             if key not in taken:
                 taken[key] = from_outside(traced)

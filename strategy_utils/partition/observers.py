@@ -14,7 +14,7 @@ from strategy_utils.partition.program import Program, inlined
 from strategy_utils.partition.rules import whole
 
 
-def agree(
+def agree_on_observed(
     program: Program, batch_inputs: int, all_gather_object: Callable[[Any], list[Any]]
 ) -> list[int] | None:
     """Returns the places of the tensors that any task observes, or None if all observe alike."""

@@ -1,13 +1,12 @@
 """A graph that was traced for one device, planned once, for every replica to build its part of."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from strategy_utils.partition import effects, memory, observers, sizes
+from strategy_utils.partition import effects, memory, observers
 from strategy_utils.partition.collectives import Collectives
 from strategy_utils.partition.comparison import Comparison
 from strategy_utils.partition.marks import mark_of
@@ -36,7 +35,7 @@ class Partitioned:
     """The plan of a graph whose inputs are a batch.
 
     Attributes:
-        captures: The tensors from outside the graph that it uses, such as variables' handles.
+        captures: The tensors that the graph uses from outside, such as variables' handles.
         obstacle: Why every replica computes the whole batch, if it does.
         returns_shards: Whether each replica gets its rows of the outputs, and not all of them.
     """
@@ -49,7 +48,7 @@ class Partitioned:
         are_sharded: Sequence[bool] | None = None,
         prefers_shards: bool = False,
         all_gather_object: Callable[[Any], list[Any]] = lambda value: [value],
-        in_micro_batches: bool = False,
+        micro_batch_size: int | None = None,
     ) -> None:
         """Plans the graph. Every task calls it, each with its own trace of the same code.
 
@@ -58,15 +57,15 @@ class Partitioned:
             are_sharded: For each input, whether a replica gets only its rows of it. Left out, all.
             prefers_shards: Whether outputs that all have the batch's rows may stay divided.
             all_gather_object: Returns every task's value, given this task's.
-            in_micro_batches: Whether each replica will compute on some of its rows at a time.
+            micro_batch_size: The most rows that a replica computes on at once, if not all its own.
         """
         self.captures = [outer for outer, _ in graph.captures]
         self._are_sharded = [True] * len(inputs) if are_sharded is None else list(are_sharded)
         self._traced = Program(graph, [*inputs, *(inner for _, inner in graph.captures)], outputs)
         rows = {x.shape[0] for x, is_cut in zip(inputs, self._are_sharded, strict=True) if is_cut}
         self._batch = Division(rows.pop() if len(rows) == 1 else None)
-        self._observed = observers.agree(self._traced, len(inputs), all_gather_object)
-        self._in_micro_batches = in_micro_batches
+        self._observed = observers.agree_on_observed(self._traced, len(inputs), all_gather_object)
+        self._micro_batch_size = micro_batch_size
         self.obstacle: str | None = None
         batch = self._batch if any(self._are_sharded) else None
         for keeps_cudnn, divides_lists in ((True, True), (False, True), (False, False)):
@@ -87,7 +86,7 @@ class Partitioned:
         calls = [op for op in program.graph.get_operations() if op.type in CALLS]
         if self._observed is not None:
             program = observers.with_gathers(program, len(self._are_sharded), self._observed)
-        if self._in_micro_batches:
+        if self._micro_batch_size:
             program = inlined(program, planner.is_inlined, copy_with_repeatable_mask)
         elif any(map(planner.is_inlined, calls)):
             program = inlined(program, planner.is_inlined)
@@ -102,7 +101,7 @@ class Partitioned:
         self.returns_shards = prefers_shards and all(
             info.placement == rows for info in plan.output_infos()
         )
-        plan.require([rows if self.returns_shards else REPLICATE] * len(program.outputs))
+        plan.set_results([rows if self.returns_shards else REPLICATE] * len(program.outputs))
 
     @property
     def is_divided(self) -> bool:
@@ -114,10 +113,16 @@ class Partitioned:
         """Returns a number that a batch's rows must divide, if the graph's shapes name one."""
         return self._batch.multiple
 
-    def gathers(self) -> list[tuple[tf.Tensor, tf.Operation]]:
-        """Returns each shard that is gathered, and the op that needs it, unless `whole` asks."""
-        shards = (x for x in self.plan.exchanges() if isinstance(x.placement, Shard))
-        return [(x.tensor, x.user) for x in shards if not mark_of(x.user)]
+    def gathers(self, rows: int) -> list[tuple[int, tf.Operation]]:
+        """Returns the least bytes of each shard that is gathered, and the op that needs it whole.
+
+        Those that `whole` asks for are left out. The batch is taken to have `rows` rows.
+        """
+        return [
+            (memory.estimated_bytes(x.tensor, x.placement, rows, unknown_size=1), x.user)
+            for x in self.plan.exchanges()
+            if isinstance(x.placement, Shard) and not mark_of(x.user)
+        ]
 
     @functools.cached_property
     def passes(self) -> Passes:
@@ -139,21 +144,13 @@ class Partitioned:
         Args:
             rows, unknown_size: What to take the batch's rows for, and any other open size.
         """
-
-        def number(size: sizes.Size) -> int:
-            if isinstance(size, Length):
-                return rows * (size.factor or 1)
-            return size if isinstance(size, int) else unknown_size
-
-        held = []
-        for tensor, op in self.passes.tasks.held_at_once():
-            shape = sizes.shape_of(tensor, self.plan.info(tensor))
-            item = tensor.dtype.size if tensor.dtype.is_floating or tensor.dtype.is_integer else 1
-            held.append((item * math.prod(map(number, shape or [Length(self._batch)])), op))
-        return held
+        return [
+            (memory.estimated_bytes(x, self.plan.info(x).placement, rows, unknown_size), op)
+            for x, op in self.passes.work.held_at_once()
+        ]
 
     def shared_moments(self) -> list[tf.Operation]:
-        """Returns the ops of `moments` that take those of the whole batch."""
+        """Returns the ops of `moments` that take the mean and variance of the whole batch."""
         return [op for op, each in self.plan.all_ops() if each.rule is marked.moments_of_shards]
 
     def acts_on_own_rows(self) -> bool:
@@ -173,7 +170,7 @@ class Partitioned:
             tensors = [*plan.program.inputs, *(x for op in plan.ops for x in op.outputs)]
             words += [f"{x.op.type}@{due[id(x)]}" for x in tensors if id(x) in due]
             words += [op.type for op, op_plan in plan.ops.items() if op_plan.communicates]
-        for each in self.passes.passes if self._in_micro_batches else ():
+        for each in self.passes.passes if self._micro_batch_size else ():
             words += [x.op.type for x in each.results if is_divided(self.plan.info(x).placement)]
             words.append("pass")
         return " ".join(words)
@@ -190,7 +187,6 @@ class Partitioned:
         devices: dict[str, str | None] | None = None,
         xla_scope: str | None = None,
         tolerance: float | None = None,
-        micro_batch_size: int | None = None,
     ) -> list[tf.Tensor]:
         """Builds one replica's part in the current graph, and returns its outputs.
 
@@ -202,13 +198,12 @@ class Partitioned:
             devices: The replica's own device, by the one that stands for it in the trace.
             xla_scope: A name of this replica's own, if XLA is to compile what it can.
             tolerance: If given, each op is compared with one device's, and fails beyond this.
-            micro_batch_size: The most rows to compute on at once, if it is planned for that.
         """
         mesh = Mesh(group, {self._batch: rows}, {self._batch: counts}, leads_process, devices or {})
         comparison = None if tolerance is None else Comparison(mesh, tolerance)
         replay = Replay(mesh, self._schedules, xla_scope, comparison)
         inputs = [within_limits(self._batch, rows.total, x) for x in inputs[:1]] + [*inputs[1:]]
-        if micro_batch_size:
-            micro_batches = MicroBatches(replay, self.passes, self._batch, micro_batch_size)
+        if self._micro_batch_size:
+            micro_batches = MicroBatches(replay, self.passes, self._batch, self._micro_batch_size)
             return micro_batches.run([*inputs, *captures])
         return replay.run(self.plan, [*inputs, *captures])

@@ -50,7 +50,7 @@ class Length:
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """Each replica has its range of one axis. For a list or an optional, of each element's axis.
+    """Each replica has its range of one axis of the tensor, or of each of a list's elements.
 
     Attributes:
         blocks: The axis consists of so many equal blocks, and the replica has its range of each.
@@ -92,9 +92,9 @@ class Replicate:
     """Every replica has all of the tensor.
 
     Attributes:
-        is_gathered: It comes from the batch, so work on it is worth dividing again.
-        is_drawn: It comes from a draw, such as a generator's noise, so the same holds.
-        is_empty: It is a list or an optional that holds nothing yet.
+        is_gathered: The tensor comes from the batch, so work on it is worth dividing again.
+        is_drawn: The tensor comes from a draw, so work on it is worth dividing too.
+        is_empty: The tensor is a list or an optional that holds nothing yet.
     """
 
     is_gathered: bool = False
@@ -120,7 +120,7 @@ class ByBranch:
 
 @dataclasses.dataclass(frozen=True)
 class LocalSize:
-    """For a shape argument that an op asks for: entry `index` becomes this replica's share."""
+    """A shape argument whose entry `index` becomes the replica's share of that size."""
 
     index: int
     division: Division
@@ -128,12 +128,12 @@ class LocalSize:
 
 Placement = Shard | Partial | Replicate | ByBranch
 Wanted = Placement | LocalSize | None  # None takes a tensor as it is.
-Value = Any  # What `sizes.py` knows of a few small integers, or None.
+Value = Any  # What `constant_folding.py` knows of a few small integers, or None.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TensorInfo:
-    """What planning knows of a tensor."""
+    """A tensor's placement, and what is known of its value."""
 
     placement: Placement
     value: Value = None
@@ -162,7 +162,7 @@ def needs_combining(placement: Wanted) -> bool:
 
 
 def same_cut(first: Wanted, second: Wanted) -> bool:
-    """Tells whether both are shards of the same axis, by the same division."""
+    """Tells whether two placements are shards of the same axis, by the same division."""
     if not isinstance(first, Shard) or not isinstance(second, Shard):
         return False
     return first.with_factor(None) == second.with_factor(None)
@@ -178,6 +178,6 @@ def needs_exchange(held: Placement, wanted: Wanted) -> bool:
     return is_divided(held) and wanted is not None and not are_alike(held, wanted)
 
 
-def joined(first: Placement, second: Placement) -> Placement:
-    """Returns a placement that is true of both, which must be alike."""
+def common_placement(first: Placement, second: Placement) -> Placement:
+    """Returns a placement that is true of two placements that are alike."""
     return first.with_factor(None) if isinstance(first, Shard) and first != second else first

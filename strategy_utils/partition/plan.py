@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
-from strategy_utils.partition import sizes
+from strategy_utils.partition import constant_folding
 from strategy_utils.partition.liveness import Liveness
 from strategy_utils.partition.mesh import LocalTensor, Mesh
 from strategy_utils.partition.placements import (
@@ -74,7 +74,7 @@ Lowering = Callable[[LocalOp], Sequence[tf.Tensor]]
 
 @dataclasses.dataclass
 class OpPlan:
-    """How an op is divided: the placement that each input is brought into, and each output's.
+    """Says how an op is divided: the placement that each input must have, and each output's.
 
     Attributes:
         lowering: What a replica runs. By default that is the same op.
@@ -83,8 +83,8 @@ class OpPlan:
         equals_whole: False where the outputs are meant to differ from one device's.
         opaque: The numbers of outputs that hold a kernel's scratch data, and not a value.
         bodies: The plans of the functions that the op runs.
-        values: What is known of the outputs' values, if `sizes.py` cannot tell.
-        rule: The one that made this plan.
+        values: What is known of the outputs' values, if `constant_folding.py` cannot tell.
+        rule: The rule that made this plan.
     """
 
     inputs: Sequence[Wanted]
@@ -109,7 +109,7 @@ class Exchange(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Plan:
-    """How one program is divided.
+    """The placements of one program's tensors, and the plans of its ops.
 
     Attributes:
         results: The placement that each output is brought into.
@@ -127,18 +127,18 @@ class Plan:
     def info(self, tensor: tf.Tensor) -> TensorInfo:
         return self._infos[id(tensor)]
 
-    def note(self, tensor: tf.Tensor, info: TensorInfo) -> None:
+    def set_info(self, tensor: tf.Tensor, info: TensorInfo) -> None:
         if is_divided(info.placement):
             info = TensorInfo(info.placement)
         elif info.value is None:
-            info = TensorInfo(info.placement, sizes.unknown(tensor))
+            info = TensorInfo(info.placement, constant_folding.unknown_value(tensor))
         self._infos[id(tensor)] = info
 
     def output_infos(self) -> list[TensorInfo]:
         """Returns what is known of the outputs, before they are brought into `results`."""
         return list(map(self.info, self.program.outputs))
 
-    def require(self, results: Sequence[Wanted]) -> None:
+    def set_results(self, results: Sequence[Wanted]) -> None:
         """Sets the placements that the outputs are brought into."""
         self.results = list(results)
         for tensor, wanted in zip(self.program.outputs, results, strict=True):
@@ -174,6 +174,7 @@ class Plan:
         return list(exchanges.values())
 
     def communicates(self) -> bool:
+        """Tells whether the replicas exchange anything while they run the plan."""
         return bool(self.exchanges()) or any(each.communicates for _, each in self.all_ops())
 
     def depends_on_position(self) -> bool:
@@ -181,6 +182,7 @@ class Plan:
         return any(op_plan.cuts_outputs for _, op_plan in self.all_ops()) or self.cuts_inputs()
 
     def cuts_inputs(self) -> bool:
+        """Tells whether any op takes a shard of an input that the replica has whole."""
         return any(
             is_divided(wanted) and plan.info(tensor).placement in (REPLICATE, GATHERED, DRAWN)
             for plan in self.with_bodies()
@@ -189,6 +191,6 @@ class Plan:
 
 
 def require_possible(tensor: tf.Tensor, held: Placement, wanted: Wanted) -> None:
-    """Lists and optionals cannot be resharded."""
+    """Raises `CannotDivide` if a list or an optional would have to be resharded."""
     if tensor.dtype == tf.variant and wanted and held != EMPTY and not are_alike(held, wanted):
         raise CannotDivide(f"{tensor.op.name} holds a list that it needs whole")

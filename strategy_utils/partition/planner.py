@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
-from strategy_utils.partition import rules, sizes
+from strategy_utils.partition import constant_folding, rules, sizes
 from strategy_utils.partition.effects import STATEFUL_DRAWS
 from strategy_utils.partition.liveness import Liveness
 from strategy_utils.partition.marks import mark_of
 from strategy_utils.partition.placements import (
     DRAWN,
+    EMPTY,
     GATHERED,
     REPLICATE,
     Division,
@@ -53,6 +54,7 @@ class Planner:
     _sharpened: set[int] = dataclasses.field(default_factory=set)
 
     def is_inlined(self, call: tf.Operation) -> bool:
+        """Tells whether a call is replaced by its function's ops."""
         is_cudnn = self.keeps_cudnn and graphs.has_other_implementations(call)
         return not (is_cudnn or mark_of(call) or graphs.needs_xla(call))
 
@@ -72,7 +74,7 @@ class Planner:
         """Returns the plan for inputs that are held as `given`."""
         plan = Plan(program, Liveness(program), results or [None] * len(program.outputs))
         for tensor, info in zip(program.inputs, given, strict=True):
-            plan.note(tensor, info)
+            plan.set_info(tensor, info)
         generated: set[int] = set()
         unshared: set[tf.Operation] = set()
         for op in plan.liveness.ops:
@@ -87,12 +89,13 @@ class Planner:
         return plan
 
     def _adopt(self, node: Node, op_plan: OpPlan) -> None:
+        """Records an op's plan, and the placements and values of its outputs."""
         op, plan = node.op, node.plan
         plan.ops[op] = op_plan
         infos = list(map(plan.info, op.inputs))
         for tensor, info, wanted in zip(op.inputs, infos, op_plan.inputs, strict=True):
             require_possible(tensor, info.placement, wanted)
-        values = op_plan.values or sizes.values_of(op, infos)
+        values = op_plan.values or constant_folding.values_of(op, infos)
         is_generated = not op_plan.bodies and all(
             id(x) in node.generated or isinstance(info.placement, Replicate)
             for x, info, wanted in zip(op.inputs, infos, op_plan.inputs, strict=True)
@@ -105,10 +108,10 @@ class Planner:
                 placement = self._with_static_size(node, tensor, placement)
                 if is_generated and not plan.divisions.keys() & map(id, op.inputs):
                     node.generated.add(id(tensor))
-            plan.note(tensor, TensorInfo(placement, value))
+            plan.set_info(tensor, TensorInfo(placement, value))
 
     def _with_static_size(self, node: Node, tensor: tf.Tensor, shard: Shard) -> Shard:
-        """Takes what the traced size of a sharded axis says of its length, or of the rows."""
+        """Returns the shard with the length that its traced size gives, and notes that size."""
         size, division = tensor.shape[shard.axis] if tensor.shape.rank else None, shard.division
         if size and node.scope.always_runs and node.op not in node.plan.liveness.observers:
             division.multiple = math.gcd(size, division.multiple or size)
@@ -116,12 +119,15 @@ class Planner:
         return shard.with_factor(length.factor) if length else shard
 
     def _sharpen_shapes(self, node: Node) -> None:
-        """We may know a reshape's sizes where TensorFlow does not, and then those that follow."""
+        """Sets the sizes of a reshape that TensorFlow does not know, and those that follow."""
         op, infos = node.op, node.infos
         if not any(isinstance(x.placement, Shard) for x in infos) or op.type in CONTROL_FLOW:
             return
         # A loop's shapes must hold for every pass, so there only ranks are taken.
-        values = [sizes.forgotten(x.value) if node.scope.in_loop else x.value for x in infos]
+        values = [
+            constant_folding.with_unknown_entries(x.value) if node.scope.in_loop else x.value
+            for x in infos
+        ]
         if op.type == "Reshape" and (target := sizes.entries(values[1])):
             target = self._resolved(target, sizes.shape_of(op.inputs[0], infos[0]))
             shapes = [[size if isinstance(size, int) and size >= 0 else None for size in target]]
@@ -160,7 +166,7 @@ class Planner:
         return [rest if size == -1 else size for size in target]
 
     def _divided_again(self, node: Node) -> OpPlan | None:
-        """Costly work is divided anew after a gather, and after a draw of a fixed size."""
+        """Returns a plan that divides costly work anew, after a gather or a fixed-size draw."""
         place = COSTLY.get(node.op.type)
         if place is None or not node.scope.always_runs or not node.scope.divides:
             return None
@@ -185,7 +191,7 @@ class Planner:
     def _sink_cuts(
         self, plan: Plan, scope: Scope, generated: set[int], unshared: set[tf.Operation]
     ) -> None:
-        """Where all uses of a tensor take the same shard of it, only that shard is computed.
+        """Computes only a shard of each tensor whose uses all take that same shard of it.
 
         With static shapes, nothing else tells that a mask's or a gradient's size is the batch's.
         """
@@ -199,7 +205,7 @@ class Planner:
                 op_plan = rules.choose(node) if node.wanted else None
                 if op_plan and same_cut(op_plan.outputs[0], node.wanted):
                     plan.ops[op] = op_plan
-                    plan.note(op.outputs[0], TensorInfo(node.wanted))  # type: ignore[arg-type]
+                    plan.set_info(op.outputs[0], TensorInfo(node.wanted))  # type: ignore[arg-type]
             for tensor, wanted in zip(op.inputs, plan.ops[op].inputs, strict=True):
                 uses[id(tensor)].append(wanted)
 
@@ -224,10 +230,11 @@ class Planner:
 
 
 def _whole(node: Node) -> OpPlan:
-    """Returns the plan of an op that no rule divides."""
-    held = [info.placement for info in node.infos]
+    """Returns the plan in which every replica runs the op as one device would."""
+    sources = [info.placement for info in node.infos]
     is_draw = node.op.type in STATEFUL_DRAWS or node.op.type in rules.STATELESS_DRAWS
-    op_plan = node.whole()
-    if is_draw or (DRAWN in held and all(x in (REPLICATE, DRAWN) for x in held)):
-        op_plan.outputs = [DRAWN] * len(node.op.outputs)
-    return op_plan
+    if is_draw or (DRAWN in sources and all(x in (REPLICATE, DRAWN) for x in sources)):
+        output = DRAWN
+    else:
+        output = REPLICATE if all(x in (REPLICATE, EMPTY) for x in sources) else GATHERED
+    return OpPlan([REPLICATE] * len(sources), [output] * len(node.op.outputs))

@@ -21,7 +21,7 @@ class RowRange:
 
     Attributes:
         local_start, local_count: The rows that the replica computes on.
-        contributes: Whether its results count. Of no rows at all, the first replica's do.
+        contributes: Whether its results are used. Of no rows at all, the first replica's do.
     """
 
     def __init__(self, start: Count, count: Count, total: Count, is_first: Any = False) -> None:
@@ -62,10 +62,11 @@ class RowRange:
 
     @property
     def is_even(self) -> bool:
+        """Tells whether every replica is known to have the same number of rows."""
         return isinstance(self.count, int)
 
     def fraction(self, dtype: tf.DType = tf.float32) -> tf.Tensor:
-        """Returns its fraction of the rows."""
+        """Returns the replica's fraction of the rows."""
         if self.is_even:
             return tf.constant(self.count / self.total, dtype)
         exact = tf.float64 if dtype == tf.float64 else tf.float32
@@ -80,15 +81,15 @@ class RowRange:
         return tf.where(self.contributes, value, otherwise)
 
     def weighted(self, mean: tf.Tensor) -> tf.Tensor:
-        """Returns what a mean over its rows adds to the mean over all."""
+        """Returns what a mean over the replica's rows adds to the mean over all rows."""
         return self.if_any(mean) * self.fraction(mean.dtype)
 
     def per_row(self, local_size: Count) -> Count:
-        """Returns how many entries each row has in an axis of which it holds `local_size`."""
+        """Returns the entries for each row, in an axis of which the replica has `local_size`."""
         return local_size // at_least_one(self.local_count)
 
     def local_size(self, whole_size: Count) -> Count:
-        """Returns its share of an axis. Fails unless each row has as many entries of that axis."""
+        """Returns the replica's share of an axis. Fails unless each row has as many entries."""
         total = at_least_one(self.total)
         message = "An axis cannot be divided as the rows are. Its size and their number are"
         whole_size = checked(whole_size, _equal(whole_size % total, 0), message, whole_size, total)
@@ -97,7 +98,7 @@ class RowRange:
     def cut(
         self, whole: tf.Tensor, axis: int = 0, blocks: int = 1, or_broadcast: bool = False
     ) -> tf.Tensor:
-        """Returns its range of the axis. With `or_broadcast`, an axis of size 1 stays whole."""
+        """Returns the replica's range of an axis. With `or_broadcast`, a size of 1 stays whole."""
         if blocks > 1:
             return _in_blocks(self.cut, whole, axis, blocks, or_broadcast)
         size = size_of(whole, axis)
@@ -109,7 +110,7 @@ class RowRange:
     def place(
         self, local: tf.Tensor, axis: int = 0, blocks: int = 1, factor: Count | None = None
     ) -> tf.Tensor:
-        """Returns its range where that stands in the whole, so that the replicas' sum is the whole.
+        """Returns the replica's range between zeros, so that the replicas' sum is the whole.
 
         Args:
             factor: The entries for each row, if `local` may have spare ones.
@@ -157,6 +158,7 @@ def neutral(shape: Any, dtype: tf.DType) -> tf.Tensor:
 
 
 def size_of(x: tf.Tensor, axis: int) -> Count:
+    """Returns the size of an axis, as a Python number if it is static."""
     static = x.shape[axis] if x.shape.rank is not None else None
     return tf.shape(x)[axis] if static is None else static
 
@@ -176,7 +178,7 @@ def checked(value: Any, holds: Any, message: str, *shown: Any) -> Any:
 
 
 def without_static_value(value: Count) -> tf.Tensor:
-    """Returns the same value, as a tensor from which no static shape can be inferred."""
+    """Returns a value as a tensor from which no static shape can be inferred."""
     tensor = tf.convert_to_tensor(value)
     if tf.executing_eagerly():
         return tensor

@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from strategy_utils import partition
 from strategy_utils.partition import Partitioned, RowRange
+from strategy_utils.partition.marks import mark_of
+from strategy_utils.partition.placements import Shard
 
 
 class QueueGroup:
@@ -48,7 +50,7 @@ class Simulation:
     """A function, traced and planned once. The first `sharded` of its inputs are the batch."""
 
     def __init__(self, function, example, sharded, static, micro_batch_size=None):
-        self.micro_batch_size = micro_batch_size
+        self._micro_batch_size = micro_batch_size
         specs = [
             tf.TensorSpec(x.shape if static or i >= sharded else [None, *x.shape[1:]], x.dtype)
             for i, x in enumerate(map(tf.constant, example))
@@ -65,7 +67,7 @@ class Simulation:
             graph.inputs[:count],
             graph.outputs,
             are_sharded,
-            in_micro_batches=bool(self.micro_batch_size),
+            micro_batch_size=self._micro_batch_size,
         )
 
     @property
@@ -75,13 +77,14 @@ class Simulation:
     def gathers(self):
         """Returns the names of the ops that need a shard whole, but for the function's outputs."""
         outputs = set(map(id, self.plan.program.outputs))
-        return [op.name for x, op in self.partitioned.gathers() if id(x) not in outputs]
+        shards = (x for x in self.plan.exchanges() if isinstance(x.placement, Shard))
+        return [x.user.name for x in shards if id(x.tensor) not in outputs and not mark_of(x.user)]
 
     def run(self, inputs, replicas, tolerance=None):
         """Returns each replica's outputs. With `tolerance`, each op is compared as well."""
         rows = len(inputs[0])
         known = rows if self._specs[0].shape[0] or (rows and rows % replicas == 0) else None
-        key = known, replicas, tolerance, self.micro_batch_size
+        key = known, replicas, tolerance
         if key not in self._built:
             self._built[key] = self._build(*key)
         with concurrent.futures.ThreadPoolExecutor(replicas) as pool:
@@ -107,7 +110,7 @@ class Simulation:
                 self._queues[key] = tf.queue.FIFOQueue(10_000, [key[-1]])
         return self._queues[key]
 
-    def _build(self, known, replicas, tolerance, micro_batch_size):
+    def _build(self, known, replicas, tolerance):
         def replica(group, *inputs):
             rows = RowRange.of(known or tf.shape(inputs[0])[0], group.index, replicas)
             local = [rows.cut(x) for x in inputs[: self._sharded]]
@@ -118,7 +121,6 @@ class Simulation:
                 self.partitioned.captures,
                 leads_process=group.index == 0,
                 tolerance=tolerance,
-                micro_batch_size=micro_batch_size,
             )
 
         assert self.partitioned  # It is planned outside any graph.

@@ -171,6 +171,15 @@ def test_a_branch_that_is_not_taken_need_not_fit():
         simulation.assert_agrees([X[:rows]], 2)
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_a_gather_is_named_with_its_bytes(static):
+    def function(x):
+        return tf.reduce_sum(tf.cumsum(tf.reshape(x, [-1]), name="running"))
+
+    ((size, op),) = Simulation(function, [X], 1, static).partitioned.gathers(rows=5)
+    assert (size, op.name) == (X.nbytes, "running")
+
+
 def test_a_cut_that_does_not_fit_fails():
     with pytest.raises(tf.errors.InvalidArgumentError, match="cannot be divided as the rows are"):
         RowRange.of(4, 0, 2).cut(tf.zeros([7]))

@@ -12,7 +12,8 @@ import tensorflow as tf
 from tests.partition.quick_tracing import quick_tracing, unoptimised
 from tests.programs.common import error_of, keras, layers
 
-ROWS, BATCH = 13, 6
+# Two replicas share the batches of 5, 5 and 1 unevenly, and the static ones of 4 and 4 evenly.
+ROWS, BATCH, STATIC_BATCH = 11, 5, 4
 SEQUENCE, IMAGE, VOLUME, PHOTO = (4, 2), (4, 4, 2), (2, 2, 2, 2), (8, 8, 3)
 BY_RANK = {"1D": SEQUENCE, "2D": IMAGE, "3D": VOLUME}
 UNIT = {"value_range": (0, 1)}
@@ -293,14 +294,14 @@ OPTIMIZERS = {
 
 
 def unswept(c):
-    """For each module, the classes that the tables above lack."""
+    """Returns the groups' names, and for each module the classes that the tables above lack."""
     swept = {
         "layers": {name for group in LAYERS.values() for name in group},
         "losses": set(LOSSES),
         "metrics": set(METRICS),
         "optimizers": set(OPTIMIZERS),
     }
-    found = {}
+    found = {"groups": list(GROUPS)}
     for module, names in swept.items():
         classes = {
             x
@@ -312,7 +313,8 @@ def unswept(c):
 
 
 def train(c, model, labels, static):
-    data = tf.data.Dataset.from_tensor_slices((X, labels)).batch(BATCH, drop_remainder=static)
+    data = tf.data.Dataset.from_tensor_slices((X, labels))
+    data = data.batch(STATIC_BATCH, drop_remainder=True) if static else data.batch(BATCH)
     return c.fit(model, data, shuffle=False).history
 
 

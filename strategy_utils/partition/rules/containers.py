@@ -24,8 +24,8 @@ from strategy_utils.partition.placements import (
     TensorInfo,
     Wanted,
     are_equal_values,
+    common_placement,
     is_divided,
-    joined,
     same_cut,
 )
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
@@ -74,9 +74,9 @@ def _as_element(placement: Placement) -> Placement:
 
 
 def _require_open_size(node: Node, element: tf.Tensor, held: Placement) -> None:
-    """A list may state the size that its elements have, which `new_list` must then leave open.
+    """Refuses to divide a list whose elements' stated size `new_list` would not leave open.
 
-    It knows the sizes of all shards, but for those that only a branch or a loop has.
+    `new_list` knows the sizes of all shards but those that only a branch or a loop has.
     """
     if not isinstance(held, Shard) or node.scope.always_runs or not element.shape.rank:
         return
@@ -84,8 +84,8 @@ def _require_open_size(node: Node, element: tf.Tensor, held: Placement) -> None:
         raise CannotDivide(f"{node.op.name} uses a list that fixes the number of rows")
 
 
-def _as_read(node: Node, held: Shard) -> Shard:
-    """An unset element has the shape that the reader states, which may not be the others'."""
+def _shard_as_read(node: Node, held: Shard) -> Shard:
+    """Returns an element's placement. An unset one has the shape that the reader states."""
     stated = sizes.entries(node.infos[-1].value) or []
     size = stated[held.axis] if held.axis < len(stated) else -1
     return held if size == -1 or sizes.are_equal(size, held.length) else held.with_factor(None)
@@ -93,14 +93,14 @@ def _as_read(node: Node, held: Shard) -> Shard:
 
 @rule("EmptyTensorList TensorListReserve")
 def new_list(node: Node) -> OpPlan:
-    """Its unset elements read as zeros of the given shape, so a shard of those is smaller zeros."""
+    """A new list's unset elements read as zeros, so a shard of them is fewer zeros."""
     stated = tuple(sizes.entries(node.infos[0].value) or ())
     for axis, size in enumerate(stated):
         if isinstance(size, Length):
             return OpPlan([LocalSize(axis, size.division), REPLICATE], [Shard(axis, size)])
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
-        """Where it comes to hold shards, its elements' shape must leave their sizes open."""
+        """Leaves open those sizes of the elements that will be a shard's."""
         (shape, count), axes = local.inputs, _axes_to_be_sharded(node.op.outputs[0], node.plan)
         known = sizes.integers(node.infos[0].value) if shape.shape.rank else None
         multiples = [x.multiple or x.rows for x in local.mesh.ranges if x.multiple or x.rows]
@@ -148,7 +148,7 @@ def _axes_to_be_sharded(container: tf.Tensor, plan: Plan, is_inner: bool = False
 
 @rule("OptionalNone")
 def new_optional(node: Node) -> OpPlan:
-    """It holds nothing, on every replica."""
+    """A new optional holds nothing, on every replica."""
     return OpPlan([], [EMPTY])
 
 
@@ -161,7 +161,7 @@ def wrap(node: Node) -> OpPlan | None:
 
 @rule("TensorListPushBack TensorListSetItem")
 def write(node: Node) -> OpPlan:
-    """The first element decides the placement. A later one must be known to fit into it."""
+    """The first element decides a list's placement. A later one must be known to fit into it."""
     held, element, tensor = node.placement(0), node.placement(-1), node.op.inputs[-1]
     old, new = node.infos[0].value, node.infos[-1].value
     is_pushed = node.op.type == "TensorListPushBack"  # Setting an item may leave others unset.
@@ -169,7 +169,7 @@ def write(node: Node) -> OpPlan:
     if held == EMPTY:
         held = in_place_of(node.infos[0], TensorInfo(_as_element(element))).placement
     elif same_cut(held, element):
-        held = joined(held, element)
+        held = common_placement(held, element)
     elif isinstance(held, Shard) and tensor.dtype != tf.variant:
         size = tensor.shape[held.axis] if (tensor.shape.rank or 0) > held.axis else None
         if not sizes.are_equal(size, held.length):
@@ -181,14 +181,14 @@ def write(node: Node) -> OpPlan:
 
 @rule("TensorListGetItem TensorListPopBack")
 def read(node: Node) -> OpPlan:
-    """The element is what the replica has put in."""
+    """An element of a list is what the replica has put in."""
     held, op = node.placement(0), node.op
     _require_open_size(node, op.outputs[-1], held)
     is_sharded = isinstance(held, Shard) and op.outputs[-1].dtype != tf.variant
     shape = LocalSize(held.axis, held.division) if is_sharded else REPLICATE  # type: ignore[union-attr]
     element = REPLICATE if held == EMPTY and op.outputs[-1].dtype != tf.variant else held
     if is_sharded and isinstance(held, Shard):
-        element = _as_read(node, held)
+        element = _shard_as_read(node, held)
     outputs = [held, element][-len(op.outputs) :]
     wanted: list[Wanted] = [None, *[REPLICATE] * (len(node.infos) - 2), shape]
     value = None if held == EMPTY else node.infos[0].value
@@ -212,27 +212,27 @@ def unwrap(node: Node) -> OpPlan | None:
 
 @rule("Identity ZerosLike AddN")
 def on_each_element(node: Node) -> OpPlan | None:
-    """These act on each element of a container, entry by entry."""
+    """The op acts on each element of a container, entry by entry."""
     if node.op.outputs[0].dtype != tf.variant:
         return None
     filled = [info.placement for info in node.infos if info.placement != EMPTY] or [EMPTY]
-    held = functools.reduce(joined, filled)
+    held = functools.reduce(common_placement, filled)
     value = node.infos[0].value if node.op.type == "Identity" else None
     return OpPlan([held] * len(node.infos), [held], values=[value])
 
 
 @rule("TensorListStack TensorListGather")
 def stack(node: Node) -> OpPlan:
-    """The elements get a new first axis, and keep their own."""
+    """Stacking a list gives its elements a new first axis, and keeps their own."""
     shard = _shard_in(node)
     _require_open_size(node, node.op.outputs[0], shard.on(shard.axis + 1))
     wanted = [None, *[REPLICATE] * (len(node.infos) - 2), LocalSize(shard.axis, shard.division)]
-    return OpPlan(wanted, [_as_read(node, shard).on(shard.axis + 1)])
+    return OpPlan(wanted, [_shard_as_read(node, shard).on(shard.axis + 1)])
 
 
 @rule("TensorListFromTensor")
 def unstack(node: Node) -> OpPlan | None:
-    """The elements have every axis but the first."""
+    """The elements of a list made from a tensor have every axis of it but the first."""
     shard = node.shard(0)
     if not shard.axis:
         return None
@@ -241,13 +241,13 @@ def unstack(node: Node) -> OpPlan | None:
 
 @rule("TensorListResize")
 def resize(node: Node) -> OpPlan:
-    """The elements stay as they are."""
+    """Resizing a list leaves its elements as they are."""
     return OpPlan([None, REPLICATE], [node.placement(0)])
 
 
 @rule("TensorListLength OptionalHasValue")
 def count_elements(node: Node) -> OpPlan:
-    """Every replica has as many elements."""
+    """Every replica's container has the same number of elements."""
     return OpPlan([None], [REPLICATE])
 
 

@@ -21,9 +21,9 @@ from strategy_utils.partition.placements import (
     Shard,
     TensorInfo,
     are_alike,
+    common_placement,
     is_divided,
     is_linear_partial,
-    joined,
     needs_combining,
     same_cut,
 )
@@ -62,7 +62,7 @@ def call(node: Node) -> OpPlan | None:
     (function,) = node.planner.bodies_of(op)
     body = node.planner.plan(function, given, _inner_scope(node, divides=True))
     results = [_made_whole(x) if needs_combining(x.placement) else x for x in body.output_infos()]
-    body.require([info.placement for info in results])
+    body.set_results([info.placement for info in results])
     plan = _plan_of(given, results, [body])
     if graphs.needs_xla(op):  # As Keras's grouped convolutions do. XLA lays a draw out otherwise.
         draws = any(x.type in (*STATEFUL_DRAWS, *STATELESS_DRAWS) for x, _ in body.all_ops())
@@ -114,7 +114,7 @@ def branch(node: Node) -> OpPlan | None:
         results = list(map(_made_whole, results))
     for body in bodies:
         wanted = [None if isinstance(x.placement, ByBranch) else x.placement for x in results]
-        body.require([*wanted, *[None] * (len(body.program.outputs) - len(wanted))])
+        body.set_results([*wanted, *[None] * (len(body.program.outputs) - len(wanted))])
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
         chooser, *inputs = local.inputs
@@ -173,7 +173,7 @@ def _of_any_branch(selector: TensorInfo, bodies: list[Plan], index: int) -> Tens
     ):
         return TensorInfo(GATHERED)
     return TensorInfo(
-        functools.reduce(joined, (x for x in placements if same_cut(x, common)), common)
+        functools.reduce(common_placement, (x for x in placements if same_cut(x, common)), common)
     )
 
 
@@ -201,6 +201,7 @@ def loop(node: Node) -> OpPlan | None:
 
 
 def _once(node: Node) -> OpPlan:
+    """Returns the plan in which one replica runs a loop or a call, or refuses one that cannot."""
     for effect in effects_of(node.op):
         if effect.writes and not all(once.is_shared_state(node, x) for x in effect.handles):
             raise unsupported(
@@ -234,8 +235,8 @@ def _plan_loop(node: Node, divides: bool) -> OpPlan | None:
                     carried[place] = in_place_of(old, new) if fills_lists else old
                 else:
                     carried[place] = _for_next_pass(node, place, old, new, made_whole)
-    plans[0].require([REPLICATE])
-    plans[1].require([info.placement for info in carried])
+    plans[0].set_results([REPLICATE])
+    plans[1].set_results([info.placement for info in carried])
     if any(plan.communicates() for plan in plans):
         return None
     plan = _plan_of(carried, carried, plans)
@@ -251,7 +252,7 @@ def _for_next_pass(
 ) -> TensorInfo:
     """Returns what a variable is held as, given that before and after a pass."""
     if same_cut(old.placement, new.placement):
-        return TensorInfo(joined(old.placement, new.placement))
+        return TensorInfo(common_placement(old.placement, new.placement))
     if node.op.inputs[place].dtype == tf.variant or are_alike(old.placement, new.placement):
         return old if old == TensorInfo(old.placement, new.value) else TensorInfo(old.placement)
     _, body = node.planner.bodies_of(node.op)

@@ -31,7 +31,7 @@ def _shard_of_draw(node: Node) -> Shard:
 
 @rule(_COUNTED)
 def part_of_counted_draw(node: Node) -> OpPlan | None:
-    """Philox counts: value `i` of a draw comes from block `counter + i // values in a block`."""
+    """A replica draws only its shard, since Philox can start at any block of its stream."""
     shard = _shard_of_draw(node)
     if shard.axis or shard.blocks > _MOST_BLOCKS:
         return None

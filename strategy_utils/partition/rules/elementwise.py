@@ -67,14 +67,14 @@ def select(node: Node) -> Axes:
 
 @labelled("Bitcast")
 def bitcast(node: Node) -> Axes:
-    """Between types of different sizes it adds or drops a last axis, and keeps the others."""
+    """A bitcast between types of different sizes only adds or drops a last axis."""
     rank = node.rank(0) - (node.op.inputs[0].dtype.size < node.op.outputs[0].dtype.size)
     return Axes([range(rank)], [range(rank)])
 
 
 @labelled("LookupTableFindV2")
 def table_lookup(node: Node) -> Axes:
-    """Each key is looked up by itself. A table that the step writes never comes here."""
+    """A lookup treats each key by itself. A table that the step writes never comes here."""
     if node.rank(2):  # The default may have a value for each key.
         raise NotKnown
     keys_may_be_vectors = node.op.outputs[0].shape.rank != node.rank(1)
@@ -84,7 +84,7 @@ def table_lookup(node: Node) -> Axes:
 
 @rule("EnsureShape PlaceholderWithDefault")
 def stating_its_shape(node: Node) -> OpPlan | None:
-    """It returns its input, and only the shape that it states must become the shard's."""
+    """The op returns its input, so only the shape that it states must become the shard's."""
     plan = along_a_label(node, Axes([ANY_RANK], [ANY_RANK]))
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
@@ -96,14 +96,14 @@ def stating_its_shape(node: Node) -> OpPlan | None:
 
 @rule("IdentityN")
 def identities(node: Node) -> OpPlan:
-    """Each output is its input, however that is held."""
+    """Each output is its input, in whatever placement that has."""
     held = [REPLICATE if needs_combining(x.placement) else x.placement for x in node.infos]
     return OpPlan(held, held, values=[info.value for info in node.infos])
 
 
 @rule("Assert StringFormat")
 def assertion(node: Node) -> OpPlan | None:
-    """The condition is whole, so all replicas fail together. A message shows the replica's rows."""
+    """An assertion's condition is whole, so all replicas fail together. Each shows its own rows."""
     if node.op.type == "Assert":
         shown = [None if isinstance(x.placement, Shard) else REPLICATE for x in node.infos[1:]]
         return OpPlan([REPLICATE, *shown], [])

@@ -44,7 +44,7 @@ class ShapeArgument(NamedTuple):
 
 
 class Axes(NamedTuple):
-    """The labels of each input and output.
+    """An op's labels, with one list for each input and one for each output.
 
     Inputs that are left out have none. An output of None is scratch data of the kernel's own.
     """
@@ -84,7 +84,7 @@ def along_a_label(node: Node, axes: Axes) -> OpPlan | None:
     if choice is None:
         return None
     label, shard = choice
-    shard = _of_output(node, given, label, shard)
+    shard = _with_output_length(node, given, label, shard)
 
     def wanted(tensor: tf.Tensor, labels: Labels | ShapeArgument) -> Wanted:
         if isinstance(labels, ShapeArgument):
@@ -159,7 +159,7 @@ def _choose_label(
     return max(options, key=lambda option: option[0])[1:] if options else None
 
 
-def _of_output(
+def _with_output_length(
     node: Node, given: list[Labels | ShapeArgument], label: Hashable, shard: Shard
 ) -> Shard:
     """Returns the shard with the length that the label has in the output.

@@ -18,7 +18,7 @@ def whole(x: tf.Tensor, name: str = "whole") -> tf.Tensor:
         input=x, message="strategy_utils takes no gradient here", name=name
     )
     if not tf.executing_eagerly():
-        _WHOLE.put_on(result.op)
+        _WHOLE.attach(result.op)
     return result
 
 
@@ -30,7 +30,7 @@ def whole_slices(x: tf.IndexedSlices) -> tf.IndexedSlices:
 
 
 def gathered_here(node: Node) -> OpPlan:
-    """The op returns its input."""
+    """The op that `whole` marks returns its input, gathered."""
     return OpPlan([REPLICATE], [GATHERED], lambda local: [tf.identity(local.inputs[0])])
 
 
@@ -44,7 +44,7 @@ def on_local_rows(
 
     Args:
         plain, divided: Neither has a gradient. Both may use collectives.
-        inputs: They have the same rows on their first axis.
+        inputs: Tensors that have the same rows on their first axis.
         gives_rows: Whether the outputs have those rows. If not, nothing is exchanged for them.
     """
 
@@ -122,7 +122,7 @@ def on_each_replica(function: Any, *inputs: tf.Tensor) -> Any:
 
 
 def as_if_alone(node: Node) -> OpPlan | None:
-    """The caller asks for a result that depends on which rows are on one replica."""
+    """Runs the function of `on_each_replica` on the replica's rows, as its caller asks."""
     shard = next((x.placement for x in node.infos if isinstance(x.placement, Shard)), None)
     if shard is None or shard.axis:
         return None

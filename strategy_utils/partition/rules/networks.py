@@ -35,7 +35,7 @@ _TAKE_ONE_ROW_FOR_ALL = ("ImageProjectiveTransformV3", "SoftmaxCrossEntropyWithL
 
 @labelled(_FORM_OF)
 def by_example(node: Node) -> Axes:
-    """It treats each index of the first axis by itself."""
+    """The kernel treats each index of the first axis by itself."""
     op = node.op
     if op.type == "MaxPoolWithArgmax" and op.get_attr("include_batch_in_index"):
         raise NotKnown
@@ -65,7 +65,7 @@ def bias(node: Node) -> Axes:
 
 @labelled("FusedBatchNormV3 FusedBatchNormGradV3")
 def fused_normalisation(node: Node) -> Axes:
-    """With stored statistics it treats each example by itself, and in training each channel.
+    """Batch normalisation treats each example by itself, or in training each channel.
 
     Keras 2's LayerNormalization trains it with the examples as its channels.
     """
@@ -99,7 +99,7 @@ def fake_quantisation(node: Node) -> Axes:
 
 @labelled("CudnnRNNV3 CudnnRNNBackpropV3")
 def cudnn(node: Node) -> Axes:
-    """Each sequence has states of its own. A GRU has scalars in place of the second state."""
+    """Each sequence of an RNN has states of its own. A GRU has scalars for the second state."""
     op = node.op
     rows: list[int | None] = [None, 0] if op.get_attr("time_major") else [0]
     cell = rows if op.get_attr("rnn_mode") == b"lstm" else None

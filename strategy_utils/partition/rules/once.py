@@ -10,6 +10,7 @@ from strategy_utils.partition.rules.registry import Node
 
 
 def is_shared_state(node: Node, handle: tf.Tensor) -> bool:
+    """Tells whether a handle is that of a resource which the process has once, and writes."""
     return node.plan.info(handle).value is SHARED_STATE
 
 

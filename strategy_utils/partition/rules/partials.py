@@ -34,9 +34,9 @@ def linear_in_all_inputs(node: Node) -> OpPlan | None:
 
 @rule("StridedSliceGrad Pad Cast BroadcastTo")
 def linear_in_a_loop(node: Node) -> OpPlan | None:
-    """These are linear too. They make more values, which pays only to keep a loop divided.
+    """A linear op that makes more values runs on partial sums only to keep a loop divided.
 
-    A cast that rounds is not: terms that cancel may overflow, or be rounded by more than their sum.
+    A cast that rounds is not linear: terms that cancel may overflow, or lose more than their sum.
     """
     op, given, result = node.op, node.op.inputs[0].dtype, node.op.outputs[0].dtype
     keeps_terms = given.is_floating and result.is_floating and result.size > given.size
@@ -47,5 +47,5 @@ def linear_in_a_loop(node: Node) -> OpPlan | None:
 
 @rule("ZerosLike OnesLike")
 def like_a_partial_sum(node: Node) -> OpPlan | None:
-    """Each term has the shape of the sum."""
+    """Each term of a partial sum has the shape of the sum."""
     return OpPlan([None], [REPLICATE]) if is_linear_partial(node.placement(0)) else None

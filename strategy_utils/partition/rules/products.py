@@ -8,7 +8,7 @@ from strategy_utils.partition.rules.registry import Node, NotKnown
 
 @labelled("MatMul BatchMatMulV2 BatchMatMulV3")
 def matrix_product(node: Node) -> Axes:
-    """It is the sum over k of a[..., i, k] * b[..., k, j]."""
+    """A matrix product is the sum over k of a[..., i, k] * b[..., k, j]."""
     op = node.op
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     inputs = [
@@ -20,7 +20,7 @@ def matrix_product(node: Node) -> Axes:
 
 @labelled("Einsum")
 def einsum(node: Node) -> Axes:
-    """Its equation is its labels. Only the axes of an ellipsis broadcast."""
+    """An einsum's equation gives its labels. Only the axes of an ellipsis broadcast."""
 
     def labels(term: str, extra: int) -> list[Hashable]:
         before, ellipsis, after = term.partition("...")

@@ -26,7 +26,7 @@ def total(node: Node) -> OpPlan | None:
 
 @labelled("L2Loss")
 def sum_of_squares(node: Node) -> Axes:
-    """It is a sum over every axis."""
+    """An L2 loss is a sum over every axis."""
     return Axes([ANY_RANK], [()])
 
 
@@ -67,7 +67,7 @@ def extreme(node: Node) -> OpPlan | None:
 
 @rule("Sum")
 def gradient_of_broadcast(node: Node) -> OpPlan | None:
-    """It sums the axes where an operand had size 1. They are found only as it runs.
+    """A broadcast's gradient sums the axes where an operand turns out to have size 1.
 
     If the sharded axis is among them, the result is a partial sum. If the operand's size there is
     a multiple of the rows, it is 1 only if one replica has all there is.
@@ -78,7 +78,9 @@ def gradient_of_broadcast(node: Node) -> OpPlan | None:
     is_reshaped = all(user.type == "Reshape" for user in op.outputs[0].consumers())
     if not op.get_attr("keep_dims") and not is_reshaped:
         return None
-    size = summed.own[shard.axis] if shard.axis < len(summed.own) else shard.length
+    size = (
+        summed.operand_shape[shard.axis] if shard.axis < len(summed.operand_shape) else shard.length
+    )
     if size == 1:
         return OpPlan([shard, REPLICATE], [Partial(shard.division)])
     if not op.get_attr("keep_dims") and op.outputs[0].shape.rank is not None:
@@ -97,14 +99,14 @@ def gradient_of_broadcast(node: Node) -> OpPlan | None:
 
 @labelled("ArgMax ArgMin")
 def place_of_extreme(node: Node) -> Axes:
-    """It looks along one axis, for each index of the others."""
+    """An argmax or argmin looks along one axis, for each index of the others."""
     kept = all_but(node.rank(0), node.numbers(1))
     return Axes([kept], [[axis for axis in kept if axis is not None]])
 
 
 @labelled("Cumsum Cumprod CumulativeLogsumexp ReverseV2 Roll")
 def along_named_axes(node: Node) -> Axes:
-    """It acts along the axes that its last input names, for each index of the others."""
+    """A scan, reversal or roll acts along the named axes, for each index of the others."""
     labels = all_but(node.rank(0), node.numbers(-1))
     return Axes([labels], [labels])
 
@@ -120,7 +122,7 @@ _COUNTS = {name: count for count, names in _LAST_AXES.items() for name in names.
 
 @labelled(_COUNTS)
 def on_last_axes(node: Node) -> Axes:
-    """It acts on its last few axes, for each index of those before them."""
+    """The op acts on its last few axes, for each index of those before them."""
     op = node.op
     kept = range(node.rank(0) - _COUNTS[op.type])
     lacks_vectors = (op.type == "Svd" and not op.get_attr("compute_uv")) or (
@@ -132,7 +134,7 @@ def on_last_axes(node: Node) -> Axes:
 
 @labelled("DenseBincount")
 def counts_in_each_row(node: Node) -> Axes:
-    """Given a matrix, it counts in each row by itself. Empty weights stand for none."""
+    """A bincount of a matrix counts in each row by itself. Empty weights stand for none."""
     if node.rank(0) != 2:
         raise NotKnown
     has_weights = node.rank(2) == 2 and 0 not in node.shape(2)

@@ -9,9 +9,6 @@ import tensorflow as tf
 
 from strategy_utils.partition import sizes
 from strategy_utils.partition.placements import (
-    EMPTY,
-    GATHERED,
-    REPLICATE,
     Placement,
     Shard,
     TensorInfo,
@@ -21,12 +18,12 @@ from strategy_utils.partition.program import Program
 
 
 class NotKnown(Exception):
-    """A rank or a value that a rule needs is not known while tracing, so it does not apply."""
+    """A rule does not apply, because a rank or a value that it needs is unknown while tracing."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """Where in the step a program is.
+    """Says where in the step a program is.
 
     Attributes:
         always_runs: False in a branch or a loop.
@@ -41,7 +38,7 @@ class Scope:
 
 
 class Planning(Protocol):
-    """What the rules need of the planner."""
+    """The methods of the planner that rules may call."""
 
     divides_lists: bool
 
@@ -90,12 +87,6 @@ class Node:
     def numbers(self, index: int) -> list[int]:
         """Returns the entries of a small integer input, all of which must be known."""
         return _known(sizes.integers(self.infos[index].value))
-
-    def whole(self) -> OpPlan:
-        """Returns the plan in which every replica runs the op as one device would."""
-        is_of_batch = any(info.placement not in (REPLICATE, EMPTY) for info in self.infos)
-        output = GATHERED if is_of_batch else REPLICATE
-        return OpPlan([REPLICATE] * len(self.infos), [output] * len(self.op.outputs))
 
 
 Rule = Callable[[Node], OpPlan | None]

@@ -90,9 +90,9 @@ def _numbers(tensor: tf.Tensor, plan: Plan) -> list[int] | None:
 
 @rule("UnsortedSegmentSum")
 def gradient_of_batch_gather(node: Node) -> OpPlan | None:
-    """TensorFlow has added to each index the offset of its own row, as for `take_along_axis`.
+    """In a batched gather's gradient, each index has the offset of its own row added to it.
 
-    It checks as it runs that nothing but zeros is meant for another replica's rows.
+    A replica checks as it runs that nothing but zeros is meant for another's rows.
     """
     shard, ids = node.shard(1), node.op.inputs[1]
     segments = sizes.as_length(node.sizes(2)[0], shard.division)

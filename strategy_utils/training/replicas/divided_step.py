@@ -49,14 +49,16 @@ class DividedStep(ParallelStep):
         self._groups = local_groups(self.strategy)
         self.tolerance: float | None = None
         self.micro_batch_size = micro_batches.chosen_size(
-            step, rows, lambda spec: self._planned(spec, in_micro_batches=True)[0]
+            step, rows, lambda spec: self._planned(spec, micro_batch_size=1)[0]
         )
-        self.partitioned, self._result = self._planned(step.spec, bool(self.micro_batch_size))
+        self.partitioned, self._result = self._planned(step.spec, self.micro_batch_size)
         if self.micro_batch_size:
             micro_batches.require_possible(step, self.partitioned)
         self.predicts_own_rows = self.partitioned.returns_shards
 
-    def _planned(self, spec: Spec, in_micro_batches: bool) -> tuple[partition.Partitioned, Nest]:
+    def _planned(
+        self, spec: Spec, micro_batch_size: int | None
+    ) -> tuple[partition.Partitioned, Nest]:
         """Returns the plan for such batches, and the result of its trace."""
         graph, batch, leads_process, result = self._trace(spec)
         are_sharded = [
@@ -73,7 +75,7 @@ class DividedStep(ParallelStep):
             [*are_sharded, False],
             prefers_shards=self.step.method == "predict_step" and are_dense,
             all_gather_object=functools.partial(communicator.all_gather_object, "tracing"),
-            in_micro_batches=in_micro_batches,
+            micro_batch_size=micro_batch_size,
         )
         return partitioned, result
 
@@ -120,7 +122,6 @@ class DividedStep(ParallelStep):
             devices={self.strategy.extended.worker_devices[0]: group.device},  # type: ignore[union-attr]
             xla_scope=f"replica_{place}" if self._wants_xla() else None,
             tolerance=self.tolerance,
-            micro_batch_size=self.micro_batch_size,
         )
         return batches.from_components(self._result, outputs)
 

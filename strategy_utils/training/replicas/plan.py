@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 
 import tensorflow as tf
 
@@ -57,7 +56,7 @@ def make_plan(
     """
     partitioned, micro_batch_size = divided.partitioned, divided.micro_batch_size
     size, obstacle = distribute.replica_count(step.strategy), partitioned.obstacle
-    gathers, parts = partitioned.gathers(), batches.leaves(step.spec)
+    gathers, parts = partitioned.gathers(rows), batches.leaves(step.spec)
     is_dense = all(isinstance(part, tf.TensorSpec) for part in parts)
     widths_may_differ = per_replica and not all(x.shape[1:].is_fully_defined() for x in parts)
     required = partitioned.required_rows
@@ -84,7 +83,7 @@ def make_plan(
             f"{step.method} takes only {required} rows, and a batch has {rows}. Write it "
             "as for one device, which gets the whole batch."
         )
-    notes = [f"Each step is split over {size} replicas.{_what_is_gathered(gathers, rows)}"]
+    notes = [f"Each step is split over {size} replicas.{_what_is_gathered(gathers)}"]
     if rows_differ and not obstacle and not partitioned.is_divided:
         obstacle = "its parts have different numbers of rows, or none"
     if obstacle:
@@ -114,13 +113,6 @@ def _refuse_draws(step: Step, ops: list[tf.Operation]) -> None:
         )
 
 
-def _bytes_of(tensor: tf.Tensor, rows: int) -> int:
-    """Returns its bytes at least. The first unknown size is taken for the rows."""
-    shape = tensor.shape.as_list() if tensor.shape.rank is not None else [None]
-    item = 1 if tensor.dtype == tf.string else tensor.dtype.size
-    return item * math.prod(filter(None, shape)) * (rows if None in shape else 1)
-
-
 def _how_it_is_cut(step: Step, partitioned: Partitioned, size: int, rows: int) -> str:
     count = len(partitioned.passes.passes)
     said = (
@@ -139,11 +131,11 @@ def _how_it_is_cut(step: Step, partitioned: Partitioned, size: int, rows: int) -
     )
 
 
-def _what_is_gathered(gathers: list[tuple[tf.Tensor, tf.Operation]], rows: int) -> str:
+def _what_is_gathered(gathers: list[tuple[int, tf.Operation]]) -> str:
     if not gathers:
         return ""
-    total = sum(_bytes_of(tensor, rows) for tensor, _ in gathers)
-    _, op = max(gathers, key=lambda gather: _bytes_of(gather[0], rows))
+    total = sum(size for size, _ in gathers)
+    _, op = max(gathers, key=lambda gather: gather[0])
     said = f" They gather {total:,} bytes of rows a step, most for the {op.type} in {op.name!r}."
     if total < _MUCH:
         return said

@@ -21,22 +21,22 @@ _COPYING = frozenset({
 
 
 def shards_beside_their_copies(plan: Plan) -> set[tuple[tf.Operation, int]]:
-    """Returns each such op, with the id of its shard."""
+    """Returns each op that takes both a shard and values copied from it, with that shard's id."""
     origins: dict[int, frozenset[int]] = {}
-    found = set()
+    matches = set()
     for op, op_plan in plan.ops.items():
         shards, wholes = [], frozenset[int]()
         for tensor, wanted in zip(op.inputs, op_plan.inputs, strict=True):
             held = plan.info(tensor).placement
-            own = origins.setdefault(id(tensor), frozenset([id(tensor)]))
+            of_tensor = origins.setdefault(id(tensor), frozenset([id(tensor)]))
             if not tensor.dtype.is_floating:
                 continue
             if isinstance(held, Shard) and not needs_exchange(held, wanted):
                 shards.append(tensor)
             else:
-                wholes |= own
-        found |= {(op, id(x)) for x in shards if origins[id(x)] & wholes}
+                wholes |= of_tensor
+        matches |= {(op, id(x)) for x in shards if origins[id(x)] & wholes}
         if op.type in _COPYING:
             copied = wholes.union(*(origins[id(x)] for x in shards))
             origins.update({id(x): copied | {id(x)} for x in op.outputs})
-    return found
+    return matches

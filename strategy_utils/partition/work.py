@@ -8,8 +8,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from strategy_utils.partition import sizes
-from strategy_utils.partition.copies import shards_beside_their_copies
 from strategy_utils.partition.effects import effects_of, may_repeat, must_run
+from strategy_utils.partition.exact_matches import shards_beside_their_copies
 from strategy_utils.partition.marks import mark_of
 from strategy_utils.partition.placements import (
     Division,
@@ -25,23 +25,25 @@ from strategy_utils.partition.plan import Plan
 from strategy_utils.partition.program import origin_of
 
 
-class Kind(enum.Enum):
+class Phase(enum.Enum):
     INSIDE = enum.auto()  # Running an op in a pass.
     OUTSIDE = enum.auto()  # Running it between two.
     RESULT = enum.auto()  # Bringing one of its outputs out of a pass.
 
 
-class Task(NamedTuple):
-    kind: Kind
+class WorkItem(NamedTuple):
+    """One thing to do for an op: running it in or between passes, or bringing out a result."""
+
+    phase: Phase
     op: tf.Operation
     output: int | None = None  # A result without one is that a check has held.
 
 
-class Tasks:
-    """The tasks of one plan.
+class WorkGraph:
+    """The work items of one plan, and what each must wait for.
 
     Attributes:
-        all: In an order in which they can be done.
+        items: The work items, in an order in which they can be done.
         overwritten: For a write, the earlier reads of its variables that a pass may repeat.
         kept: By a pass's number, the ids of the shards that earlier passes keep for it.
     """
@@ -53,7 +55,7 @@ class Tasks:
         self._compared = shards_beside_their_copies(plan)
         self._repeated: set[tf.Operation] = set()  # They need a micro-batch's rows.
         self._followers: set[tf.Operation] = set()  # They need only a shape that comes from those.
-        self.all = [task for op in plan.ops for task in self._classify(op)]
+        self.items = [item for op in plan.ops for item in self._classify(op)]
         self._follows: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
         self.overwritten: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
         self._order_effects()
@@ -88,20 +90,20 @@ class Tasks:
                 wholes += [(tensor, tensor.op)] * (tensor.op.type != "Placeholder")
         return [(x, op) for x, op in shards if self.is_shard(x)] + wholes
 
-    def needs(self, task: Task, number: int | None = None) -> list[Task]:
-        """Returns the tasks that must come first, in the pass of that number if it is known."""
-        if task.kind is Kind.RESULT:
-            return [Task(Kind.INSIDE, task.op)]
-        needs = list(map(self._done, self._follows[task.op]))
-        for tensor, wanted in self._inputs(task.op):
-            is_kept = self.takes_kept(task.op, tensor, number)
+    def needs(self, item: WorkItem, number: int | None = None) -> list[WorkItem]:
+        """Returns the items that must come first, in the pass of that number if it is known."""
+        if item.phase is Phase.RESULT:
+            return [WorkItem(Phase.INSIDE, item.op)]
+        needs = list(map(self._done, self._follows[item.op]))
+        for tensor, wanted in self._inputs(item.op):
+            is_kept = self.takes_kept(item.op, tensor, number)
             is_result = is_kept or self._is_exchanged(tensor, wanted)
-            needs += self._sources(tensor, Kind.OUTSIDE if is_result else task.kind)
+            needs += self._sources(tensor, Phase.OUTSIDE if is_result else item.phase)
         return needs
 
-    def goals(self) -> list[Task]:
-        """Returns the tasks of the program's outputs and of its effects."""
-        goals = [x for y in self.plan.program.outputs for x in self._sources(y, Kind.OUTSIDE)]
+    def goals(self) -> list[WorkItem]:
+        """Returns the items of the program's outputs and of its effects."""
+        goals = [x for y in self.plan.program.outputs for x in self._sources(y, Phase.OUTSIDE)]
         for op in self.plan.ops:
             if must_run(op) or ((mark := mark_of(op)) and mark.is_needed):
                 goals.append(self._done(op))
@@ -109,21 +111,21 @@ class Tasks:
 
     def reached(
         self,
-        tasks: Iterable[Task],
-        kind: Kind,
+        items: Iterable[WorkItem],
+        phase: Phase,
         number: int | None = None,
-        done: Iterable[Task] = (),
-    ) -> set[Task]:
-        """Returns the tasks of one kind that these are or need, without another kind between."""
-        waiting, reached = list(tasks), set()
+        done: Iterable[WorkItem] = (),
+    ) -> set[WorkItem]:
+        """Returns the items of one phase that the given ones are or need, with no other between."""
+        waiting, reached = list(items), set()
         while waiting:
-            if (task := waiting.pop()).kind is kind and task not in reached and task not in done:
-                reached.add(task)
-                waiting += self.needs(task, number)
+            if (item := waiting.pop()).phase is phase and item not in reached and item not in done:
+                reached.add(item)
+                waiting += self.needs(item, number)
         return reached
 
     def is_shard(self, tensor: tf.Tensor) -> bool:
-        """Tells whether it is a shard that can be cut and joined."""
+        """Tells whether a tensor is a shard that can be cut and joined."""
         is_dense = tensor.dtype != tf.variant and not self._is_opaque(tensor)
         return is_dense and isinstance(self.plan.info(tensor).placement, Shard)
 
@@ -155,24 +157,27 @@ class Tasks:
                     ties[tensor.op].append(op)
                     if not isinstance(held, Partial) or self._is_opaque(tensor):
                         ties[op].append(tensor.op)
-        found = set()
+        unrepeatable = set()
         while waiting:
-            if (op := waiting.pop()) not in found:
-                found.add(op)
+            if (op := waiting.pop()) not in unrepeatable:
+                unrepeatable.add(op)
                 waiting += ties[op]
-        return found
+        return unrepeatable
 
-    def _classify(self, op: tf.Operation) -> list[Task]:
-        """Notes where the op can run, and returns its tasks."""
+    def _classify(self, op: tf.Operation) -> list[WorkItem]:
+        """Notes where the op can run, and returns its items."""
         plan, op_plan = self.plan, self.plan.ops[op]
-        inside, outside = Task(Kind.INSIDE, op), Task(Kind.OUTSIDE, op)
+        inside, outside = WorkItem(Phase.INSIDE, op), WorkItem(Phase.OUTSIDE, op)
         if op in self._once:
             return [outside]
         sources = [x for x, wanted in self._inputs(op) if not self._is_exchanged(x, wanted)]
         placements = [*op_plan.inputs, *op_plan.outputs, *(plan.info(x).placement for x in sources)]
         if any(is_divided(x) or isinstance(x, LocalSize) for x in placements):
             self._repeated.add(op)
-            return [inside, *(Task(Kind.RESULT, op, i) for i in (None, *range(len(op.outputs))))]
+            return [
+                inside,
+                *(WorkItem(Phase.RESULT, op, i) for i in (None, *range(len(op.outputs)))),
+            ]
         follows = any(self._is_of_a_pass(x.op) and not self.is_known(x) for x in sources)
         if not follows or any(id(x) in plan.divisions for x in op.outputs):
             return [outside]
@@ -190,7 +195,7 @@ class Tasks:
             yield origin_of(tensor) if tensor.dtype == tf.resource else tensor, wanted
 
     def _order_effects(self) -> None:
-        """A read follows the write before it. A write follows all before it that happens once."""
+        """Makes a read follow the write before it, and a write all that happens once before it."""
         last_write: dict[object, list[tf.Operation]] = collections.defaultdict(list)
         reads: dict[object, list[tf.Operation]] = collections.defaultdict(list)
         for op in self.plan.ops:
@@ -207,7 +212,7 @@ class Tasks:
                     last_write[state] = [op]
 
     def _follow_checks(self) -> None:
-        """A write follows the checks that lead to it. If other ops did, each would cost a pass."""
+        """Makes a write follow the checks that lead to it. For other ops each would cost a pass."""
         checks: dict[tf.Operation, frozenset[tf.Operation]] = collections.defaultdict(frozenset)
         for op in self.plan.ops:
             sources = [*(x.op for x in op.inputs), *self.plan.liveness.waits_of(op)]
@@ -218,20 +223,20 @@ class Tasks:
             elif must_run(op):
                 checks[op] |= {op}
 
-    def _done(self, op: tf.Operation) -> Task:
-        """Returns the task after which the op has had its effect, for the whole batch."""
-        return Task(Kind.RESULT if op in self._repeated else Kind.OUTSIDE, op)
+    def _done(self, op: tf.Operation) -> WorkItem:
+        """Returns the item after which the op has had its effect, for the whole batch."""
+        return WorkItem(Phase.RESULT if op in self._repeated else Phase.OUTSIDE, op)
 
-    def _sources(self, tensor: tf.Tensor, where: Kind) -> list[Task]:
-        """Returns the task, if any, that gives a tensor inside a pass or outside."""
+    def _sources(self, tensor: tf.Tensor, where: Phase) -> list[WorkItem]:
+        """Returns the item, if any, that gives a tensor inside a pass or outside."""
         op = tensor.op
         if op not in self.plan.ops:
             return []
-        if self.is_known(tensor) and (where is Kind.INSIDE or self._is_of_a_pass(op)):
+        if self.is_known(tensor) and (where is Phase.INSIDE or self._is_of_a_pass(op)):
             return []
-        if op in self._repeated and where is Kind.OUTSIDE:
-            return [Task(Kind.RESULT, op, tensor.value_index)]
-        return [Task(where if self._is_of_a_pass(op) else Kind.OUTSIDE, op)]
+        if op in self._repeated and where is Phase.OUTSIDE:
+            return [WorkItem(Phase.RESULT, op, tensor.value_index)]
+        return [WorkItem(where if self._is_of_a_pass(op) else Phase.OUTSIDE, op)]
 
     def _is_opaque(self, tensor: tf.Tensor) -> bool:
         return tensor.op in self.plan.ops and tensor.value_index in self.plan.ops[tensor.op].opaque

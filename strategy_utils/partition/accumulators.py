@@ -12,22 +12,22 @@ from strategy_utils.partition.row_range import MicroBatch, neutral
 Parts = dict[Division, MicroBatch]  # One micro-batch's rows.
 
 
-class Total(Protocol):
-    """Makes of each micro-batch's tensor the one that the replica would have computed at once."""
+class Accumulator(Protocol):
+    """Combines the micro-batches' tensors into the one that the replica would have computed."""
 
-    def start(self) -> Any:
+    def initial_value(self) -> Any:
         """Returns the value of the loop's variable before the first micro-batch."""
 
-    def added(self, so_far: Any, local: tf.Tensor, index: tf.Tensor, parts: Parts) -> Any:
-        """Returns its value after micro-batch `index`, which has computed `local`."""
+    def update(self, state: Any, local: tf.Tensor, index: tf.Tensor, parts: Parts) -> Any:
+        """Returns the loop's variable after micro-batch `index`, which has computed `local`."""
 
-    def finished(self, so_far: Any) -> tf.Tensor:
+    def result(self, state: Any) -> tf.Tensor:
         """Returns the replica's tensor, after the last micro-batch."""
 
 
 @dataclasses.dataclass
 class Sum:
-    """A partial sum is added up, in at least 32 bits.
+    """Adds up the micro-batches' terms of a partial sum, in at least 32 bits.
 
     Attributes:
         are_filled: Whether every micro-batch has rows of the division, if the replica has any.
@@ -37,44 +37,44 @@ class Sum:
     division: Division
     are_filled: bool
 
-    def start(self) -> tf.Tensor:
+    def initial_value(self) -> tf.Tensor:
         return neutral([], tf.float32 if self.dtype in (tf.half, tf.bfloat16) else self.dtype)
 
-    def added(self, so_far: tf.Tensor, local: tf.Tensor, index: tf.Tensor, parts: Parts) -> Any:
+    def update(self, state: tf.Tensor, local: tf.Tensor, index: tf.Tensor, parts: Parts) -> Any:
         term = local if self.are_filled else parts[self.division].of_batch.if_any(local)
-        return so_far + tf.cast(term, so_far.dtype)
+        return state + tf.cast(term, state.dtype)
 
-    def finished(self, so_far: tf.Tensor) -> tf.Tensor:
-        return tf.cast(so_far, self.dtype)
+    def result(self, state: tf.Tensor) -> tf.Tensor:
+        return tf.cast(state, self.dtype)
 
 
 @dataclasses.dataclass
 class Slots:
-    """Results that are combined otherwise, such as maxima, each keep a slot of their own."""
+    """Keeps each micro-batch's result in a slot of its own, for a maximum or the like."""
 
     dtype: tf.DType
     count: Count
 
-    def start(self) -> tf.TensorArray:
+    def initial_value(self) -> tf.TensorArray:
         return tf.TensorArray(self.dtype, self.count, infer_shape=False)
 
-    def added(
-        self, so_far: tf.TensorArray, local: tf.Tensor, index: tf.Tensor, parts: Parts
+    def update(
+        self, state: tf.TensorArray, local: tf.Tensor, index: tf.Tensor, parts: Parts
     ) -> Any:
-        return so_far.write(index, local)
+        return state.write(index, local)
 
-    def finished(self, so_far: tf.TensorArray) -> tf.Tensor:
-        return so_far.concat()
+    def result(self, state: tf.TensorArray) -> tf.Tensor:
+        return state.concat()
 
 
 @dataclasses.dataclass
-class Joined(Slots):
-    """Shards are joined. Meanwhile each has the shape (rows, *before, blocks, in a row, *after)."""
+class Concatenation(Slots):
+    """Joins shards, which meanwhile have the shape (rows, *before, blocks, in a row, *after)."""
 
     shard: Shard
 
-    def added(
-        self, so_far: tf.TensorArray, local: tf.Tensor, index: tf.Tensor, parts: Parts
+    def update(
+        self, state: tf.TensorArray, local: tf.Tensor, index: tf.Tensor, parts: Parts
     ) -> Any:
         rows, axis, shape = parts[self.shard.division].of_replica, self.shard.axis, tf.shape(local)
         sizes = [
@@ -83,10 +83,10 @@ class Joined(Slots):
             rows.per_row(shape[axis] // self.shard.blocks),
         ]
         apart = tf.reshape(local, tf.concat([shape[:axis], sizes, shape[axis + 1 :]], 0))
-        return so_far.write(index, tf.transpose(apart, self._order(apart))[: rows.count])
+        return state.write(index, tf.transpose(apart, self._order(apart))[: rows.count])
 
-    def finished(self, so_far: tf.TensorArray) -> tf.Tensor:
-        joined, axis = so_far.concat(), self.shard.axis
+    def result(self, state: tf.TensorArray) -> tf.Tensor:
+        joined, axis = state.concat(), self.shard.axis
         apart = tf.transpose(joined, tf.math.invert_permutation(self._order(joined)))
         shape = tf.shape(apart)
         size = tf.reduce_prod(shape[axis : axis + 3])
@@ -100,17 +100,17 @@ class Joined(Slots):
 
 @dataclasses.dataclass
 class Last:
-    """A tensor that is the same for every micro-batch, such as a whole tensor's shape."""
+    """Keeps a tensor that is the same for every micro-batch, such as a whole tensor's shape."""
 
     dtype: tf.DType
 
-    def start(self) -> tf.TensorArray:
+    def initial_value(self) -> tf.TensorArray:
         return tf.TensorArray(self.dtype, 1, infer_shape=False)
 
-    def added(
-        self, so_far: tf.TensorArray, local: tf.Tensor, index: tf.Tensor, parts: Parts
+    def update(
+        self, state: tf.TensorArray, local: tf.Tensor, index: tf.Tensor, parts: Parts
     ) -> Any:
-        return so_far.write(0, local)
+        return state.write(0, local)
 
-    def finished(self, so_far: tf.TensorArray) -> tf.Tensor:
-        return so_far.read(0)
+    def result(self, state: tf.TensorArray) -> tf.Tensor:
+        return state.read(0)
