@@ -1,6 +1,6 @@
 """A differential fuzzer: random programs with their gradients, on replicas against one device.
 
-    python -m tests.partition.fuzzer 0 2000
+    TF_ENABLE_ONEDNN_OPTS=0 python -m tests.partition.fuzzer 0 2000  # oneDNN is slow to start.
 
 A seed fixes the program, the batches and the data. `tests/programs/fuzzed.py` takes the same
 programs through `model.fit`.
@@ -11,6 +11,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import random
 import sys
 from typing import NamedTuple
@@ -396,5 +397,7 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or every collection goes through all of TensorFlow's modules.
+    gc.set_threshold(200_000, 2, 2)
     with quick_tracing(), unoptimised():
         main()

@@ -1,21 +1,21 @@
 """Cutting what TensorFlow spends on each small graph. The graphs themselves stay the same."""
 
 import contextlib
-import gc
+import functools
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.python.framework import auto_control_deps, op_def_library, tensor_util
+from tensorflow.python.framework import auto_control_deps, op_def_library, ops, tensor_util
 
 
 @contextlib.contextmanager
 def quick_tracing():
     """Opens a context in which building an op takes less time."""
     with (
-        _fewer_collections(),
         _wrapped(tensor_util, "make_tensor_proto", _remembering_small_constants),
         _wrapped(op_def_library, "_SatisfiesTypeConstraint", _wording_only_failures),
         _wrapped(auto_control_deps, "_get_resource_inputs", _skipping_ops_without_state),
+        _wrapped(ops, "_create_c_op", _without_traceback),
     ):
         yield
 
@@ -30,20 +30,12 @@ def unoptimised():
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 
 
-@contextlib.contextmanager
-def _fewer_collections():
-    thresholds = gc.get_threshold()
-    gc.freeze()  # Or every full collection goes through all of TensorFlow's modules.
-    gc.set_threshold(200_000, 2, 2)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
-
-
 def _wrapped(module, name, wrap):
     return mock.patch.object(module, name, wrap(getattr(module, name)))
+
+
+def _without_traceback(create_op):
+    return functools.partial(create_op, extract_traceback=False)
 
 
 def _remembering_small_constants(make_proto):

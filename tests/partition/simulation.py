@@ -81,14 +81,19 @@ class Simulation:
         return [x.user.name for x in shards if id(x.tensor) not in outputs and not mark_of(x.user)]
 
     def run(self, inputs, replicas, tolerance=None):
-        """Returns each replica's outputs. With `tolerance`, each op is compared as well."""
-        rows = len(inputs[0])
-        known = rows if self._specs[0].shape[0] or (rows and rows % replicas == 0) else None
-        key = known, replicas, tolerance
+        """Returns each replica's outputs. With `tolerance`, each op is compared as well.
+
+        `replicas` is their number, or a list of each one's rows. One build serves all such lists.
+        """
+        rows, counts = len(inputs[0]), [] if isinstance(replicas, int) else replicas
+        size = len(counts) or replicas
+        is_even = rows and rows % size == 0 and not counts
+        key = rows if self._specs[0].shape[0] or is_even else None, size, len(counts), tolerance
         if key not in self._built:
             self._built[key] = self._build(*key)
-        with concurrent.futures.ThreadPoolExecutor(replicas) as pool:
-            futures = [pool.submit(each, *map(tf.constant, inputs)) for each in self._built[key]]
+        arguments = [tf.constant(counts, tf.int32), *map(tf.constant, inputs)]
+        with concurrent.futures.ThreadPoolExecutor(size) as pool:
+            futures = [pool.submit(each, *arguments) for each in self._built[key]]
             done, pending = concurrent.futures.wait(futures, 60, "FIRST_EXCEPTION")
             for queue in self._queues.values() if pending else ():
                 queue.close(cancel_pending_enqueues=True)
@@ -110,9 +115,13 @@ class Simulation:
                 self._queues[key] = tf.queue.FIFOQueue(10_000, [key[-1]])
         return self._queues[key]
 
-    def _build(self, known, replicas, tolerance):
-        def replica(group, *inputs):
-            rows = RowRange.of(known or tf.shape(inputs[0])[0], group.index, replicas)
+    def _build(self, known, replicas, given_counts, tolerance):
+        def replica(group, counts, *inputs):
+            total, index = known or tf.shape(inputs[0])[0], group.index
+            if given_counts:
+                rows = RowRange(tf.reduce_sum(counts[:index]), counts[index], total, index == 0)
+            else:
+                rows = RowRange.of(total, index, replicas)
             local = [rows.cut(x) for x in inputs[: self._sharded]]
             return self.partitioned.build(
                 group,
@@ -120,6 +129,7 @@ class Simulation:
                 [*local, *inputs[self._sharded :]],
                 self.partitioned.captures,
                 leads_process=group.index == 0,
+                counts=counts if given_counts else None,
                 tolerance=tolerance,
             )
 
@@ -127,7 +137,7 @@ class Simulation:
         groups = [QueueGroup(index, replicas, self._queue) for index in range(replicas)]
         functions = [
             tf.function(functools.partial(replica, group), autograph=False).get_concrete_function(
-                *self._specs
+                tf.TensorSpec([given_counts], tf.int32), *self._specs
             )
             for group in groups
         ]

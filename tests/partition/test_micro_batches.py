@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from strategy_utils.partition.replay import Replay
 from tests.partition import fuzzer
+from tests.partition.seeds import fuzzer_seeds
 from tests.partition.simulation import Simulation, numbers
 
 X, WEIGHTS = numbers(7, 4), [numbers(4, 4, seed=seed) for seed in (1, 2)]
@@ -56,7 +57,7 @@ def two_views(x, a, b):
     return in_batch_negatives(x, *tf.split(a + b, 2, 1))
 
 
-@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("static", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     ("loss", "towers_in_each_pass"),
     [
@@ -186,9 +187,7 @@ def test_a_batch_without_rows_has_one_micro_batch():
     simulation.assert_agrees([np.zeros((0, 4), "float32")], 2)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))]
-)
+@pytest.mark.parametrize("seed", fuzzer_seeds(quick=2, in_ci=12, exhaustive=24))
 def test_a_generated_program_equals_one_device(seed):
     kind, detail = fuzzer.verdict(fuzzer.generate(seed), **fuzzer.settings_of(seed, True))
     assert kind == "agreed", detail

@@ -12,6 +12,7 @@ from strategy_utils.partition.rules import RULES, elementwise
 from tests.harness import KERAS_3, program, run
 from tests.partition import fuzzer
 from tests.partition.samples import SAMPLES
+from tests.partition.seeds import fuzzer_seeds
 from tests.partition.simulation import Simulation, numbers, with_gradients
 
 X = numbers(5, 4)
@@ -21,9 +22,7 @@ def simulated(function, x=X, static=False):
     return Simulation(lambda x: with_gradients(function, [x]), [x], 1, static)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
-)
+@pytest.mark.parametrize("seed", fuzzer_seeds(quick=4, in_ci=30, exhaustive=60))
 def test_a_generated_program_equals_one_device(seed):
     kind, detail = fuzzer.verdict(fuzzer.generate(seed), replicas=2 + seed % 2)
     assert kind == "agreed", detail
@@ -31,7 +30,7 @@ def test_a_generated_program_equals_one_device(seed):
 
 @pytest.mark.skipif(not KERAS_3, reason="it uses model.fit")
 @pytest.mark.slow
-def test_so_do_some_through_fit_with_xla():
+def test_generated_programs_equal_one_device_through_fit_with_xla():
     assert "{'agreed': 6}" in run([*program("fuzzed"), 0, 6, "--num_cpu_devices=2"])
 
 
@@ -123,6 +122,7 @@ def division_by_zero_in_a_loop(x):
     return tf.tanh(tf.while_loop(lambda i, _: i < 2, add, (0, tf.zeros([4])))[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -153,7 +153,7 @@ def test_a_last_batch_of_one_row_may_be_broadcast():
         simulation.assert_agrees([X[:rows]], 2)
 
 
-def test_so_may_it_be_against_two_blocks():
+def test_one_row_may_be_broadcast_against_two_blocks():
     simulated(lambda x: tf.concat([x, x * x], 0) * x).assert_agrees([X[:1]], 2)
 
 
@@ -187,6 +187,7 @@ def test_a_cut_that_does_not_fit_fails():
         Simulation(lambda x: tf.concat([x, tf.ones([7, 1])], 1), [X], 1, static=False).run([X], 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["last_token", "branch_in_a_loop", "moments", "dropout_of_two_views"]
 )

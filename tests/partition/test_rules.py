@@ -10,9 +10,11 @@ from strategy_utils.partition.rules import RULES
 from tests.partition.samples import SAMPLES, op_types
 from tests.partition.simulation import Simulation, with_gradients
 
-# Whether the trace knows the rows, their numbers, and the replicas.
-STATIC_EVEN, STATIC_UNEVEN, STATIC_EMPTY = (True, [4], 2), (True, [5], 2), (True, [2], 3)
-UNKNOWN = (False, [6, 5, 2, 1], 3)
+# Whether the trace knows the rows, and for each run the rows and the replicas. Those are a number,
+# or each one's rows, which take one build for even, uneven and empty shards.
+UNKNOWN = False, [(6, [2, 2, 2]), (5, [2, 2, 1]), (2, [1, 1, 0]), (1, [1, 0, 0])]
+STATIC = True, [(4, 2), (4, [3, 1]), (4, [0, 4])]
+MORE_BUILDS = [(True, [(5, 2)]), (True, [(2, 3)]), (False, [(6, 3), (5, 3), (1, 3)])]
 ALL_RULES = {rule for rules in RULES.values() for rule in rules}
 DISTINCT = {sample.function: name for name, sample in SAMPLES.items()}.values()
 
@@ -33,27 +35,30 @@ def described(placement):
     return "Partial" if isinstance(placement, Partial) else "Replicate"
 
 
+@pytest.mark.parametrize(
+    ("static", "runs"),
+    [
+        pytest.param(*UNKNOWN, id="unknown"),
+        pytest.param(*STATIC, id="static", marks=pytest.mark.slow),
+        *(pytest.param(*setting, marks=pytest.mark.exhaustive) for setting in MORE_BUILDS),
+    ],
+)
 @pytest.mark.parametrize("name", DISTINCT)
-def test_a_sample_equals_one_device(name):
+def test_a_sample_equals_one_device(name, static, runs):
     sample = SAMPLES[name]
-    for static, counts, replicas in (STATIC_EVEN, STATIC_UNEVEN, STATIC_EMPTY, UNKNOWN):
-        if static and sample.needs_unknown_rows and counts != [4]:
-            continue
-        simulation = simulated(sample, static, counts[0])
-        if not static or not sample.needs_unknown_rows:
-            outputs = simulation.plan.program.outputs[: len(simulation.whole.structured_outputs[0])]
-            placements = [simulation.plan.info(without_identities(x)).placement for x in outputs]
-            assert set(map(described, placements)) == {sample.placement}, counts
-            assert bool(simulation.gathers()) == sample.gathers, (counts, simulation.gathers())
-        for rows in counts if sample.has_cpu_kernel else ():
-            if sample.equals_one_device:
-                simulation.assert_agrees(sample.inputs(rows), replicas)
-            else:
-                first, *others = simulation.run(sample.inputs(rows), replicas)
-                for outputs in others:
-                    np.testing.assert_equal(
-                        list(map(np.array, outputs)), list(map(np.array, first))
-                    )
+    simulation = simulated(sample, static, runs[0][0])
+    if not static or not sample.needs_unknown_rows:
+        outputs = simulation.plan.program.outputs[: len(simulation.whole.structured_outputs[0])]
+        placements = [simulation.plan.info(without_identities(x)).placement for x in outputs]
+        assert set(map(described, placements)) == {sample.placement}
+        assert bool(simulation.gathers()) == sample.gathers, simulation.gathers()
+    for rows, replicas in runs if sample.has_cpu_kernel else ():
+        if sample.equals_one_device:
+            simulation.assert_agrees(sample.inputs(rows), replicas)
+        else:
+            first, *others = simulation.run(sample.inputs(rows), replicas)
+            for outputs in others:
+                np.testing.assert_equal(list(map(np.array, outputs)), list(map(np.array, first)))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +69,7 @@ def test_a_sample_equals_one_device(name):
     ],
 )
 @pytest.mark.parametrize("name", [name for name in DISTINCT if SAMPLES[name].has_cpu_kernel])
-def test_so_it_does_in_micro_batches(name, static, counts, replicas, size):
+def test_a_sample_equals_one_device_in_micro_batches(name, static, counts, replicas, size):
     sample = SAMPLES[name]
     simulation = simulated(sample, static, counts[0], size)
     assert not simulation.partitioned.obstacle

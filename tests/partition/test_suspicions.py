@@ -242,7 +242,9 @@ def segments_of_other_rows(x):
     return tf.math.unsorted_segment_sum(tf.gather(x, ids, batch_dims=1)[:, 0], places, tf.size(x))
 
 
-@pytest.mark.parametrize(("static", "replicas"), [(False, 3), (True, 2)])
+@pytest.mark.parametrize(
+    ("static", "replicas"), [(False, 3), pytest.param(True, 2, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "function",
     [

@@ -6,6 +6,7 @@ python -m tests.programs.fuzzed 0 200 --num_cpu_devices=2
 import collections
 import contextlib
 import faulthandler
+import gc
 import logging
 import sys
 
@@ -81,6 +82,8 @@ def main(argv):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or every collection goes through all of TensorFlow's modules.
+    gc.set_threshold(200_000, 2, 2)
     su.define_flags()
     with quick_tracing():
         app.run(main)

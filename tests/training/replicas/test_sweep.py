@@ -11,11 +11,12 @@ GROUPS = [
     *("encoding", "geometry", "colour", "policies", "losses", "metrics", "optimizers"),
 ]
 STATIC = [f"static_{name}" for name in [*GROUPS, "elastic"]]
-cases = cases_fixture("sweep", GROUPS + STATIC, EXTRAS, seconds=900)
+# oneDNN's kernels are slow to start, and each of these runs for only a few steps.
+cases = cases_fixture("sweep", env={**EXTRAS, "TF_ENABLE_ONEDNN_OPTS": "0"})
 pytestmark = [
     pytest.mark.skipif(not KERAS_3, reason="it sweeps Keras 3"),
     pytest.mark.slow,
-    pytest.mark.timeout(1800),
+    pytest.mark.timeout(600),
 ]
 
 
