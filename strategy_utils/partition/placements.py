@@ -67,11 +67,11 @@ class Shard:
         return self.length.division
 
     def on(self, axis: int) -> "Shard":
-        """Returns the same cut of another axis."""
+        """Returns this shard's cut, applied to another axis."""
         return Shard(axis, self.length, self.blocks)
 
     def with_factor(self, factor: int | None) -> "Shard":
-        """Returns the same cut of an axis that has another number of entries for each row."""
+        """Returns this shard's cut, for an axis that has another number of entries for each row."""
         return Shard(self.axis, Length(self.division, factor), self.blocks)
 
 

@@ -17,7 +17,7 @@ from strategy_utils.partition.placements import Division, Length, Shard, TensorI
 
 @dataclasses.dataclass(frozen=True)
 class Symbol:
-    """An unknown scalar, named by its tensor's id. It tells which `cond` a gradient belongs to."""
+    """An unknown scalar, named by its tensor's id so as to match a `cond` with its gradient."""
 
     tensor: int
 

@@ -40,7 +40,7 @@ def axis(r, a):
 
 
 def size(a, i):
-    """As Keras does, it prefers the static size."""
+    """Returns a size as Keras does: as a Python number if it is static."""
     return tf.shape(a)[i] if a.shape[i] is None else a.shape[i]
 
 
@@ -118,7 +118,7 @@ def loop(r, m, a, b, depth=0):
 
 
 def growing_loop(r, m, a, b):
-    """The variable starts as one row."""
+    """Runs a loop whose variable starts as one row."""
     scalar, loose = tf.TensorShape([]), tf.TensorShape([None, *a.shape[1:]])
     start = (0, tf.stop_gradient(a[:1]), 0.0)
     body = lambda n, z, total: (n + 1, z / 2 + tf.stop_gradient(a), total + tf.reduce_sum(z))  # noqa: E731
@@ -259,7 +259,7 @@ class Program(NamedTuple):
         return values
 
     def loss(self, state, x, y):
-        """The values that no step uses make the loss."""
+        """Returns a loss that is made of the values that no step uses."""
         used, loss = {a for _, a, _, _ in self.steps} | {1}, 0.0
         for place, z in enumerate(self.values(state, x, y)):
             if place not in used:
@@ -289,7 +289,7 @@ def new_state():
 
 
 def generate(seed):
-    """Each step is tried eagerly on every batch, and kept if it is valid on them."""
+    """Returns a seed's program. Each step is tried eagerly, and kept if every batch allows it."""
     r, state = random.Random(seed), new_state()
     program, length = Program([], *r.choice(BATCHES)), r.randint(3, 6)
     names = [*OPS, "dense", "binary", "binary", "reshape"]

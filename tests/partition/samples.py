@@ -82,7 +82,7 @@ def sample(
     has_cpu_kernel=True,
     needs_unknown_rows=False,
 ):
-    """`placement` is that of every output, such as "Shard(1)", "Shard(0) in 2" or "Partial"."""
+    """Registers a sample whose outputs have one placement, such as "Partial" or "Shard(0) in 2"."""
 
     def register(function):
         options = (gradients, gathers, equals_one_device, has_cpu_kernel, needs_unknown_rows)
@@ -120,7 +120,7 @@ def state():
 
 
 def rows_of(x):
-    """As Keras does, it prefers the static size."""
+    """Returns a size as Keras does: as a Python number if it is static."""
     return x.shape[0] or tf.shape(x)[0]
 
 

@@ -149,7 +149,7 @@ def largest_word(x):
 
 
 def words_in_a_loop(x):
-    """It has no maximum_iterations."""
+    """Fills a list in a loop that has no maximum_iterations."""
     columns = tf.TensorArray(tf.float32, 4).unstack(tf.transpose(x))
 
     def add(i, words):

@@ -107,7 +107,7 @@ def along_a_label(node: Node, axes: Axes) -> OpPlan | None:
     inputs = list(map(wanted, node.op.inputs, given))
     plan = OpPlan(inputs, list(map(placed, axes.outputs)), opaque=opaque)
     if isinstance(label, Broadcasting) and not _are_known_to_fit(node, inputs):
-        plan.lowering = functools.partial(_copy_if_sizes_broadcast, inputs)
+        plan.lowering = functools.partial(_copy_if_sizes_broadcast, shard, inputs)
     return plan
 
 
@@ -121,16 +121,17 @@ def _are_known_to_fit(node: Node, inputs: list[Wanted]) -> bool:
     return all(sizes.are_equal(*pair) for pair in itertools.pairwise(lengths))
 
 
-def _copy_if_sizes_broadcast(inputs: list[Wanted], local: LocalOp) -> list[tf.Tensor]:
-    """Checks the whole sizes first, since a shard of one row would broadcast against any other."""
-    whole_sizes = []
+def _copy_if_sizes_broadcast(shard: Shard, inputs: list[Wanted], local: LocalOp) -> list[tf.Tensor]:
+    """Runs the op if the whole sizes broadcast. A shard of one row would do so against any."""
+    rows, whole_sizes = local.rows(shard), []
+    if rows.is_even and rows.count > 1:
+        return local.copy()
     for tensor, cut in zip(local.given, inputs, strict=True):
         if isinstance(cut, LocalSize):
             whole_sizes.append(tf.cast(tensor.whole[cut.index], tf.int32))  # type: ignore[index]
         elif isinstance(cut, Shard) and tensor.whole is not None:
             whole_sizes.append(size_of(tensor.whole, cut.axis))
         elif isinstance(cut, Shard):
-            rows = local.rows(cut)
             whole_sizes.append(rows.per_row(size_of(tensor.local, cut.axis)) * rows.total)
     first, *others = local.inputs
     message = f"Incompatible shapes in {local.op.name}. These sizes do not broadcast:"
