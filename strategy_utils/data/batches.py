@@ -308,8 +308,3 @@ def to_tensor(value: Any, float_type: str | None) -> AnyTensor:
         is_cast = float_type and array.dtype.kind == "f"
         value = tf.convert_to_tensor(array.astype(float_type, copy=False) if is_cast else array)
     return tf.cast(value, float_type) if float_type and value.dtype.is_floating else value
-
-
-def unknown(number: tf.Tensor) -> tf.Tensor:
-    """Returns the number as a tensor from which no static shape can be inferred."""
-    return number if tf.executing_eagerly() else tf.compat.v1.placeholder_with_default(number, [])

@@ -23,8 +23,6 @@ from strategy_utils.data.fingerprints import Fingerprint
 from strategy_utils.data.sources import Beginning, LocalReplicas, Randomness, Source
 from strategy_utils.runtime.jobs import Job
 
-_WHOLE_PASS = 1 << 62
-
 
 class DatasetSource(Source):
     """Reads a `tf.data.Dataset` of batches.
@@ -208,7 +206,7 @@ class DatasetSource(Source):
     def close(self) -> None:
         if self._restored is not None:
             self._restored = None
-            self.replay([_WHOLE_PASS])
+            self.replay([skipping.WHOLE_PASS])
 
     def replay(self, lengths: list[int]) -> None:
         if lengths and self.is_steady:

@@ -9,6 +9,8 @@ from strategy_utils._compat.datasets import Stage
 from strategy_utils.data import pipelines, splitting
 from strategy_utils.data.sources import untuned
 
+WHOLE_PASS = 2**31 - 1  # The most that one `skip` drops: tf.data cuts the count to 32 bits.
+
 # These start each of their inputs once, whenever they are started.
 _STARTING_ONCE = pipelines.MAPS | pipelines.BATCHES | pipelines.INTERLEAVES | pipelines.PASSING
 _STARTING_ONCE |= {"Shuffle", "Take", "Skip", "Shard", "Zip", "Filter", "FlatMap", "Unbatch"}
@@ -50,7 +52,9 @@ def skipped(
         if length and (skip_laps or _advance)(lap, count // length):
             count %= length
             stage = pipelines.rewritten(stage, lambda x, inputs: _redrawn(x, inputs, salt))
-    return stage.then(lambda data: data.skip(count))
+    for _ in range(count // WHOLE_PASS):
+        stage = stage.then(lambda data: data.skip(WHOLE_PASS))
+    return stage.then(lambda data: data.skip(count % WHOLE_PASS))
 
 
 def skipped_for_sending(pipeline: Stage, count: int, salt: int) -> tuple[Stage, int]:
@@ -68,12 +72,26 @@ def skipped_for_sending(pipeline: Stage, count: int, salt: int) -> tuple[Stage, 
         shuffles = _shuffles_started_by(lap)
         if not shuffles:
             return shuffles is not None
-        if len(shuffles) == sum(map(pipelines.reshuffles, parts.order.walk())):
+        if len(shuffles) == _count_shuffles(parts.order):
             starts = laps
         return starts == laps
 
     parts = dataclasses.replace(parts, order=skipped(parts.order, count, salt, skip_laps))
     return splitting.whole(parts, pipeline.spec, salt) if parts.maps else parts.order, starts
+
+
+def replay_sent(pipeline: Stage, dataset: tf.data.Dataset, passes: int) -> None:
+    """Brings the shuffles of a dataset, sent as a copy of `pipeline`, past so many whole passes."""
+    shuffles = _shuffles_started_by(pipeline)
+    if shuffles is not None and len(shuffles) == _count_shuffles(pipeline):
+        start(dataset, passes)
+        return
+    for _ in range(passes):
+        iter(dataset.skip(WHOLE_PASS)).get_next_as_optional()
+
+
+def _count_shuffles(pipeline: Stage) -> int:
+    return sum(map(pipelines.reshuffles, pipeline.walk()))
 
 
 def start(dataset: tf.data.Dataset, times: int) -> None:

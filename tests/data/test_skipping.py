@@ -1,4 +1,4 @@
-"""Finding a place in an endless share that is sent to a parameter-server worker."""
+"""Finding a place in a share that is sent to a parameter-server worker."""
 
 import pytest
 import tensorflow as tf
@@ -54,3 +54,21 @@ def test_a_sent_share_goes_on_with_the_batches_that_would_have_followed(name):
     skipping.start(dataset := as_sent(rest), laps)
     assert list(map(list, dataset.take(8).as_numpy_iterator())) == expected
     assert laps == expected_laps
+
+
+FINITE = {
+    "shuffled": lambda: rows().shuffle(10).batch(3).prefetch(9),
+    "twice": lambda: rows().shuffle(10).repeat(2).batch(3),
+    "cached": lambda: rows().shuffle(10).cache().batch(3),
+    "joined": lambda: rows().concatenate(rows().shuffle(10)).batch(3),
+}
+
+
+@pytest.mark.parametrize("name", FINITE)
+def test_a_later_pass_of_a_sent_share_has_the_order_that_it_had(name):
+    ordering = DatasetSource(FINITE[name]()).ordering
+    unbroken, copy = (ordering.copy({}, is_for_reading=False) for _ in range(2))
+    first_run, resumed = as_sent(unbroken), as_sent(copy)
+    *earlier, expected = (list(map(list, first_run.as_numpy_iterator())) for _ in range(3))
+    skipping.replay_sent(copy, resumed, len(earlier))
+    assert list(map(list, resumed.as_numpy_iterator())) == expected

@@ -82,7 +82,7 @@ class WorkerInput:
         elif source.endless and self.position:
             dataset = self._rest_of_endless(source)
         else:
-            dataset = self._rest_of_pass()
+            dataset = self._rest_of_pass(source)
         self._dataset = dataset if device else self._shares.logged(self.number, dataset)
         with tf.device(device):
             self._iterator = iter(self._dataset)
@@ -97,13 +97,13 @@ class WorkerInput:
     def _local(self) -> tf.data.Dataset:
         return self._copy()
 
-    def _rest_of_pass(self) -> tf.data.Dataset:
+    def _rest_of_pass(self, source: DatasetSource) -> tf.data.Dataset:
         with tf.device(self.device):
             if self.device and self._remote is None:
                 self._remote, self._starts["worker"] = self._on_worker(self._graph), 0
             reader, dataset = ("worker", self._remote) if self.device else ("chief", self._local)
             assert dataset is not None
-            skipping.start(dataset, self._passes - self._starts[reader])
+            skipping.replay_sent(source.copy, dataset, self._passes - self._starts[reader])
             self._starts[reader] = self._passes + 1
             return dataset.skip(self.position) if self.position else dataset
 
