@@ -25,11 +25,11 @@ class Buckets:
             return
         capacity = self._mesh.group.bucket_values
         if _values([tensor]) >= capacity:
-            self._send([tensor], due)
+            self._send([tensor], due, in_background=True)
             return
         self._open[due].append(tensor)
         if _values(self._open[due]) >= capacity:
-            self._send(self._open.pop(due), due)
+            self._send(self._open.pop(due), due, in_background=True)
 
     def end_round(self) -> None:
         """Makes whole all that is due in the next round.
@@ -39,7 +39,7 @@ class Buckets:
         """
         due = self._round + 1
         if due in self._open:
-            self._send(self._open.pop(due), due)
+            self._send(self._open.pop(due), due, in_background=False)
         sent = self._sent.pop(due, [])
         with tf.control_dependencies([tensor.local for bucket in sent[-2:] for tensor in bucket]):
             for bucket in sent[-4:-2]:
@@ -47,8 +47,8 @@ class Buckets:
                     tensor.whole = tf.identity(tensor.whole)
         self._round = due
 
-    def _send(self, bucket: list[LocalTensor], due: int) -> None:
-        self._mesh.exchange(bucket, in_background=due > self._round + 1)
+    def _send(self, bucket: list[LocalTensor], due: int, in_background: bool) -> None:
+        self._mesh.exchange(bucket, in_background)
         self._sent[due].append(bucket)
 
 

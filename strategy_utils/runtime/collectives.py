@@ -10,7 +10,7 @@ task's GPUs along their links. A gather and an all-to-all undo that order.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class Group:
         token: A resource that keeps this member's collectives in program order.
         device: The member's, unless it is the current one.
         are_hosts: Whether each member is the CPU of another task.
-        second_token: A variable that orders the collectives which run in the background.
+        lanes: Variables that take the token's place, in turn, for collectives in the background.
         order: What `learn_order` gives, once that is known.
     """
 
@@ -69,7 +69,8 @@ class Group:
     keys: InstanceKeys = dataclasses.field(default_factory=InstanceKeys)
     device: str | None = None
     are_hosts: bool = False
-    second_token: tf.Variable | None = None
+    lanes: Iterator[tf.Variable] | None = None
+    is_in_background: bool = False
     order: tuple[int, ...] | None = None
 
     @property
@@ -88,10 +89,10 @@ class Group:
         return min(_MESSAGE_VALUES * self.size, _MOST_VALUES)
 
     def in_background(self) -> "Group":
-        """Returns the group with a second chain of collectives. NCCL's must stay in one chain."""
-        if self.uses_nccl or self.second_token is None:
+        """Returns the group with other chains of collectives. NCCL's must stay in one chain."""
+        if self.uses_nccl or self.lanes is None:
             return self
-        return dataclasses.replace(self, token=self.second_token.handle)
+        return dataclasses.replace(self, is_in_background=True)
 
     def learn_order(self) -> tf.Tensor:
         """Returns the members' numbers, in the order in which TensorFlow ranks them."""
@@ -168,11 +169,12 @@ class Group:
         return tf.concat([x, padding], -1), self.keys.take(len(sizes)) + place
 
     def _wiring(self, key: Count) -> dict[str, Any]:
+        lanes = self.lanes if self.is_in_background else None
         return {
             "group_size": self.size,
             "group_key": self.key,
             "instance_key": key,
-            "ordering_token": [self.token],
+            "ordering_token": [next(lanes).handle if lanes else self.token],
             "communication_hint": self.hint,
         }
 

@@ -49,6 +49,7 @@ def join(
     if cluster is not None and cluster.peers:
         _require_fresh_tensorflow()
         allocator.limit_arenas(devices.allowed_cores())
+        allocator.keep_freed_memory()
     take_devices(cluster, cluster.trainers if cluster else (), num_gpus)
     options = devices.worker_reduction(all_reduce_alg, on_gpus=devices.count_gpus() > 0)
     if cluster is None or not cluster.peers:

@@ -16,6 +16,7 @@ from strategy_utils._compat import distribute
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat.types import Gradient, Nest, Optimizer, Spec, Variable
 from strategy_utils._patches import optimizer_updates
+from strategy_utils._patches.fused_adam import fused_adam
 from strategy_utils._patches.virtual_variable import VirtualVariable
 from strategy_utils.data import batches
 from strategy_utils.runtime import replica
@@ -85,6 +86,7 @@ class DividedStep(ParallelStep):
         with (
             self.step.tracing(group) as graph,
             self._writing_locally(),
+            fused_adam(self.model, self.step.optimizers),
             self.step.updating(),
             batch_statistics.marked(self.model),
             optimizer_updates.intercepted(self.model, _with_whole_sparse_gradients),

@@ -1,6 +1,7 @@
 """Running a function on each of this task's replicas, with its group for collectives."""
 
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,9 @@ from strategy_utils._patches.eager_context import outside_scope
 from strategy_utils.data import batches
 from strategy_utils.runtime.collectives import Group, InstanceKeys, MergingGroup, TPUGroup
 from strategy_utils.runtime.tpu import is_tpu
+
+# A ring leaves the link idle while it copies and adds, so hosts run several collectives at once.
+_HOST_LANES = 4
 
 _groups: weakref.WeakKeyDictionary[tf.distribute.Strategy, list[Group]]
 _groups = weakref.WeakKeyDictionary()
@@ -40,15 +44,16 @@ def local_groups(strategy: tf.distribute.Strategy) -> list[Group]:
 
 def _group_of(strategy: tf.distribute.Strategy, place: int) -> Group:
     mine, device = distribute.local_replicas(strategy), strategy.extended.worker_devices[place]
+    are_hosts = len(mine) == 1 and "CPU" in device
     with tf.init_scope(), outside_scope(), tf.device(device):
-        second_token = tf.Variable(0.0, trainable=False)
+        lanes = [tf.Variable(0.0, trainable=False) for _ in range(_HOST_LANES if are_hosts else 1)]
     return Group(
         mine[place],
         distribute.replica_count(strategy),
         *distribute.collective_group(strategy, place),
         device=device,
-        are_hosts=len(mine) == 1 and "CPU" in device,
-        second_token=second_token,
+        are_hosts=are_hosts,
+        lanes=itertools.cycle(lanes),
     )
 
 
