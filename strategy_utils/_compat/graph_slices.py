@@ -41,9 +41,9 @@ class Slice:
         self._waiting: list[tuple[tf.Tensor, Callers]] = []
         self.functions_of = functools.cache(_functions_of)
         self._writes: dict[int, list[Site]] = collections.defaultdict(list)
-        for variable, site in self._writes_in(graph, (), written):
-            self._writes[id(variable)].append(site)
         owners = {id(handle): v for v in written for handle in distribute.handles_of(v)}
+        for variable, site in self._writes_in(graph, (), owners):
+            self._writes[id(variable)].append(site)
         captures = graph_contents.eager_captures(graph)
         self._owners = {inner.op: owners.get(id(outer)) for outer, inner in captures}
 
@@ -116,17 +116,20 @@ class Slice:
                 self._enter(caller, site.callers[:depth])
 
     def _writes_in(
-        self, graph: tf.Graph, callers: Callers, written: list[Variable]
+        self, graph: tf.Graph, callers: Callers, owners: dict[int, Variable]
     ) -> Iterator[tuple[Variable, Site]]:
+        """Yields each write to a variable of `owners`, which has them by their handles' ids."""
         for op in graph.get_operations():
-            if op.type in _READS or not (variables := graphs.written_by([op], written)):
+            handles = [] if op.type in _READS else graphs.written_handles([op])
+            written = {id(handle): owners[id(handle)] for handle in handles if id(handle) in owners}
+            if not written:
                 continue
             inner = [
                 write
                 for function in self.functions_of(op)
-                for write in self._writes_in(function, (*callers, op), variables)
+                for write in self._writes_in(function, (*callers, op), written)
             ]
-            yield from inner or [(variable, Site(op, callers)) for variable in variables]
+            yield from inner or [(variable, Site(op, callers)) for variable in written.values()]
 
 
 def _functions_of(op: tf.Operation) -> list[tf.Graph]:

@@ -46,17 +46,22 @@ def variables_in(graph: tf.Graph) -> list[Variable]:
 
 
 def written_by(operations: Iterable[tf.Operation], variables: Iterable[Variable]) -> list[Variable]:
-    """Those of `variables` that the operations may write."""
+    """Returns those of `variables` that the operations may write."""
+    handles = set(map(id, written_handles(operations)))
+    return [v for v in variables if any(id(h) in handles for h in distribute.handles_of(v))]
+
+
+def written_handles(operations: Iterable[tf.Operation]) -> list[tf.Tensor]:
+    """Returns the resources that the operations may write, as they are outside every graph."""
     accesses = private_import(
         "tensorflow.python.framework.auto_control_deps_utils", "get_read_write_resource_inputs"
     )
-    handles = {
-        id(_source(handle))
+    return [
+        _source(handle)
         for op in operations
         if op.type != "IdentityN" and any(each.dtype == tf.resource for each in op.inputs)
         for handle in accesses(op)[1]
-    }
-    return [v for v in variables if any(id(h) in handles for h in distribute.handles_of(v))]
+    ]
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:

@@ -44,7 +44,7 @@ class Reader:
         self.is_split = source.is_split
         is_read_by_all = not source.per_replica and (source.obstacle or not source.is_split)
         self._is_timed = self._tasks.size > 1 and source.decodes and is_read_by_all
-        self._stalls = job.health.stalls
+        self._batches_read = job.health.stalls.batch_counter()
         self.per_replica, self._width, self._shapes = (
             source.per_replica,
             cursor.width,
@@ -87,7 +87,7 @@ class Reader:
             digest = batches.fingerprint(local[0])
         if self._tasks.size > 1:
             with tf.control_dependencies([total, *batches.components(local)[:1]]):
-                self._stalls.count_batch()
+                self._batches_read.assign_add(1, read_value=False)
         if self.per_replica:
             return self._joined(more, local, digest)
         if not self._compares:
@@ -104,7 +104,7 @@ class Reader:
         rows = batches.with_ranks(rows, self._shapes)
         total, digest = tf.unstack(tf.reduce_sum(info.size_and_hash[:1], 0), 2)
         with tf.control_dependencies([total]):
-            self._stalls.count_batch()
+            self._batches_read.assign_add(1, read_value=False)
         shapes = [tf.cast(shape, tf.int64) for shape in self.padding.shapes(rows)]
         if self._has_end or shapes:
             sent = [total[None], *shapes]

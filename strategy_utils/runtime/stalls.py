@@ -21,6 +21,20 @@ from strategy_utils.runtime.exiting import exit_now
 STALL_SECONDS = 60.0
 SIGTERM_SECONDS = 25.0  # Without progress for so long, a task that got SIGTERM will not save.
 _ANSWER_SECONDS = 2.5  # For the other tasks, which notice the stall at about the same moment.
+TRACING = "the step is being traced, which takes a large model minutes"
+OPTIMISING = "the step has been traced, and TensorFlow optimises it before its first run"
+
+_explanations: list[str] = []
+
+
+@contextlib.contextmanager
+def explained_by(cause: str) -> Iterator[None]:
+    """Opens a context in which a report of no progress gives this cause."""
+    _explanations.append(cause)
+    try:
+        yield
+    finally:
+        _explanations.remove(cause)
 
 
 class StallWatchdog:
@@ -67,12 +81,15 @@ class StallWatchdog:
         finally:
             self._steps_begun = None
 
-    def count_batch(self) -> None:
-        """The same within a graph, once a batch has been read."""
+    def batch_counter(self) -> tf.Variable:
+        """Returns the variable to which graphs add each batch that they read.
+
+        Call it outside a trace, since `tf.function` traces twice whatever makes a variable.
+        """
         if self._batches is None:
-            with tf.init_scope(), eager_context.outside_scope(), tf.device("/device:CPU:0"):
+            with eager_context.outside_scope(), tf.device("/device:CPU:0"):
                 self._batches = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self._batches.assign_add(1, read_value=False)
+        return self._batches
 
     def running_op(self) -> object | None:
         """Returns the frame in which some thread waits for a collective, or ours for a graph."""
@@ -124,12 +141,11 @@ class StallWatchdog:
             log.warning("%s is here:\n%s", lead, self._stack())
         if not activity:
             return None
-        names = ", ".join(map(context.name, late))
-        cause = (
-            f"the others wait for {names}, whose log shows where it is"
-            if late
-            else ("look for a slow input pipeline or callback")
-        )
+        causes = _explanations[-1:]
+        if late:
+            names = ", ".join(map(context.name, late))
+            causes.append(f"the others wait for {names}, whose log shows where it is")
+        cause = "; ".join(causes) or "look for a slow input pipeline or callback"
         return f"No progress in {activity} for {idle:.0f} s: {cause}."
 
     def _late_tasks(self) -> tuple[list[int], bool]:

@@ -33,7 +33,7 @@ from strategy_utils._patches.attributes import patched
 from strategy_utils.data import batches
 from strategy_utils.embedding import row_updates
 from strategy_utils.errors import unsupported
-from strategy_utils.runtime import replica
+from strategy_utils.runtime import replica, stalls
 from strategy_utils.runtime.collectives import Group
 
 
@@ -160,6 +160,7 @@ class Step:
                 unwinding.enter_context(variable_access.written_locally([made]))
                 return made
 
+            stack.enter_context(stalls.explained_by(stalls.TRACING))
             unwinding = stack.enter_context(contextlib.ExitStack())
             graph = stack.enter_context(graphs.scratch_graph("step").as_default())
             stack.enter_context(replica.alone(self.model, group))

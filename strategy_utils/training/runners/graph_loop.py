@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from strategy_utils._compat.types import Count, Logs, Spec
 from strategy_utils.data import batches
+from strategy_utils.runtime import stalls
 from strategy_utils.training.runners.base import LoopResult, as_python
 from strategy_utils.training.step import Step
 
@@ -89,7 +90,11 @@ class Traced:
         self._traces: list[tuple[Any, Any]] = []
 
     def __call__(self, *args: Any) -> Any:
-        return self.prepared(*args)(*args)
+        earlier_traces, function = len(self._traces), self.prepared(*args)
+        if len(self._traces) == earlier_traces:
+            return function(*args)
+        with stalls.explained_by(stalls.OPTIMISING):
+            return function(*args)
 
     def prepared(self, *args: Any) -> Callable[..., Any]:
         """The function, traced for such arguments."""
@@ -103,6 +108,8 @@ class Traced:
                 given = iter(parts)
                 return self._function(*batches.map_parts(lambda _: next(given), specs))
 
-            found = tf.function(flat, autograph=False).get_concrete_function(*batches.leaves(specs))
+            with stalls.explained_by(stalls.TRACING):
+                function = tf.function(flat, autograph=False)
+                found = function.get_concrete_function(*batches.leaves(specs))
             self._traces.append((specs, found))
         return lambda *values: found(*batches.leaves(values))

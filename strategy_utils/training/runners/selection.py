@@ -10,7 +10,7 @@ from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Model, Strategy
 from strategy_utils._patches import adoption
 from strategy_utils.data.cursor import Cursor
-from strategy_utils.runtime import micro_batch_size
+from strategy_utils.runtime import micro_batch_size, stalls
 from strategy_utils.runtime.collectives import InstanceKeys
 from strategy_utils.runtime.devices import local_device
 from strategy_utils.runtime.tpu import is_tpu
@@ -58,7 +58,8 @@ def built(runner: Runner, cursor: Cursor) -> Runner:
     InstanceKeys.unused = max(keys)
     if any(is_new):
         try:
-            runner.build(cursor)
+            with stalls.explained_by(stalls.TRACING):
+                runner.build(cursor)
         finally:  # This is the cause of whatever else has then gone wrong.
             adoption.require_current_variables(runner.step.graph)
         runners[_key(runner, cursor)] = runner  # Building may have added weights.
