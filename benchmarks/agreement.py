@@ -8,9 +8,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from tests.training.replicas.test_agreement import CORE
 
+from benchmarks.tiny import or_tiny
 from tests.harness import Process, program, under
+from tests.training.replicas.test_divided_step import CORE
 
 
 def results(setting, names, *flags):
@@ -39,13 +40,14 @@ def distance(outcome, reference):
 
 
 if __name__ == "__main__":
-    reference = results("off", CORE, "--stock")
-    stock, ours = results("mirrored2", CORE, "--stock"), results("mirrored3", CORE)
+    names = or_tiny(CORE, CORE[:1])
+    reference = results("off", names, "--stock")
+    stock, ours = results("mirrored2", names, "--stock"), results("mirrored3", names)
     print("| Case | Stock, 2 devices | Ours, 3 devices |\n|---|--:|--:|")
-    for name in CORE:
+    for name in names:
         distances = (distance(each[name], reference[name]) for each in (stock, ours))
         print(f"| `{name}` | {' | '.join(distances)} |")
     first = CORE[0]
-    for setting in ("mirrored3", "workers2", "ps"):
+    for setting in or_tiny(("mirrored3", "workers2", "ps"), ()):
         outcome = results(setting, [first], "--stock")[first]
         print(f"Stock, {setting}:", distance(outcome, reference[first]))

@@ -11,8 +11,9 @@ import keras
 import numpy as np
 
 import strategy_utils as su
+from benchmarks.tiny import or_tiny
 
-BATCH, STEPS, ROUNDS = 32, 3, 4
+BATCH, STEPS, ROUNDS = or_tiny((32, 3, 4), (2, 1, 1))
 
 
 def step_seconds(model, images):
@@ -25,11 +26,21 @@ def step_seconds(model, images):
     return np.diff(ends).tolist()
 
 
+def mobile_net(pixels):
+    return keras.applications.MobileNetV2((pixels, pixels, 3), weights=None)
+
+
+def one_layer(pixels):
+    layers = keras.layers
+    stack = [layers.BatchNormalization(), layers.GlobalAveragePooling2D(), layers.Dense(10)]
+    return keras.Sequential([keras.Input((pixels, pixels, 3)), *stack])
+
+
 def main(pixels=224):
     strategy, models = su.get_strategy("auto"), {}
     for name in ("whole batch", "per_replica"):
         with su.strategy_scope(strategy):
-            models[name] = keras.applications.MobileNetV2((pixels, pixels, 3), weights=None)
+            models[name] = or_tiny(mobile_net, one_layer)(pixels)
             models[name].compile("adam", "sparse_categorical_crossentropy")
     su.per_replica(models["per_replica"])
     images = np.random.default_rng(0).random((BATCH * (STEPS + 1), pixels, pixels, 3), "float32")

@@ -12,7 +12,10 @@ import time
 from pathlib import Path
 
 import strategy_utils as su
+from benchmarks.tiny import or_tiny
 from tests.harness import program, run, under
+
+WIDTH = or_tiny(2236, 2)
 
 
 def result_of(setting, module, case, *launch_flags):
@@ -33,8 +36,8 @@ def timings():
     from strategy_utils.training import consistency
 
     with su.strategy_scope(strategy):
-        wide = [tf.keras.layers.Dense(2236, use_bias=False) for _ in range(10)]
-        model = tf.keras.Sequential([tf.keras.Input((2236,)), *wide])
+        wide = [tf.keras.layers.Dense(WIDTH, use_bias=False) for _ in range(10)]
+        model = tf.keras.Sequential([tf.keras.Input((WIDTH,)), *wide])
         model.compile()
     job, weights = job_of(strategy), [weight.value for weight in model.weights]
 
@@ -84,5 +87,5 @@ def large_table():
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (pause, large_model, large_table)}
-    for name in sys.argv[1:] or parts:
+    for name in sys.argv[1:] or or_tiny(parts, ["pause"]):
         parts[name]()

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.tiny import or_tiny
 from tests.harness import Process, addresses, program, run, tf_config, under
 
 JOB = [*program("job"), "--epochs=8", "--pause=0.05"]
@@ -172,7 +173,7 @@ def trial(seed, folder, whole):
     assert max(gaps.values()) <= 1e-6
 
 
-def trials(seeds=range(20)):
+def trials(seeds):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run(under("workers2", [*JOB, f"--result={folder}/whole"]))
@@ -230,5 +231,5 @@ if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1].isdigit():
         trials(list(map(int, sys.argv[1:])))
     else:
-        for part in sys.argv[1:] or ["trials", "reports"]:
-            {"trials": trials, "reports": reports}[part]()
+        for part in sys.argv[1:] or or_tiny(["trials", "reports"], ["trials"]):
+            {"trials": lambda: trials(range(or_tiny(20, 1))), "reports": reports}[part]()

@@ -17,8 +17,9 @@ import numpy as np
 import polars as pl
 
 from benchmarks.reading import write_text
+from benchmarks.tiny import or_tiny
 
-BLOCK = 12_000
+BLOCK = or_tiny(12_000, 240)
 TABLE_FLAGS = ["--categorical_columns=item", "--text_columns=title", "--num_train_steps=200"]
 
 
@@ -67,7 +68,9 @@ def measure(kind, documents):
 
 if __name__ == "__main__":
     kinds = [word for word in sys.argv[1:] if not word.isdigit()] or ["text"]
-    counts = [int(word) for word in sys.argv[1:] if word.isdigit()] or [10**5, 10**6]
+    counts = [int(word) for word in sys.argv[1:] if word.isdigit()] or or_tiny(
+        [10**5, 10**6], [240]
+    )
     print("| Format | Documents | File | `train` | `evaluate` | `predict` |\n|---|" + "--:|" * 5)
     for kind in kinds:
         for count in counts:

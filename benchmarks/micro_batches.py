@@ -17,8 +17,9 @@ import tensorflow as tf
 from keras import layers
 
 import strategy_utils as su
+from benchmarks.tiny import or_tiny
 
-LENGTH, WIDTH, WORDS, BLOCKS, ROUNDS = 128, 256, 1000, 3, 4
+LENGTH, WIDTH, WORDS, BLOCKS, ROUNDS = or_tiny((128, 256, 1000, 3, 4), (2, 4, 5, 1, 1))
 
 
 class Recomputed(layers.Layer):
@@ -91,7 +92,7 @@ def main(rows=64, size=8):
     is_real = np.arange(LENGTH) < random.integers(1, LENGTH + 1, (rows, 1))
     tokens = (random.integers(1, WORDS, (rows, LENGTH)) * is_real).astype("int32")
     print("| Loss | Way | Time | Peak memory | Distance |\n|---|---|--:|--:|--:|")
-    for loss in (mean, masked_mean, in_batch_negatives):
+    for loss in or_tiny((mean, masked_mean, in_batch_negatives), [in_batch_negatives]):
         ways = {"Stock Keras, whole batch": (compiled(loss), rows)}
         with su.strategy_scope(strategy):
             ways["`--micro_batch_size`"] = compiled(loss), rows

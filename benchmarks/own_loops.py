@@ -11,9 +11,10 @@ import tensorflow as tf
 from absl import app
 
 import strategy_utils as su
+from benchmarks.tiny import or_tiny
 
 su.define_flags()
-STEPS, ROUNDS, ROWS = 100, 5, 64
+STEPS, ROUNDS, ROWS = or_tiny((100, 5, 64), (2, 1, 4))
 
 
 def build(strategy):

@@ -22,13 +22,14 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import ndcg_score
 
 from benchmarks import whole_job
+from benchmarks.tiny import or_tiny
 from strategy_utils.ranking.commands.inputs import TrainingInputs
 from strategy_utils.ranking.commands.pipeline import train
 from strategy_utils.ranking.data import read_lists
 from strategy_utils.ranking.settings import Settings
 from tests.harness import DATA
 
-SEEDS = (0, 1, 2)
+SEEDS = or_tiny((0, 1, 2), (0,))
 LOGGERS = (41, 25, 39, 15, 42)  # For each fold of clicks, the feature that ranked the pages.
 PARTS = ("train", "valid", "test")
 
@@ -99,7 +100,9 @@ def click_log(lists, logger):
 
 def ours(split, seed):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        settings = dataclasses.replace(split, model_dir=folder, seed=seed)
+        settings = dataclasses.replace(
+            split, model_dir=folder, seed=seed, **or_tiny({}, {"num_epochs": 1})
+        )
         return train(settings, None)["test"]["ndcg_10"]
 
 

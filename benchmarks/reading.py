@@ -1,6 +1,6 @@
 """Reading LibSVM text: `read_lists` beside scikit-learn's `load_svmlight_file`.
 
-Run as `python benchmarks/reading.py`. Both read the same generated file, in turns.
+Run as `python -m benchmarks.reading`. Both read the same generated file, in turns.
 """
 
 import argparse
@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
+from benchmarks.tiny import or_tiny
 from strategy_utils.ranking.data import read_lists
 
 FEATURES = 136
 LIST_SIZE = 120
+DOCUMENTS = or_tiny(30_000, 240)
 
 
 def write_text(path: Path, documents: int, seed: int = 0) -> None:
@@ -30,7 +32,7 @@ def write_text(path: Path, documents: int, seed: int = 0) -> None:
             file.writelines(line % (rng.integers(5), query, *row) for row in rows.tolist())
 
 
-def measure(documents: int = 30_000, repeats: int = 5) -> dict[str, float]:
+def measure(documents: int = DOCUMENTS, repeats: int = 5) -> dict[str, float]:
     """The median megabytes a second of `ours` and of the `peer`."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.txt")
@@ -55,7 +57,7 @@ def measure(documents: int = 30_000, repeats: int = 5) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--documents", type=int, default=30_000)
+    parser.add_argument("--documents", type=int, default=DOCUMENTS)
     parser.add_argument("--repeats", type=int, default=5)
     rates = measure(**vars(parser.parse_args()))
     print(f"read_lists          {rates['ours']:6.1f} MB/s")

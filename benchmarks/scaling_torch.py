@@ -1,48 +1,61 @@
-"""A worker of `scaling.py`: the same models under PyTorch DDP, with gloo and buckets of 4 MB."""
+"""A worker of `scaling.py`: the same models under PyTorch DDP with gloo.
 
-import functools
+It has fused Adam, gradients that are views of their buckets of 4 MB, and images with channels last.
+"""
+
 import itertools
 import os
-import sys
 
 import torch
 from torch import nn
 
-from benchmarks.scaling_worker import CHANNELS, CLUSTER, ROWS, TOKENS, WIDTH, WORDS, measure
+from benchmarks.scaling_models import CLASSES, Convolutional, Dense, Transformer
+from benchmarks.scaling_worker import CLUSTER, measure
 
 
-def dense(rows):
-    stack = [layer for _ in range(12) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
-    return [*stack, nn.Linear(1024, 10)], torch.rand(rows, 1024), torch.randint(10, (rows,))
-
-
-def convolutional(rows):
+def dense(sizes):
     stack = []
-    for number, (given, made) in enumerate(itertools.pairwise((3, *CHANNELS))):
-        stack += [nn.Conv2d(given, made, 3, padding=1, bias=False), nn.BatchNorm2d(made), nn.ReLU()]
+    for inputs, outputs in itertools.pairwise(sizes.widths):
+        stack += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
+    model = nn.Sequential(*stack, nn.Linear(sizes.widths[-1], CLASSES))
+    return model, torch.rand(sizes.rows, sizes.widths[0]), torch.randint(CLASSES, (sizes.rows,))
+
+
+def convolutional(sizes):
+    stack, pixels = [], sizes.pixels
+    for number, (inputs, outputs) in enumerate(itertools.pairwise((3, *sizes.channels))):
+        stack.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        stack += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
         if number % 2:
             stack.append(nn.MaxPool2d(2))
-    stack += [nn.Flatten(), nn.Linear(4 * CHANNELS[-1], 10)]
-    return stack, torch.rand(rows, 3, 32, 32), torch.randint(10, (rows,))
+            pixels //= 2
+    model = nn.Sequential(*stack, nn.Flatten(), nn.Linear(pixels**2 * sizes.channels[-1], CLASSES))
+    images = torch.rand(sizes.rows, 3, sizes.pixels, sizes.pixels)
+    model, images = (each.to(memory_format=torch.channels_last) for each in (model, images))
+    return model, images, torch.randint(CLASSES, (sizes.rows,))
 
 
-def transformer(rows):
-    blocks = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True) for _ in range(4)]
-    stack = [nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS), nn.Flatten(0, 1)]
-    tokens = torch.randint(WORDS, (rows, TOKENS))
-    return stack, tokens, tokens.flatten()
+def transformer(sizes):
+    width = sizes.width
+    stack = [nn.Embedding(sizes.words, width)]
+    for _ in range(sizes.blocks):
+        stack.append(nn.TransformerEncoderLayer(width, sizes.heads, 4 * width, batch_first=True))
+    tokens = torch.randint(sizes.words, (sizes.rows, sizes.tokens))
+    model = nn.Sequential(*stack, nn.Linear(width, sizes.words), nn.Flatten(0, 1))
+    return model, tokens, tokens.flatten()
 
 
-def trainer(name, shared):
-    stack, x, y = globals()[name](ROWS[name])
-    model = nn.Sequential(*stack)
+BUILDERS = {Dense: dense, Convolutional: convolutional, Transformer: transformer}
+
+
+def trainer(sizes, shared):
+    model, x, y = BUILDERS[type(sizes)](sizes)
     if shared:
-        os.environ["GLOO_SOCKET_IFNAME"] = "link0"
-        address, rank = CLUSTER["cluster"]["worker"][0], CLUSTER["task"]["index"]
-        torch.distributed.init_process_group("gloo", f"tcp://{address}", world_size=2, rank=rank)
-        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4)
-    optimizer = torch.optim.Adam(model.parameters())
-    loss = nn.CrossEntropyLoss(ignore_index=0 if name == "transformer" else -100)
+        model = nn.parallel.DistributedDataParallel(
+            model, bucket_cap_mb=4, gradient_as_bucket_view=True
+        )
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    loss = nn.CrossEntropyLoss(ignore_index=0 if isinstance(sizes, Transformer) else -100)
 
     def train(steps, after_step):
         for _ in range(steps):
@@ -55,4 +68,9 @@ def trainer(name, shared):
 
 
 if __name__ == "__main__":
-    measure(functools.partial(trainer, sys.argv[1]))
+    torch.set_flush_denormal(True)  # As TensorFlow does.
+    if CLUSTER:
+        os.environ["GLOO_SOCKET_IFNAME"] = "link0"
+        address, rank = CLUSTER["cluster"]["worker"][0], CLUSTER["task"]["index"]
+        torch.distributed.init_process_group("gloo", f"tcp://{address}", world_size=2, rank=rank)
+    measure(trainer)

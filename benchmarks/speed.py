@@ -17,6 +17,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks import reading
+from benchmarks.tiny import or_tiny
 from benchmarks.workloads import ranking_lists
 from strategy_utils.bench.report import environment
 from tests.ranking.data import writers
@@ -109,9 +110,10 @@ def tables(folder):
             note(f"{place}, {unit} a step:", {name: round(v, 2) for name, v in values.items()})
         if not launch:
             ms, work = found["ms"], "One device, 1,000,000 rows"
-            ours = ms["Embedding, Adagrad, 1000000"]
+            rows = or_tiny(1_000_000, 20)
+            ours = ms[f"Embedding, Adagrad, {rows}"]
             yield work, "Keras 3, defaults", ours, ms["stock"], "ms"
-            yield work, "bare loop", ours, ms["floor, 1000000"], "ms"
+            yield work, "bare loop", ours, ms[f"floor, {rows}"], "ms"
     ms = measured(folder, "keras2", "tables", "--rounds=7", "--partitioned", launch=two_servers)[
         "ms"
     ]
@@ -174,7 +176,9 @@ def main():
         part.__name__: part for part in (whole_jobs, one_device, clusters, custom, tables, text)
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument(
+        "--parts", nargs="+", choices=parts, default=or_tiny(list(parts), ["one_device", "text"])
+    )
     parser.add_argument("--chart", help="a PNG file")
     args = parser.parse_args()
     print(json.dumps(environment()))

@@ -14,10 +14,11 @@ import tensorflow as tf
 from absl import app, flags
 
 import strategy_utils as su
+from benchmarks.tiny import or_tiny
 from benchmarks.workloads import OUTPUT, ROUNDS, keras, layers, timed_fit
 
 PARTITIONED = flags.DEFINE_bool("partitioned", False, "Compare with tf-keras on two ps tasks.")
-IDS, WIDTH, SMALL, LARGE = 1024, 32, 10_000, 1_000_000
+IDS, WIDTH, SMALL, LARGE = or_tiny((1024, 32, 10_000, 1_000_000), (4, 2, 10, 20))
 TABLES = {
     "Embedding, SGD": (layers.Embedding, "sgd"),
     "Embedding, Adagrad": (layers.Embedding, "adagrad"),
@@ -75,11 +76,11 @@ def timed_floor(rows, steps):
 
 def ours_and_stock(strategy):
     """For each loop, a function that runs an epoch, and its steps."""
-    steps = 50 if strategy else 500
+    steps = or_tiny(50 if strategy else 500, 2)
     loops = {
         f"{name}, {rows}": (timed_fit(su.fit, *build(strategy, rows, *table), steps), steps)
         for name, table in TABLES.items()
-        for rows in (SMALL, LARGE)
+        for rows in or_tiny((SMALL, LARGE), (LARGE,))
     }
     if strategy is None:  # Keras 3 runs on no cluster.
         stock = build(None, LARGE, *TABLES["Embedding, Adagrad"])

@@ -14,8 +14,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from benchmarks.tiny import or_tiny
+
 LIST_SIZE = 20
-QUERIES = {"train": 20_000, "valid": 2_000, "test": 2_000}
+QUERIES = {"train": or_tiny(20_000, 20), "valid": or_tiny(2_000, 5), "test": or_tiny(2_000, 5)}
 
 
 def write_tables(folder):
@@ -76,6 +78,7 @@ def compare(flags=()):
         write_tables(folder := Path(name))
         flags = [*flags, *(f"--{part}_input_pattern={folder}/{part}.csv" for part in QUERIES)]
         flags += ["--categorical_columns=item", "--text_columns=query,title"]
+        flags += or_tiny([], ["--num_epochs=1"])
         seconds, output = timed("strategy_utils", "train", f"--model_dir={folder}/run", *flags)
         print(output, file=sys.stderr)
         quality = json.loads((folder / "run/metrics.json").read_text())["test"]["ndcg_10"]

@@ -14,6 +14,7 @@ import tensorflow as tf
 from absl import app, flags
 
 import strategy_utils as su
+from benchmarks.tiny import or_tiny
 from strategy_utils.ranking.data import Lists
 from strategy_utils.ranking.features.scaling import Scaling
 from strategy_utils.ranking.model.compiling import build_model
@@ -22,8 +23,10 @@ from strategy_utils.ranking.model.metrics import RankingMetrics
 from strategy_utils.ranking.settings import Settings
 
 su.define_flags()
-MODELS = flags.DEFINE_list("models", ["dense", "ranker", "conv"], "What to train.")
-ROUNDS = flags.DEFINE_integer("rounds", 15, "Timed epochs of each loop.")
+MODELS = flags.DEFINE_list(
+    "models", or_tiny(["dense", "ranker", "conv"], ["ranker"]), "What to train."
+)
+ROUNDS = flags.DEFINE_integer("rounds", or_tiny(15, 1), "Timed epochs of each loop.")
 OUTPUT = flags.DEFINE_string("output", None, "JSON: milliseconds a step.", required=True)
 
 keras, layers = tf.keras, tf.keras.layers
@@ -77,7 +80,7 @@ def build(name, strategy, steps_per_execution=1, jit_compile=False):
     """A compiled model, and its endless dataset."""
     options = {"steps_per_execution": steps_per_execution, "jit_compile": jit_compile}
     if name == "ranker":
-        lists = ranking_lists(128)
+        lists = ranking_lists(or_tiny(128, 32))
         lists = lists.map_features(Scaling.of(lists, log1p=True))
         settings = Settings(hidden_layer_dims=(64, 32, 16), train_batch_size=32)
         model = build_model(settings, lists, strategy, static=jit_compile)
@@ -152,14 +155,14 @@ def timed_floor(model, dataset, steps, jit_compile):
 
 
 def compare(name, strategy):
-    steps = STEPS[name] if strategy is None else 50
+    steps = or_tiny(STEPS[name] if strategy is None else 50, 2)
     loops = {}
-    for xla in (False, True) if strategy is None else (False,):
+    for xla in or_tiny((False, True) if strategy is None else (False,), (False,)):
         suffix = " xla" * xla
         loops["ours" + suffix] = timed_fit(su.fit, *build(name, strategy, 1, xla), steps)
         if isinstance(strategy, tf.distribute.ParameterServerStrategy):
             loops["input function"] = timed_fit(su.fit, *build(name, strategy), steps, True)
-        for grouped in (1, 10, 50) if strategy is None else (1, 25):
+        for grouped in or_tiny((1, 10, 50) if strategy is None else (1, 25), (1,)):
             if grouped > 1 or not xla:
                 model, dataset = build(name, strategy, grouped, xla)
                 loops[f"keras {grouped}{suffix}"] = timed_fit(
