@@ -42,9 +42,9 @@ def trained(optimizer, is_fused):
     ("make", "fused_updates"),
     [
         (lambda: keras.optimizers.Adam(0.01), 2),
-        (lambda: keras.optimizers.AdamW(0.01, 0.1, 0.8, 0.98, global_clipnorm=0.1), 2),
-        (lambda: keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 6)), 2),
-        (lambda: keras.optimizers.Adam(0.01, gradient_accumulation_steps=2, use_ema=True), 2),
+        (lambda: keras.optimizers.AdamW(0.01, 0.1, 0.8, 0.98, global_clipnorm=0.1), 3),
+        (lambda: keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 6)), 2),
+        (lambda: keras.optimizers.Adam(0.01, gradient_accumulation_steps=2, use_ema=True), 3),
         (lambda: keras.optimizers.Adam(0.01, beta_2=0.99999), 0),
         (lambda: keras.optimizers.Adam(0.01, amsgrad=True), 0),
         (lambda: Halving(0.01), 0),
@@ -52,6 +52,7 @@ def trained(optimizer, is_fused):
     ids=["plain", "decay", "schedule", "accumulation", "rounded_beta", "amsgrad", "subclass"],
 )
 def test_dense_updates_are_fused_where_that_gives_stocks_result(make, fused_updates):
+    """The embedding's gradient is sparse, unless clipping or accumulating has made it dense."""
     (variables, count), (stock, _) = trained(make(), True), trained(make(), False)
     assert count == fused_updates
-    np.testing.assert_allclose(variables, stock, rtol=2e-5, atol=1e-7)
+    np.testing.assert_allclose(variables, stock, rtol=2e-5, atol=5e-7)

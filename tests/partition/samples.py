@@ -761,7 +761,7 @@ def branch_in_a_branch(x, w):
 def branch_in_a_loop(x, w):
     def step(i, z):
         z = tf.debugging.check_numerics(z, "not finite")
-        return i + 1, tf.cond(i % 2 == 0, lambda: tf.tanh(z @ w), lambda: z * tf.cos(w)[0] * z)
+        return i + 1, tf.cond(i % 2 == 0, lambda: tf.tanh(z @ w), lambda: z * w[0] * z)
 
     return tf.while_loop(lambda i, _: i < 3, step, (0, x))[1]
 
