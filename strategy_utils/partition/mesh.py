@@ -25,7 +25,13 @@ from strategy_utils.partition.placements import (
     needs_combining,
     needs_exchange,
 )
-from strategy_utils.partition.row_range import RowRange, checked, first_row, size_of
+from strategy_utils.partition.row_range import (
+    RowRange,
+    checked,
+    first_row,
+    size_of,
+    with_static_shape,
+)
 
 _WIDE = 16  # Values in a row, from which a shard is gathered by itself, and so sent only once.
 
@@ -120,7 +126,7 @@ class Mesh:
             placement = tensor.info.placement
             tensor.whole = placement.combine(total) if needs_combining(placement) else total  # type: ignore[union-attr,misc]
         for tensor in due:
-            tensor.whole.set_shape(tensor.traced.shape)  # type: ignore[union-attr]
+            tensor.whole = with_static_shape(tensor.whole, tensor.traced.shape)
 
     def _with_local_size(self, shape: tf.Tensor, info: TensorInfo, wanted: LocalSize) -> tf.Tensor:
         """Returns a shape argument in which one entry is the replica's share."""
@@ -189,11 +195,8 @@ class Mesh:
         if needs_combining(placement):
             return local
         if isinstance(placement, Shard):
-            local = rows.place(local, placement.axis, placement.blocks)
-        else:
-            local = rows.if_any(local)
-        local.set_shape(shape)
-        return local
+            return with_static_shape(rows.place(local, placement.axis, placement.blocks), shape)
+        return with_static_shape(rows.if_any(local), shape)
 
 
 def within_limits(division: Division, total: Count, value: tf.Tensor) -> tf.Tensor:

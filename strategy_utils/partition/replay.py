@@ -13,7 +13,7 @@ from strategy_utils.partition.comparison import Comparison
 from strategy_utils.partition.mesh import LocalTensor, Mesh, within_limits
 from strategy_utils.partition.plan import LocalOp, Plan
 from strategy_utils.partition.program import CONTROL_FLOW, LOOPS
-from strategy_utils.partition.row_range import RowRange, size_of
+from strategy_utils.partition.row_range import RowRange, size_of, with_static_shape
 from strategy_utils.partition.schedule import Schedule
 
 # XLA would lay a draw out otherwise, and a function, a branch or a loop may hold one. It would also
@@ -95,7 +95,8 @@ class Replay:
                 output.whole = result
                 output.local = local_op.rows(shard).cut(result, shard.axis, shard.blocks)  # type: ignore[union-attr]
             if tf.is_symbolic_tensor(output.local) and not output.local.shape.is_fully_defined():
-                output.local.set_shape(mesh.local_shape(traced, info.placement))
+                shape = mesh.local_shape(traced, info.placement)
+                output.local = with_static_shape(output.local, shape)
             outputs.append(output)
         if self.comparison:
             self.comparison.check(op, op_plan, given, outputs)

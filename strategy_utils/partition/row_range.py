@@ -185,6 +185,14 @@ def without_static_value(value: Count) -> tf.Tensor:
     return tf.compat.v1.placeholder_with_default(tensor, tensor.shape)
 
 
+def with_static_shape(x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    """Returns `x` with the shape. One that does not fit fails only if its branch is taken."""
+    if not x.shape.is_compatible_with(shape):
+        return tf.ensure_shape(tf.compat.v1.placeholder_with_default(x, None), shape)
+    x.set_shape(shape)
+    return x
+
+
 def _is_one(size: Count) -> Count:
     """Returns 1 if the size is 1, and otherwise 0."""
     return 1 - tf.minimum(tf.abs(size - 1), 1)

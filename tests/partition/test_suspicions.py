@@ -242,6 +242,104 @@ def segments_of_other_rows(x):
     return tf.math.unsorted_segment_sum(tf.gather(x, ids, batch_dims=1)[:, 0], places, tf.size(x))
 
 
+def axis_from_a_rank_that_a_loop_changes(x):
+    def step(i, shape, z):
+        return i + 1, shape[:1] * 3, tf.cumsum(z, tf.rank(tf.reshape(x, shape)) - 1)
+
+    shapes = tuple(map(tf.TensorShape, ([], [None], x.shape)))
+    return tf.while_loop(lambda i, *_: i < 2, step, (0, tf.shape(x), 2 * x), shapes)[2]
+
+
+def axis_from_a_resized_list_in_a_branch(x):
+    empty = raw.EmptyTensorList(max_num_elements=-1, **scalars())
+    unset = raw.TensorListResize(input_handle=empty, size=1)
+    return along_first_item(*tf.cond(x[0, 0] > 9, lambda: (list_of_a_one(), x), lambda: (unset, x)))
+
+
+def axis_from_a_zeroed_list_in_a_branch(x):
+    unset = raw.ZerosLike(x=raw.TensorListReserve(num_elements=1, **scalars()))
+    return along_first_item(*tf.cond(x[0, 0] > 9, lambda: (list_of_a_one(), x), lambda: (unset, x)))
+
+
+def unwritten_lists_that_a_loop_swaps(x):
+    lists = [tf.TensorArray(tf.float32, 1, element_shape=[size]) for size in (2, None)]
+    return tf.while_loop(
+        lambda i, *_: i < 2, lambda i, a, b, z: (i + 1, b, a, 2 * z), (0, *lists, x)
+    )[3]
+
+
+def reshape_of_no_columns(x):
+    return tf.reshape(x[:, :0], [0, -1])
+
+
+def draw_of_unknown_rank(x):
+    axes = raw.ListDiff(x=[0, 1], y=[1]).out
+    return tf.random.stateless_normal(tf.gather(tf.shape(x), axes), [1, 2])
+
+
+def convolution_with_no_batch_axis(x):
+    image, kernel = x[:, :, None], tf.ones([2, 2, 1, 1])
+    return raw.Conv(input=image, filter=kernel, strides=[1] * 4, padding="SAME", batch_dims=0)
+
+
+def reserved(shape):
+    return raw.TensorListReserve(num_elements=2, element_shape=shape, element_dtype=tf.float32)
+
+
+def with_first(items, x):
+    return raw.TensorListSetItem(input_handle=items, index=0, item=x)
+
+
+def item_of(items, index=0, shape=-1):
+    return raw.TensorListGetItem(
+        input_handle=items, index=index, element_shape=shape, element_dtype=tf.float32
+    )
+
+
+def list_whose_shape_is_found_as_it_runs(x):
+    return item_of(with_first(reserved(tf.shape(tf.cumsum(x))), x))
+
+
+def shape_of_a_list_before_it_is_written(x):
+    items = reserved([4, 3])
+    shape = raw.TensorListElementShape(input_handle=items, shape_type=tf.int32)
+    return shape, item_of(with_first(items, x))
+
+
+def list_that_is_read_before_it_is_written(x):
+    items = reserved([4, 3])
+    return item_of(with_first(items, x + item_of(items)))
+
+
+def list_that_is_joined_before_it_is_written(x):
+    items = tf.TensorArray(tf.float32, 2, element_shape=[4, 3])
+    return items.concat(), items.write(0, x).stack()
+
+
+def unset_element_of_unknown_rank(x):
+    shape = tf.compat.v1.placeholder_with_default(tf.stack([2 * rows_of(x), 3]), [None])
+    return rows_of(item_of(with_first(reserved([-1, 3]), x), 1, shape))
+
+
+def unset_element_under_xla(x):
+    def function(x):
+        items = tf.TensorArray(tf.float32, 2, element_shape=[4, 3])
+        return twice(lambda items: items.write(0, items.read(0) + x), items).stack()
+
+    return tf.function(function, jit_compile=True)(x)
+
+
+def untaken_narrow_gather_of_other_rows(x):
+    return tf.cond(x[0, 0] > 9, lambda: tf.ensure_shape(x, [7, 3]), lambda: tf.ones([7, 3]))
+
+
+def untaken_wide_gather_of_other_rows(x):
+    def total():
+        return tf.reduce_sum(tf.cumsum(tf.concat([x, tf.ones([7, 14])], 1)))
+
+    return tf.cond(x[0, 0] > 9, total, lambda: 0.0)
+
+
 @pytest.mark.parametrize(
     ("static", "replicas"), [(False, 3), pytest.param(True, 2, marks=pytest.mark.slow)]
 )
@@ -283,10 +381,32 @@ def segments_of_other_rows(x):
         reshape_of_no_rows,
         keys_along_the_batch,
         segments_of_other_rows,
+        axis_from_a_rank_that_a_loop_changes,
+        axis_from_a_resized_list_in_a_branch,
+        axis_from_a_zeroed_list_in_a_branch,
+        unwritten_lists_that_a_loop_swaps,
+        draw_of_unknown_rank,
+        convolution_with_no_batch_axis,
+        list_whose_shape_is_found_as_it_runs,
+        list_that_is_read_before_it_is_written,
+        unset_element_of_unknown_rank,
     ],
 )
 def test_a_suspect_equals_one_device(function, static, replicas):
     Simulation(function, [X], 1, static).assert_agrees([X], replicas)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        reshape_of_no_columns,
+        shape_of_a_list_before_it_is_written,
+        list_that_is_joined_before_it_is_written,
+        unset_element_under_xla,
+    ],
+)
+def test_a_suspect_with_fixed_rows_equals_one_device(function):
+    Simulation(function, [X], 1, static=True).assert_agrees([X], 2)
 
 
 def test_a_comparison_of_shapes_that_fit_gathers_nothing():
@@ -294,7 +414,13 @@ def test_a_comparison_of_shapes_that_fit_gathers_nothing():
 
 
 @pytest.mark.parametrize(
-    "function", [untaken_branch_that_does_not_fit, untaken_reshape_that_does_not_fit]
+    "function",
+    [
+        untaken_branch_that_does_not_fit,
+        untaken_reshape_that_does_not_fit,
+        untaken_narrow_gather_of_other_rows,
+        untaken_wide_gather_of_other_rows,
+    ],
 )
 def test_an_untaken_branch_need_not_fit_where_a_replica_knows_its_rows(function):
     Simulation(function, [X], 1, static=False).assert_agrees([X], 2)

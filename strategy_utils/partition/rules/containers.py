@@ -30,13 +30,16 @@ from strategy_utils.partition.placements import (
 )
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
 from strategy_utils.partition.program import LOOPS, arguments_of
+from strategy_utils.partition.row_range import at_least_one
 from strategy_utils.partition.rules.labels import ANY_RANK
 from strategy_utils.partition.rules.registry import Node, NotKnown, rule, touches_container
 from strategy_utils.partition.rules.shapes import whole_shape
 
 _Attribute = tf.compat.v1.AttrValue
-# The value of a list of length 0. Any other that holds nothing may have unset elements: zeros.
+# The value of a container of length 0. Any other that holds nothing may have unset elements: zeros.
 _NO_ELEMENTS = object()
+# A new list that one of these reads stays whole, since they need the shape that it states.
+_READERS = [f"TensorList{x}" for x in ("GetItem", "Gather", "Stack", "ConcatV2", "ElementShape")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +51,9 @@ class _Unset:
 
 def in_place_of(empty: TensorInfo, filled: TensorInfo) -> TensorInfo:
     """Returns what is true of a container that a branch or a loop may have left as `empty`."""
-    if not isinstance(empty.value, _Unset) or filled.placement == EMPTY:
+    if empty.value is _NO_ELEMENTS or empty == filled:
         return filled
-    held, shape = filled.placement, empty.value.shape
+    held, shape = filled.placement, empty.value.shape if isinstance(empty.value, _Unset) else ()
     if isinstance(held, Shard) and held.axis < len(shape) and _stays_fixed(shape[held.axis], held):
         raise CannotDivide("a list that fixes the number of rows may take a divided one's place")
     return TensorInfo(held)
@@ -86,25 +89,27 @@ def _require_open_size(node: Node, element: tf.Tensor, held: Placement) -> None:
 
 def _shard_as_read(node: Node, held: Shard) -> Shard:
     """Returns an element's placement. An unset one has the shape that the reader states."""
-    stated = sizes.entries(node.infos[-1].value) or []
+    stated = sizes.entries(node.infos[-1].value) or [None] * (held.axis + 1)
     size = stated[held.axis] if held.axis < len(stated) else -1
     return held if size == -1 or sizes.are_equal(size, held.length) else held.with_factor(None)
 
 
 @rule("EmptyTensorList TensorListReserve")
-def new_list(node: Node) -> OpPlan:
+def new_list(node: Node) -> OpPlan | None:
     """A new list's unset elements read as zeros, so a shard of them is fewer zeros."""
     stated = tuple(sizes.entries(node.infos[0].value) or ())
     for axis, size in enumerate(stated):
         if isinstance(size, Length):
             return OpPlan([LocalSize(axis, size.division), REPLICATE], [Shard(axis, size)])
+    if any(user.type in _READERS for user in node.op.outputs[0].consumers()):
+        return None
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
         """Leaves open those sizes of the elements that will be a shard's."""
         (shape, count), axes = local.inputs, _axes_to_be_sharded(node.op.outputs[0], node.plan)
         known = sizes.integers(node.infos[0].value) if shape.shape.rank else None
         multiples = [x.multiple or x.rows for x in local.mesh.ranges if x.multiple or x.rows]
-        if not axes or not multiples or shape.shape.rank == 0:
+        if not axes or shape.shape.rank == 0:
             return local.copy()
         if known is not None:
             loose = [
@@ -114,8 +119,9 @@ def new_list(node: Node) -> OpPlan:
             return local.copy([tf.constant(loose, shape.dtype), count])
         is_sharded = tf.constant([axis in axes for axis in ANY_RANK])[: tf.size(shape)]
         is_sharded = tf.reshape(is_sharded, tf.shape(shape))
-        for each in multiples:  # A gradient's list asks another list for its shape.
-            shape = tf.where(is_sharded & (shape % each == 0), -tf.ones_like(shape), shape)
+        for rows in local.mesh.ranges.values():  # A gradient's list asks another for its shape.
+            is_multiple = shape % tf.cast(at_least_one(rows.total), shape.dtype) == 0
+            shape = tf.where(is_sharded & is_multiple, -tf.ones_like(shape), shape)
         return local.copy([shape, count])
 
     value = _NO_ELEMENTS if node.op.type == "EmptyTensorList" else _Unset(stated)
@@ -149,7 +155,7 @@ def _axes_to_be_sharded(container: tf.Tensor, plan: Plan, is_inner: bool = False
 @rule("OptionalNone")
 def new_optional(node: Node) -> OpPlan:
     """A new optional holds nothing, on every replica."""
-    return OpPlan([], [EMPTY])
+    return OpPlan([], [EMPTY], values=[_NO_ELEMENTS])
 
 
 @rule("OptionalFromValue")

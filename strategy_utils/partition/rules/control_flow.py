@@ -28,11 +28,15 @@ from strategy_utils.partition.placements import (
     same_cut,
 )
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
-from strategy_utils.partition.program import BRANCHES, CALLS, LOOPS, names_a_device
+from strategy_utils.partition.program import BRANCHES, CALLS, LOOPS, Program, names_a_device
+from strategy_utils.partition.row_range import with_static_shape
 from strategy_utils.partition.rules import once
 from strategy_utils.partition.rules.containers import in_place_of
 from strategy_utils.partition.rules.draws import STATELESS_DRAWS
 from strategy_utils.partition.rules.registry import Node, Scope, rule, touches_container
+
+# XLA lays a draw out otherwise, and cannot read unset elements whose size is left open.
+_WHOLE_UNDER_XLA = (*STATEFUL_DRAWS, *STATELESS_DRAWS, "TensorListReserve")
 
 
 def _is_worth_dividing(node: Node) -> bool:
@@ -64,10 +68,10 @@ def call(node: Node) -> OpPlan | None:
     results = [_made_whole(x) if needs_combining(x.placement) else x for x in body.output_infos()]
     body.set_results([info.placement for info in results])
     plan = _plan_of(given, results, [body])
-    if graphs.needs_xla(op):  # As Keras's grouped convolutions do. XLA lays a draw out otherwise.
-        draws = any(x.type in (*STATEFUL_DRAWS, *STATELESS_DRAWS) for x, _ in body.all_ops())
+    if graphs.needs_xla(op):  # As Keras's grouped convolutions do.
+        needs_whole = any(x.type in _WHOLE_UNDER_XLA for x, _ in body.all_ops())
         plan.lowering = functools.partial(_compiled, body)
-        return None if draws or body.communicates() else plan
+        return None if needs_whole or body.communicates() else plan
     # TensorFlow may swap the function for cuDNN's, so it must run as it is, on the replica's rows.
     is_fixed = any(
         isinstance(info.placement, Shard) and x.shape.rank and x.shape[info.placement.axis]
@@ -154,22 +158,19 @@ def _of_any_branch(selector: TensorInfo, bodies: list[Plan], index: int) -> Tens
     """Returns what is true of one output, whichever branch gives it."""
     tensors = [body.program.outputs[index] for body in bodies]
     infos = [body.info(x) for body, x in zip(bodies, tensors, strict=True)]
-    filled = [info for info in infos if info.placement != EMPTY] or infos
+    filled = [info for info in infos if info.placement != EMPTY]
     for empty in (info for info in infos if info.placement == EMPTY):
         filled = [in_place_of(empty, info) for info in filled]
+    filled = filled or infos
     placements = [info.placement for info in filled]
     if all(info == filled[0] for info in filled) and not needs_combining(placements[0]):
         return filled[0]
     if any(x.op.type == "OptionalFromValue" for x in map(graphs.without_identities, tensors)):
         return TensorInfo(ByBranch(selector, tuple(infos)))
     common = next(filter(is_divided, placements), GATHERED)
-    pairs = [
-        (x, info.placement)
-        for x, info in zip(tensors, infos, strict=True)
-        if info.placement != EMPTY
-    ]
+    pairs = zip(tensors, (info.placement for info in infos), strict=True)
     if needs_combining(common) or not all(
-        are_alike(x, common) or _fits(t, x, common) for t, x in pairs
+        x == EMPTY or are_alike(x, common) or _fits(t, x, common) for t, x in pairs
     ):
         return TensorInfo(GATHERED)
     return TensorInfo(
@@ -220,6 +221,9 @@ def _plan_loop(node: Node, divides: bool) -> OpPlan | None:
         info if divides and not isinstance(info.placement, Partial) else _made_whole(info)
         for info in node.infos
     ]
+    for place, start in enumerate(node.op.inputs):  # A rank that a first value gave would stay set.
+        if start.dtype.is_integer and not _is_constant(body, place):
+            carried[place] = TensorInfo(carried[place].placement)
     made_whole: set[int] = set()
     for fills_lists in (False, True):  # The elements decide what a list holds, once they settle.
         before = None
@@ -228,7 +232,7 @@ def _plan_loop(node: Node, divides: bool) -> OpPlan | None:
             exchanged = {id(x.tensor) for plan in plans for x in plan.exchanges()}
             before, carried = carried, list(carried)
             for place, (old, new) in enumerate(zip(before, plans[1].output_infos(), strict=True)):
-                if _is_constant(plans[1], place):  # It is gathered once, and not in every pass.
+                if _is_constant(body, place):  # It is gathered once, and not in every pass.
                     if {id(body.inputs[place]), id(condition.inputs[place])} & exchanged:
                         carried[place] = TensorInfo(GATHERED)
                 elif old.placement == EMPTY:
@@ -243,8 +247,8 @@ def _plan_loop(node: Node, divides: bool) -> OpPlan | None:
     return dataclasses.replace(plan, lowering=functools.partial(_lower_loop, plan))
 
 
-def _is_constant(body: Plan, place: int) -> bool:
-    return graphs.without_identities(body.program.outputs[place]) is body.program.inputs[place]
+def _is_constant(body: Program, place: int) -> bool:
+    return graphs.without_identities(body.outputs[place]) is body.inputs[place]
 
 
 def _for_next_pass(
@@ -283,7 +287,7 @@ def _is_kept_for_gradient(container: tf.Tensor) -> bool:
 
 def _lower_loop(plan: OpPlan, local: LocalOp) -> list[tf.Tensor]:
     condition, body = plan.bodies
-    changing = [place for place in range(len(local.inputs)) if not _is_constant(body, place)]
+    changing = [i for i in range(len(local.inputs)) if not _is_constant(body.program, i)]
     shapes = [local.mesh.local_shape(body.program.inputs[i], plan.outputs[i]) for i in changing]
 
     def merged(variables: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -291,10 +295,7 @@ def _lower_loop(plan: OpPlan, local: LocalOp) -> list[tf.Tensor]:
         return [now.get(place, constant) for place, constant in enumerate(local.inputs)]
 
     def selected(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        chosen = [tf.identity(tensors[place]) for place in changing]
-        for tensor, shape in zip(chosen, shapes, strict=True):
-            tensor.set_shape(shape)
-        return chosen
+        return list(map(with_static_shape, (tf.identity(tensors[i]) for i in changing), shapes))
 
     last = tf.while_loop(
         lambda *variables: local.replay(condition, merged(variables))[0],

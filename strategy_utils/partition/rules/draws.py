@@ -33,7 +33,7 @@ def _shard_of_draw(node: Node) -> Shard:
 def part_of_counted_draw(node: Node) -> OpPlan | None:
     """A replica draws only its shard, since Philox can start at any block of its stream."""
     shard = _shard_of_draw(node)
-    if shard.axis or shard.blocks > _MOST_BLOCKS:
+    if shard.axis or shard.blocks > _MOST_BLOCKS or not node.op.inputs[0].shape.is_fully_defined():
         return None
     wanted: list[Wanted] = [LocalSize(0, shard.division), REPLICATE, REPLICATE, REPLICATE]
     return OpPlan(wanted, [shard], functools.partial(_draw_from_counter, shard))

@@ -39,7 +39,8 @@ def by_example(node: Node) -> Axes:
     op = node.op
     if op.type == "MaxPoolWithArgmax" and op.get_attr("include_batch_in_index"):
         raise NotKnown
-    if "Pool" in op.type and op.get_attr("ksize")[0] != 1:
+    pools_rows = "Pool" in op.type and op.get_attr("ksize")[0] != 1
+    if pools_rows or (op.type == "Conv" and not op.get_attr("batch_dims")):
         raise NotKnown
     if op.type == "SoftmaxCrossEntropyWithLogits" and node.rank(0) != node.rank(1):
         raise NotKnown

@@ -23,7 +23,7 @@ def reshape_shard(node: Node) -> OpPlan | None:
         blocks = _blocks_of_new_axis(node, shard, target, axis)
         if blocks and (length := _length_of_new_axis(node, shard, target, axis, blocks)):
             options.append(Shard(axis, length, blocks))
-    if not options:
+    if not options or 0 in target:  # Beside a 0, a -1 would stand for the replica's own rows.
         return None
     result = min(options, key=lambda option: option.blocks)
     return OpPlan([shard, LocalSize(result.axis, shard.division)], [result])
