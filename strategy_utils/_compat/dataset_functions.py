@@ -1,4 +1,4 @@
-"""The functions that tf.data's stages hold: what they do, and copies that draw other numbers."""
+"""Tells what the functions in tf.data's stages do, and makes copies that draw other numbers."""
 
 import functools
 import gc
@@ -53,7 +53,7 @@ class Function:
 
     @functools.cached_property
     def definitions(self) -> list[Definition]:
-        """The function's own definition, and then those of the functions that it calls."""
+        """Returns the function's own definition, and then those of the functions that it calls."""
         return [self.traced.function_def, *self.traced.graph.as_graph_def().library.function]
 
     @property
@@ -66,24 +66,24 @@ class Function:
 
     @functools.cached_property
     def generators(self) -> list[tf.Variable]:
-        """The variables in which its random layers and `tf.random.Generator`s keep their state."""
+        """Returns the variables that hold its random layers' and `tf.random.Generator`s' state."""
         variables = (v for v in self.traced.graph.variables if v.dtype.is_integer)
         return [v for v in variables if any(name in v.name for name in _GENERATOR_STATES)]
 
     @property
     def draws(self) -> bool:
-        """Whether it draws random numbers that do not follow from its input."""
+        """Tells whether the function draws random numbers that do not follow from its input."""
         return bool(self.generators) or any(map(_draws, self.op_types))
 
     @property
     def draws_with_a_seed(self) -> bool:
-        """Whether some of its draws are the same in each run of the program."""
+        """Tells whether some of the function's draws are the same in each run of the program."""
         has_seeded_op = any(_draws(node.op) and _has_seed(node) for node in self.nodes)
         return has_seeded_op or any(map(_is_seeded, self.generators))
 
     @functools.cached_property
     def other_state(self) -> set[str]:
-        """The ops by which a result may depend on more than its input, files, tables and draws."""
+        """Returns the ops that make a result depend on more than input, files, tables and draws."""
         is_only_drawing = len(self.generators) == len(self.traced.graph.variables)
         known = _WITHOUT_MEMORY | (_GENERATOR_OPS if self.generators and is_only_drawing else set())
         stateful = {op for op in self.op_types - known if _keeps_state(op)}
@@ -91,7 +91,7 @@ class Function:
 
     @property
     def has_own_order(self) -> bool:
-        """Whether a dataset that it makes is shuffled without a seed, or is not deterministic."""
+        """Tells whether it makes a dataset that is shuffled unseeded, or is not deterministic."""
         is_unordered = any(_text(node, "deterministic") == b"false" for node in self.nodes)
         return is_unordered or any(map(_unseeded_shuffles, self.definitions))
 

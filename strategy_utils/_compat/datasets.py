@@ -1,4 +1,4 @@
-"""The private names of tf.data: a pipeline as a tree of stages, which can be built again.
+"""Reads tf.data's private names, to show a pipeline as a tree of stages that can be rebuilt.
 
 A stage is built again by its raw op, with the functions that tf.data has already traced. Tracing
 them anew would run the user's Python once more, when its variables may have other values.

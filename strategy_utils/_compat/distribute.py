@@ -1,4 +1,4 @@
-"""The private names of `tf.distribute`: strategies, replica contexts and distributed variables."""
+"""Reads the private names of strategies, replica contexts and distributed variables."""
 
 import tensorflow as tf
 

@@ -1,4 +1,4 @@
-"""Private names for tracing: scratch graphs, what a graph touches, and copying its ops."""
+"""Uses private names to make scratch graphs, find what a graph touches, and copy its ops."""
 
 import contextlib
 import inspect
@@ -17,7 +17,7 @@ _WITH_NOTES = ("PartitionedCall", "StatefulPartitionedCall", "PreventGradient")
 
 
 def scratch_graph(name: str) -> tf.Graph:
-    """A function's graph that belongs to no function. Its branches and loops keep their order."""
+    """Returns a function's graph that no function owns. Its branches and loops keep their order."""
     graph = private(tf, "__internal__", "FuncGraph")(name)
     private(graph, "_add_control_dependencies")
     graph._add_control_dependencies = True
@@ -29,7 +29,7 @@ def current_graph() -> tf.Graph:
 
 
 def undecorated(owner: Any, name: str) -> Callable[..., Any]:
-    """The method, without any `tf.function` on it."""
+    """Returns the method without any `tf.function` on it."""
     found = inspect.getattr_static(owner, name)
     if not isinstance(found, tf.types.experimental.GenericFunction):
         return getattr(owner, name)
@@ -38,7 +38,7 @@ def undecorated(owner: Any, name: str) -> Callable[..., Any]:
 
 
 def variables_in(graph: tf.Graph) -> list[Variable]:
-    """Those that the graph reads or writes, in the order of their first use."""
+    """Returns the variables that the graph reads or writes, in the order of their first use."""
     found = {id(v): v for v in map(distribute.container_of, private(graph, "_watched_variables"))}
     owners = {id(h): v for v in found.values() for h in distribute.handles_of(v)}
     ordered = [owners[id(handle)] for handle, _ in graph.captures if id(handle) in owners]
@@ -65,7 +65,7 @@ def written_handles(operations: Iterable[tf.Operation]) -> list[tf.Tensor]:
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:
-    """What a captured tensor stands for, outside every graph."""
+    """Returns what a captured tensor stands for, outside every graph."""
     while tf.is_symbolic_tensor(tensor):
         outer = [outer for outer, inner in tensor.graph.captures if inner is tensor]
         if not outer:
@@ -79,7 +79,7 @@ def is_stateful(op: tf.Operation) -> bool:
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], **changed: Any) -> tf.Operation:
-    """The same op in the current graph, on other inputs. `changed` has `AttrValue`s."""
+    """Builds the same op in the current graph, on other inputs. `changed` has `AttrValue`s."""
     attributes = {name: value for name, value in op.node_def.attr.items() if name not in _OF_GRAPH}
     create = private(current_graph(), "_create_op_internal")
     types = [x.dtype for x in op.outputs]
@@ -189,7 +189,7 @@ def is_legacy_call(op: tf.Operation) -> bool:
 
 
 def has_other_implementations(call: tf.Operation) -> bool:
-    """Whether TensorFlow may put another function in its place, as cuDNN's for Keras 2's RNNs."""
+    """Tells whether TensorFlow may swap the function, as for cuDNN's in Keras 2's RNNs."""
     return "api_implements" in _functions_of(call)[0].cached_definition.attr
 
 
@@ -210,7 +210,7 @@ def adopt_functions(source: tf.Graph) -> None:
 
 
 def inferred_shapes(op: tf.Operation, constants: Sequence[Any]) -> list[tf.TensorShape]:
-    """Those of its outputs, from what is known now. `constants` has a value, or None, an input."""
+    """Returns the shapes of the op's outputs. `constants` has each input's value, or None."""
     with scratch_graph("shapes").as_default():
         inputs = [
             tf.compat.v1.placeholder(x.dtype, x.shape)

@@ -1,4 +1,4 @@
-"""The private parts of Keras's callbacks."""
+"""Reads the private parts of Keras's callbacks."""
 
 from typing import Any
 

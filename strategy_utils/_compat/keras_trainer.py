@@ -1,4 +1,4 @@
-"""The private conventions among the methods of Keras 3's trainer, which ours must follow."""
+"""Follows the private conventions among the methods of Keras 3's trainer."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

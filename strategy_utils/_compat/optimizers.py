@@ -1,4 +1,4 @@
-"""The optimizers of Keras 2 and Keras 3 behind one set of functions."""
+"""Puts the optimizers of Keras 2 and Keras 3 behind one set of functions."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Type aliases for Keras and TensorFlow objects, whose classes differ between releases."""
+"""Names the types of Keras and TensorFlow objects, whose classes differ between releases."""
 
 from typing import Any
 

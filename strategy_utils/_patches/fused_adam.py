@@ -1,4 +1,4 @@
-"""Keras 3's Adam and AdamW as one op for each variable.
+"""Runs Keras 3's Adam and AdamW as one op for each variable.
 
 Keras spells the update out in some forty ops, each of which passes over the whole variable. Every
 replica repeats that work, and tracing it takes longer than tracing the model.

@@ -1,4 +1,4 @@
-"""How optimizers apply gradients.
+"""Changes how optimizers apply gradients.
 
 Gradients must be summed before an optimizer clips them, and parameter-server workers must not
 overwrite each other's updates.
@@ -31,7 +31,7 @@ def intercepted(
 def diverted(
     optimizers: list[Optimizer], on_update: Callable[..., Any], plain_only: bool = False
 ) -> Iterator[None]:
-    """These optimizers call `on_update(optimizer, gradients, variables, apply)` to update.
+    """Has the optimizers call `on_update(optimizer, gradients, variables, apply)` to update.
 
     `plain_only` refuses gradients that are said to be summed over the replicas already.
     """

@@ -28,7 +28,7 @@ class Rows:
 
     @property
     def value(self) -> "Rows":
-        """The rows themselves, which follow later assignments as a Keras variable's value does."""
+        """Returns the rows themselves, which follow later assignments as a variable does."""
         return self
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""How TensorFlow traces.
+"""Changes how TensorFlow traces.
 
 A user's `tf.function` would reuse a trace that holds another replica's collectives, and random
 ops take their seeds from the graph that they are made in.
@@ -31,7 +31,7 @@ _traces = _PrivateTraces()
 
 @contextlib.contextmanager
 def private_traces() -> Iterator[None]:
-    """A context in which a `tf.function` neither reuses a trace nor leaves one to be reused."""
+    """Opens a context in which a `tf.function` neither reuses a trace nor leaves one behind."""
     if tf.executing_eagerly():
         yield
         return
@@ -71,7 +71,7 @@ def drawing_as_one_device(generators: list[tf.random.Generator]) -> Iterator[Non
 
 @contextlib.contextmanager
 def seeded(seed: int, first_op_seed: int | None = None) -> Iterator[None]:
-    """In the block, stateful random ops have this global seed, and count their own from there."""
+    """Gives the block's stateful random ops this global seed, and counts their own from there."""
     graph = current_graph()
     before, graph.seed = graph.seed, seed
     if first_op_seed is not None:

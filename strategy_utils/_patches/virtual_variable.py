@@ -1,4 +1,4 @@
-"""A variable that holds no value, and optimizers that are built for one.
+"""Defines a variable that holds no value, and builds optimizers for one.
 
 Keras must list a sharded table at its full shape, and no task has room for that, or for its slots.
 """

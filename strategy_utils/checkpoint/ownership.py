@@ -69,7 +69,7 @@ class Call:
 
     @property
     def digest(self) -> int:
-        """A hash of the settings, which tells whether the model was compiled anew."""
+        """Returns a hash of the settings, which tells whether the model was compiled anew."""
         kept = [item for item in self.settings.items() if "learning_rate" not in item[0]]
         return zlib.crc32(repr([x for x in kept if not _FOUND_IN_DATA.fullmatch(x[0])]).encode())
 

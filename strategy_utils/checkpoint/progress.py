@@ -59,7 +59,7 @@ class Progress:
 
     @property
     def is_within_steps(self) -> bool:
-        """Whether the epoch's steps are partly done, so that its metrics are still accumulating."""
+        """Tells whether the epoch's steps are partly done, so that its metrics still accumulate."""
         return self.step > 0 and not self.trained
 
     def begin_epoch(self) -> None:

@@ -46,27 +46,27 @@ class Cursor:
 
     @property
     def spec(self) -> Spec:
-        """The spec of a global batch, or with an input function that of a replica's."""
+        """Returns the spec of a global batch, or with an input function that of a replica's."""
         return self._stream.spec
 
     @property
     def samples(self) -> list[batches.Batch]:
-        """The batches of one step, as far as this task has them."""
+        """Returns the batches of one step, as far as this task has them."""
         return self._stream.samples
 
     @property
     def has_lost_order(self) -> bool:
-        """Whether `set_state` went to the place's fallback, since the data's order has changed."""
+        """Tells whether `set_state` fell back to another place, as the data's order has changed."""
         return self._seeker.has_lost_order
 
     @property
     def left(self) -> int | None:
-        """The steps to the end of the pass, if they are known."""
+        """Returns the number of steps to the end of the pass, if that is known."""
         return None if self.source.length is None else self.source.length - self.position
 
     @property
     def rows_differ(self) -> bool:
-        """Whether the parts of a batch have different numbers of rows, as nodes and edges do."""
+        """Tells whether a batch's parts differ in their number of rows, as nodes and edges do."""
         return len({tuple(shape[:1]) for shape in self.shapes}) > 1
 
     def batch_size(self) -> int | None:

@@ -139,7 +139,7 @@ def is_steady(pipeline: Stage) -> bool:
 
 
 def never_ends(stage: Stage) -> bool:
-    """TensorFlow's own cardinality loses sight of a `repeat` behind a `filter`, say."""
+    """Tells whether the data is endless. TensorFlow's cardinality misses a filtered `repeat`."""
     count = stage.dataset.cardinality()
     if count != tf.data.UNKNOWN_CARDINALITY:
         return bool(count == tf.data.INFINITE_CARDINALITY)

@@ -180,7 +180,7 @@ def _length(lap: Stage, at_most: int) -> int:
         return length
 
     def apart(stage: Stage, inputs: list[Stage]) -> Stage:
-        """Counting must start none of the pipeline's own shuffles."""
+        """Rebuilds the stage so that counting starts none of the pipeline's own shuffles."""
         if stage.kind == "Cache":
             return stage
         has_generator = "generator" in (stage.arguments or {})

@@ -170,7 +170,7 @@ class WorkerTable(ShardedTable):
         return shard, places, tf.gather_nd(ids, places) - low
 
     def _is_keeper(self) -> bool | tf.Tensor:
-        return replica.me().leads_process if replica.current() else True
+        return replica.required().leads_process if replica.current() else True
 
     def held_rows(self, ids: tf.Tensor) -> tf.Tensor:
         shape = tf.concat([tf.shape(ids, tf.int64), self.shape.as_list()[1:]], 0)
@@ -182,10 +182,10 @@ class WorkerTable(ShardedTable):
         return tf.ensure_shape(values, [ids.shape[0], *self.shape[1:]])
 
     def lookup(self, ids: tf.Tensor) -> tf.Tensor:
-        return partition.all_reduce(replica.me().group, [self.held_rows(ids)])[0]
+        return partition.all_reduce(replica.required().group, [self.held_rows(ids)])[0]
 
     def _route(self, ids: tf.Tensor) -> Route:
-        group = replica.me().group
+        group = replica.required().group
         owners = tf.searchsorted(tf.constant(self.bounds[1:-1], ids.dtype), ids, "right")
         return Route(group, owners * (group.size // self._job.context.size))
 

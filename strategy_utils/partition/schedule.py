@@ -45,7 +45,7 @@ class Schedule:
             self.rounds[numbers[op]].append(op)
 
     def _note_dependencies(self, plan: Plan) -> None:
-        """None stands for the program's end."""
+        """Notes which ops and exchanges each op follows. None stands for the program's end."""
         last_on: dict[Hashable, tf.Operation] = {}  # Ops that share state keep their order.
         for op, op_plan in plan.ops.items():
             effects = effects_of(op)

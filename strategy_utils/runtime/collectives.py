@@ -1,4 +1,4 @@
-"""The collectives that graphs use: a sum, a gather and an all-to-all over a group of devices.
+"""Builds a graph's collectives: a sum, a gather and an all-to-all over a group of devices.
 
 They are TensorFlow's raw ops, which unlike `merge_call` work inside `cond`, `while_loop` and a
 nested `tf.function`, and are the same for every collective back end.
@@ -42,7 +42,7 @@ class InstanceKeys:
         self._next = start
 
     def take(self, count: int) -> int:
-        """The first of `count` keys."""
+        """Reserves `count` keys, and returns the first."""
         first = InstanceKeys.unused if self._next is None else self._next
         self._next = self._next and first + count
         InstanceKeys.unused = max(InstanceKeys.unused, first + count)
@@ -102,7 +102,7 @@ class Group:
             )
 
     def sum(self, vector: tf.Tensor) -> tf.Tensor:
-        """Over the members, whose vectors have one size. Booleans are or-ed."""
+        """Returns the sum over the members, whose vectors have one size. Booleans are or-ed."""
         if self.size == 1 or vector.shape[0] == 0:
             return vector
         with self._on_device():
@@ -115,7 +115,7 @@ class Group:
             return self._reordered(self._gather_by_rank(vector), tf.math.invert_permutation)
 
     def all_to_all(self, rows: tf.Tensor) -> tf.Tensor:
-        """Row `i` goes to member `i`, and row `i` of the result comes from it."""
+        """Sends row `i` to member `i`, and returns a tensor whose row `i` comes from it."""
         with self._on_device():
             sent = self._reordered(tf.cast(rows, self.carrier(rows.dtype)), tf.identity)
             sent, key = self._keyed(sent, _FINE_SIZES)
@@ -125,7 +125,7 @@ class Group:
             return tf.cast(self._reordered(swapped, tf.math.invert_permutation), rows.dtype)
 
     def carrier(self, dtype: tf.DType) -> tf.DType:
-        """The type in which values travel: one that every back end sums, on GPUs too."""
+        """Returns the type in which values travel: one that every back end sums, on GPUs too."""
         if dtype.is_floating:
             return tf.float64 if dtype == tf.float64 else tf.float32
         return tf.int64
@@ -160,7 +160,7 @@ class Group:
         return total[: tf.size(vector)] if size is None else total
 
     def _keyed(self, x: tf.Tensor, sizes: np.ndarray = _SIZES) -> tuple[tf.Tensor, Count]:
-        """`x`, with its last axis padded if that varies, and the instance key for its size."""
+        """Returns `x`, with its last axis padded if that varies, and the key for its size."""
         if x.shape[-1] is not None:
             return x, self.keys.take(1)
         size = tf.shape(x)[-1]

@@ -212,7 +212,7 @@ class Communicator:
 
     @functools.cached_property
     def group(self) -> Group:
-        """The group of the tasks' CPUs, for collectives in a graph."""
+        """Returns the group of the tasks' CPUs, for collectives in a graph."""
         if self.size == 1:
             return Group(0, 1)
         with tf.init_scope(), outside_scope(), tf.device(_HOST):

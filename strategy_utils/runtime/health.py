@@ -40,7 +40,7 @@ class HealthMonitor:
 
     @property
     def lost(self) -> dict[Task, str]:
-        """The peers that are gone, each with the cause."""
+        """Returns the peers that are gone, each with the cause."""
         return self.heartbeat.lost if self.heartbeat else {}
 
     def start(self, vital: Callable[[dict[Task, str]], dict[Task, str]] = dict) -> Heartbeat:

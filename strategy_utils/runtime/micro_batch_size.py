@@ -1,4 +1,4 @@
-"""The `micro_batch_size` that each strategy was given, and the error that points to it."""
+"""Keeps each strategy's `micro_batch_size`, and words the error that points to it."""
 
 import contextlib
 import weakref

@@ -52,7 +52,7 @@ class NoticeBoard:
 
     @property
     def standing(self) -> Notice | None:
-        """The last notice that was read or posted, unless the tasks have settled it since."""
+        """Returns the last notice that was read or posted, unless the tasks have settled it."""
         seen = self._seen
         return seen if seen and (seen.is_final or seen.exchanges == self.exchanges) else None
 

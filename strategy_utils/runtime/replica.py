@@ -1,4 +1,4 @@
-"""The replica that a thread is tracing, and what the model's own code sees of it.
+"""Tracks the replica that a thread is tracing, and shows it to the model's own code.
 
 That code always runs as if on one device: the replica count reads 1. In a declared step it holds
 only some of the batch's rows, and its calls of `all_reduce` and `all_gather` reach the others.
@@ -57,7 +57,7 @@ def current() -> Replica | None:
     return getattr(_thread, "replica", None)
 
 
-def me() -> Replica:
+def required() -> Replica:
     """Returns the replica that this thread is tracing, which must be in one of our steps."""
     return _thread.replica
 
@@ -74,7 +74,7 @@ def all_gather(x: Nest) -> Nest:
     >>> all_gather(tf.constant([1, 2])).numpy().tolist()
     [1, 2]
     """
-    return me().all_gather(x) if current() else x
+    return required().all_gather(x) if current() else x
 
 
 @do_not_convert
@@ -87,7 +87,7 @@ def own_rows(x: Nest) -> Nest:
     >>> own_rows(all_gather(tf.constant([1, 2]))).numpy().tolist()
     [1, 2]
     """
-    return me().own_rows(x) if current() else x
+    return required().own_rows(x) if current() else x
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A job in which no peer is lost and nothing moves: saying who holds it up, and ending it."""
+"""Notices a job in which no peer is lost and nothing moves, says who holds it up, and ends it."""
 
 import contextlib
 import json
@@ -68,13 +68,13 @@ class StallWatchdog:
         self._moved_at, self._reports = time.monotonic(), 0
 
     def pass_point(self) -> None:
-        """Before each wait for the other tasks."""
+        """Notes that this task has come to its next wait for the other tasks."""
         self._points += 1
         self.progress()
 
     @contextlib.contextmanager
     def counting(self, steps_begun: Callable[[], int]) -> Iterator[None]:
-        """Around a call of many steps, each of which is progress."""
+        """Opens a context for a call of many steps, each of which counts as progress."""
         self._steps_begun = steps_begun
         try:
             yield
@@ -149,7 +149,7 @@ class StallWatchdog:
         return f"No progress in {activity} for {idle:.0f} s: {cause}."
 
     def _late_tasks(self) -> tuple[list[int], bool]:
-        """The ranks that the others are ahead of, and whether any of those others is waiting."""
+        """Returns the ranks that are behind, and whether any task that is ahead is waiting."""
         context = self._context
         if not context.cluster or context.size == 1 or peers.probe(context.cluster.chief):
             return [], False
@@ -169,7 +169,7 @@ class StallWatchdog:
         return [], False
 
     def _stack(self) -> str:
-        """That of the calling thread, and of any Python code that TensorFlow is running."""
+        """Returns the stack of the calling thread, and of any Python that TensorFlow is running."""
         stacks = {
             ident: traceback.extract_stack(top) for ident, top in sys._current_frames().items()
         }

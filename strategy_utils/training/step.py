@@ -1,4 +1,4 @@
-"""A model's step: building what it needs, running it, and reading its logs."""
+"""Builds what a model's step needs, runs it, and reads its logs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ from strategy_utils.runtime.collectives import Group
 
 
 class Step:
-    """Calling it runs `train_step`, `test_step` or `predict_step`.
+    """Runs a model's `train_step`, `test_step` or `predict_step` when it is called.
 
     It returns the predictions, or those logs that are not metrics. Metrics are read once, after
     many steps, by `logs`.
@@ -114,7 +114,7 @@ class Step:
             virtual_variable.build_optimizer(optimizer, weights)
 
     def _require_known_rows(self, spec: Spec) -> None:
-        """Code that needs the number of rows fails without it, but for one of Keras's layers."""
+        """Refuses the one Keras layer that is silently wrong when the number of rows is unknown."""
         if self.method != "train_step" or all(map(batches.static_rows, batches.leaves(spec))):
             return
         for layer in keras_compat.layers(self.model):
@@ -127,7 +127,7 @@ class Step:
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        """Around the real traces: all update alike, and a table costs what a batch touches."""
+        """Makes all traces in the block update alike, and a table cost what a batch touches."""
         with (
             optimizer_updates.alike_in_every_trace(self.optimizers),
             row_updates.by_rows(self.model, self.optimizers),
@@ -135,7 +135,7 @@ class Step:
             yield
 
     def build_untraced(self, sample: batches.Batch) -> None:
-        """For a step that only runs eagerly: the weights, and the compiled optimizer's slots."""
+        """Creates the weights and the optimizer's slots, for a step that only runs eagerly."""
         with replica.alone(self.model):
             if not self.model.built:
                 self.model(batches.unpack(sample)[0], training=False)
@@ -173,7 +173,7 @@ class Step:
             yield graph
 
     def call(self, batch: batches.Batch) -> Nest:
-        """The model's method, and all that it returns."""
+        """Calls the model's method, and returns all that it returns."""
         # The loop's name would otherwise begin the tag of every summary that a layer writes.
         with tracing.private_traces(), graphs.current_graph().name_scope(None):
             return autograph(graphs.undecorated(self.model, self.method))(batch)
@@ -209,11 +209,11 @@ class Step:
         return own
 
     def zero_logs(self) -> dict[str, tf.Tensor]:
-        """What stands for the step's own logs before it has run."""
+        """Returns what stands for the step's own logs before it has run."""
         return {name: tf.constant(0.0) for name in self.own_logs}
 
     def logs(self, own: dict[str, Any]) -> Logs:
-        """What Keras would log after a step that returned `own`. Call it as one replica."""
+        """Returns what Keras would log after a step that returned `own`. Call it as one replica."""
         results = keras_metrics.metric_results(self.model)
         if not self.has_own_logs:
             return results
@@ -235,7 +235,7 @@ class Step:
 
 @contextlib.contextmanager
 def outputs_weighted_by_rows(model: Model, count: Callable[[], Count]) -> Iterator[None]:
-    """Each output's loss is a mean over `count()` examples, whatever the static shape."""
+    """Makes each output's loss a mean over `count()` examples, whatever the static shape."""
     with contextlib.ExitStack() as stack:
         for metric in keras_metrics.output_loss_trackers(model):
 

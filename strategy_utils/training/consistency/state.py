@@ -50,7 +50,7 @@ class FollowedState:
 
     @functools.cached_property
     def digest(self) -> Callable[[], int]:
-        """A function that returns a hash of this task's values."""
+        """Returns a function that hashes this task's values."""
         return replicated.digest_of(self._variables)
 
     def take_chiefs(self, topic: str) -> None:

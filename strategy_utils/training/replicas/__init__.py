@@ -1,1 +1,1 @@
-"""Running a step on several replicas, so that they add up to one device."""
+"""Runs a step on several replicas, so that they add up to one device."""

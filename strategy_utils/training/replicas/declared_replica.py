@@ -1,4 +1,4 @@
-"""What a layer that holds only some rows can ask of the other replicas."""
+"""Lets a layer that holds only some rows reduce and gather over the other replicas."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ class DeclaredReplica(Replica):
         return patched(self, rows=rows, _gathered=None)
 
     def all_reduce(self, operation: Any, value: Nest, options: Any = None) -> Nest:
-        """For layers that reduce, such as synchronised BatchNorm."""
+        """Reduces over the replicas, for layers such as synchronised BatchNorm."""
         if self.rows is None:
             return value
         parts = [self.rows.if_any(tf.convert_to_tensor(x)) for x in tf.nest.flatten(value)]
@@ -67,7 +67,7 @@ class DeclaredReplica(Replica):
         return batches.map_parts(lambda x: keras_compat.mapped_with_mask(take, x), value)
 
     def _exchanged(self, nest: Nest, make_whole: Callable[[Nest], Nest]) -> Nest:
-        """`make_whole`, for partial code to go on with: each replica's use of it counts."""
+        """Applies `make_whole`, with a gradient in which each replica's use of it counts."""
         assert self.rows
 
         def each(function: Callable[[tf.Tensor], tf.Tensor], parts: Nest) -> Nest:
@@ -89,7 +89,7 @@ class DeclaredReplica(Replica):
 
 
 def with_gradient_times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    """`value`, with its gradient multiplied by `factor`."""
+    """Returns `value`, with its gradient multiplied by `factor`."""
 
     def gradient(upstream: tf.Tensor) -> tf.Tensor:
         return tf.math.multiply_no_nan(upstream, tf.cast(factor, upstream.dtype))

@@ -1,4 +1,4 @@
-"""A step that is declared with `per_example`: each replica runs it on its own rows alone.
+"""Runs a step that is declared with `per_example` on each replica's own rows alone.
 
 A mean over `n` of the batch's `N` examples then counts `n / N`, the replica's share. Keras's
 other reductions of a loss are brought into that form. Gradients are summed before the optimizer
@@ -33,7 +33,7 @@ from strategy_utils.training.step import Step, outputs_weighted_by_rows
 
 
 class DeclaredStep(ParallelStep):
-    """Each part has a replica's own rows."""
+    """Runs the model's step on each replica's own rows, and weighs the results by their share."""
 
     replica_kind = DeclaredReplica
 
@@ -83,7 +83,7 @@ class DeclaredStep(ParallelStep):
         weights: list[Variable],
         apply: Callable[..., Any],
     ) -> Any:
-        me, rows = replica.me(), _own_rows()
+        me, rows = replica.required(), _own_rows()
         factor = self._size if (id(me), id(optimizer)) in self._scaled else 1
         self._scaled.discard((id(me), id(optimizer)))
 
@@ -102,7 +102,7 @@ class DeclaredStep(ParallelStep):
             return apply(sums)
 
     def _method_patches(self) -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
-        """Each object, the name of a method, and a function from that to its replacement."""
+        """Gives each object to patch, its method's name, and a function that wraps the method."""
         for generator in (*keras_compat.seed_generators(self.model), self.step.seed_generator):
             if generator is not None:
                 yield generator, "next", _own_stream
@@ -122,31 +122,31 @@ class DeclaredStep(ParallelStep):
                 yield metric, "update_state", functools.partial(_weighing_means, function)
 
     def _scaling_loss(self, optimizer: Optimizer, scale: Callable[..., Any]) -> Callable[..., Any]:
-        """A mean over fewer examples has larger float16 gradients, which would overflow sooner."""
+        """Scales the loss down, as a mean over fewer rows would overflow float16 sooner."""
 
         def scale_loss(loss: tf.Tensor) -> tf.Tensor:
-            self._scaled.add((id(replica.me()), id(optimizer)))
+            self._scaled.add((id(replica.required()), id(optimizer)))
             return scale(loss / self._size)
 
         return scale_loss
 
 
 def _own_stream(draw: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """Otherwise every replica would drop the same units of its different examples."""
+    """Gives each replica its own random numbers, or all would drop the same units."""
 
     def next_seed(*args: Any, **kwargs: Any) -> tf.Tensor:
         seed = draw(*args, **kwargs)
-        number = tf.cast(replica.me().group.index, seed.dtype)
+        number = tf.cast(replica.required().group.index, seed.dtype)
         return tf.bitwise.bitwise_xor(seed, tf.stack([number * 65537, tf.zeros_like(number)]))
 
     return next_seed
 
 
 def _on_whole_batch(update: Callable[..., Any]) -> Callable[..., Any]:
-    """The metric sees every row on every replica, so its state may be of any kind."""
+    """Shows a metric every row on every replica, so that its state may be of any kind."""
 
     def update_state(*args: Any, **kwargs: Any) -> Any:
-        me, given = replica.me(), batches.tensors_in((args, kwargs))
+        me, given = replica.required(), batches.tensors_in((args, kwargs))
         if me.rows is None:
             return update(*args, **kwargs)
         own = [me.rows.weighted(_as_float(x)) for x in given if x.shape.rank == 0]
@@ -161,10 +161,10 @@ def _on_whole_batch(update: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tracking(update: Callable[..., Any]) -> Callable[..., Any]:
-    """For a tracker that may get one mean a step, such as a loss."""
+    """Wraps the update of a tracker that may get one mean a step, such as a loss."""
 
     def update_state(values: Any, sample_weight: Any = None) -> Any:
-        if replica.me().rows and getattr(values, "shape", ()) == () and sample_weight is None:
+        if replica.required().rows and getattr(values, "shape", ()) == () and sample_weight is None:
             sample_weight = _own_rows().fraction()
         return update(values, sample_weight=sample_weight)
 
@@ -176,13 +176,13 @@ def _as_float(x: tf.Tensor) -> tf.Tensor:
 
 
 def _own_rows() -> RowRange:
-    rows = replica.me().rows
+    rows = replica.required().rows
     assert rows
     return rows
 
 
 def _as_mean(total: tf.Tensor) -> tf.Tensor:
-    """A sum over this replica's rows, in the form that its share will turn back into that sum."""
+    """Scales a sum over this replica's rows, so that weighing it by its share gives that sum."""
     total = _as_float(total)
     return tf.math.divide_no_nan(total, _own_rows().fraction(total.dtype))
 
@@ -196,7 +196,7 @@ def _weighing_by_batch(update: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _weighing_means(function: Any, update: Callable[..., Any]) -> Callable[..., Any]:
-    """For a metric function that may take the mean itself."""
+    """Wraps the update of a metric whose function may take the mean itself."""
 
     def update_state(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if sample_weight is None and function(y_true, y_pred).shape.rank == 0:
@@ -213,7 +213,7 @@ def _whole_batch_loss(
     y_pred: AnyTensor,
     sample_weight: tf.Tensor | None,
 ) -> tf.Tensor:
-    """Keras's reductions of a value for each example. A plain mean needs nothing.
+    """Reduces a loss as Keras does over the whole batch. A plain mean needs no change.
 
     A mean over valid steps or over weights costs one more all-reduce, for its divisor.
     """
@@ -235,12 +235,12 @@ def _whole_batch_loss(
         total, _ = run()
     factors = [tf.cast(part, total.dtype) for part in masks + weights]
     divisor = _divisor(factors, tf.cast(tf.size(values), total.dtype), by_weight)
-    everyones = partition.all_reduce(replica.me().group, [rows.if_any(divisor)])[0]
+    everyones = partition.all_reduce(replica.required().group, [rows.if_any(divisor)])[0]
     return _as_mean(tf.math.divide_no_nan(total, tf.stop_gradient(everyones)))
 
 
 def _divisor(factors: list[tf.Tensor], size: tf.Tensor, by_weight: bool) -> tf.Tensor:
-    """What Keras divides this replica's sum by."""
+    """Returns what Keras divides this replica's sum by."""
     if not factors:
         return size
     rank = max(factor.shape.rank for factor in factors)

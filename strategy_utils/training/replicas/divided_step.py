@@ -1,4 +1,4 @@
-"""The usual way: the step is traced once, as for one device, and then divided op by op.
+"""Traces a step once, as for one device, and divides it op by op. This is the usual way.
 
 Backward pass, optimizer and metrics are ops like any other, so nothing here knows of them.
 """
@@ -32,7 +32,7 @@ from strategy_utils.training.step import Step
 
 
 class DividedStep(ParallelStep):
-    """Each part has a replica's own rows, or with `rows_differ` the whole batch.
+    """Runs each replica's part of the plan on its rows, or with `rows_differ` on all rows.
 
     Attributes:
         micro_batch_size: The most rows that a replica computes on at once, if not all of its own.
@@ -94,7 +94,7 @@ class DividedStep(ParallelStep):
             batch = batches.placeholders(spec)
             leads_process = tf.compat.v1.placeholder(tf.bool, [])
             if len(self._groups) > 1:
-                replica.me().leads_process = leads_process
+                replica.required().leads_process = leads_process
             result = self._as_one_device(batch)
             result = batches.map_parts(lambda x: tf.identity(batches.as_tensor(x)), result)
         return graph, batch, leads_process, result

@@ -15,7 +15,7 @@ from strategy_utils.training.step import Step
 
 
 class Doubles:
-    """A double of each such variable, for every replica of this task but the first."""
+    """Holds a double of each such variable, for every replica of this task but the first."""
 
     def __init__(self, step: Step) -> None:
         single = [v for v in step.written if not distribute.is_distributed(v)]

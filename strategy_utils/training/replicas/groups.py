@@ -1,4 +1,4 @@
-"""Running a function on each of this task's replicas, with its group for collectives."""
+"""Runs a function on each of this task's replicas, with its group for collectives."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Whether a step is cut into micro-batches and at what size, what is refused, and what is said."""
+"""Decides whether a step is cut into micro-batches and at what size, and logs or refuses it."""
 
 from collections.abc import Callable
 
@@ -48,7 +48,7 @@ def chosen_size(step: Step, rows: int, planned_for: Callable[[Spec], Partitioned
 def _largest_that_fits(
     step: Step, rows: int, planned_for: Callable[[Spec], Partitioned]
 ) -> int | None:
-    """The size follows from the graph, so no trial can run out of memory, or abort a collective."""
+    """Finds the size from the graph, as a trial that runs out of memory can abort a collective."""
     for part in without_scalars(step.spec):
         if not isinstance(part, tf.TensorSpec) or not part.shape[1:].is_fully_defined():
             raise UnknownMemory(f"the size of an example varies, in a part of shape {part.shape}")

@@ -1,4 +1,4 @@
-"""Gathering any nest: masked, ragged, sparse and string tensors travel as dense numbers."""
+"""Gathers any nest. Masked, ragged, sparse and string tensors travel as dense numbers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +18,7 @@ _Rebuild = Callable[[Iterator[tf.Tensor]], Any]
 
 
 def gather_nest(group: Group, nest: Nest, batch: RowRange | None = None) -> Nest:
-    """Every replica's rows, in the order of the replicas, with gradients."""
+    """Returns every replica's rows, in the order of the replicas, with gradients."""
     packed = [_pack(part) for part in batches.leaves(nest)]
     dense = [tensor for tensors, _ in packed for tensor in tensors]
     gathered = iter(differentiable_collectives.all_concat(group, dense, batch))
@@ -45,7 +45,7 @@ def take_rows(nest: Nest, rows: RowRange) -> Nest:
 
 
 def _pack(part: AnyTensor) -> tuple[list[tf.Tensor], _Rebuild]:
-    """Dense tensors whose concatenations make up the concatenation of such parts."""
+    """Returns dense tensors whose concatenations make up the concatenation of such parts."""
     tensors, rebuild = _pack_unmasked(part)
     if (mask := keras_compat.mask_of(part)) is None:
         return tensors, rebuild
@@ -97,7 +97,7 @@ def _pack_strings(part: tf.Tensor) -> tuple[list[tf.Tensor], _Rebuild]:
 
 
 def global_batch(reader: Reader, read: StepInput, job: Job) -> batches.Batch:
-    """A step's whole batch. An input function's batches are joined."""
+    """Returns a step's whole batch. An input function's batches are joined."""
     if not reader.per_replica:
         return read.batches[0]
     own = batches.concatenate_padded(read.batches)

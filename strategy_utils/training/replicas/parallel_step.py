@@ -1,4 +1,4 @@
-"""What every way of sharing a step does: running a function on each replica."""
+"""Defines the base class of the ways to share a step, which runs a function on each replica."""
 
 import contextlib
 import dataclasses
@@ -52,7 +52,7 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Seeds:
-    """For stateful random ops. The same on every task.
+    """Holds the seeds of stateful random ops, which are the same on every task.
 
     Attributes:
         whole, first_op: The global seed, and the first op's own, where replicas must draw alike.
@@ -65,7 +65,7 @@ class Seeds:
 
 
 class ParallelStep:
-    """A step on all of this task's replicas.
+    """Runs a step on all of this task's replicas.
 
     Attributes:
         sums: Metric variables that each replica adds to by itself during a call.
@@ -154,7 +154,7 @@ class ParallelStep:
 
     def group_for_gradients(self) -> Group:
         """Returns the replica's group, which honours --all_reduce_alg where it can."""
-        group = replica.me().group
+        group = replica.required().group
         is_mirrored = isinstance(self.strategy, tf.distribute.MirroredStrategy)
         if is_mirrored and group.size > 1 and distribute.has_own_reduction(self.strategy):
             return MergingGroup(**vars(group) | {"top_level": self._top_level})

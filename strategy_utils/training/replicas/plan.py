@@ -1,4 +1,4 @@
-"""Choosing how replicas share a step, from its graph and never from values, and saying so."""
+"""Chooses how replicas share a step, from its graph and never from values, and logs that."""
 
 import dataclasses
 import enum
@@ -30,7 +30,7 @@ class Way(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How the replicas share a step.
+    """Says how the replicas share a step.
 
     Attributes:
         summed_metrics: In a declared step, the metrics whose state adds up over the replicas.

@@ -26,7 +26,7 @@ def _adds_up(variable: Variable) -> bool:
 
 @contextlib.contextmanager
 def session(model: Model, context: TaskContext) -> Iterator[None]:
-    """Around calls, between which every replica holds the job's totals.
+    """Opens a context in which every replica holds the job's totals between calls.
 
     TensorFlow's own reads would add those up again, over every task. Keras 3's loops do not run
     on several tasks, so there it stays so afterwards, which lets the chief save the model alone.
@@ -56,7 +56,7 @@ def _summed_on_read_again(variable: Variable, keeps_total: bool) -> None:
 
 
 def hold_totals(variables: Iterable[Variable]) -> None:
-    """From now on each replica holds the job's value of these variables, as it does in a session.
+    """Has each replica hold the job's value of these variables from now on, as in a session.
 
     A loop of the user's own has no end, after which TensorFlow could combine them again.
     """
@@ -71,13 +71,13 @@ def hold_totals(variables: Iterable[Variable]) -> None:
 
 
 def spread(group: Group, sums: Sequence[Variable]) -> None:
-    """Before the steps of a call: the first replica keeps the totals, the others start at zero."""
+    """Prepares a call's sums: the first replica keeps the totals, and the others start at zero."""
     for variable in sums:
         variable.assign(tf.where(group.index == 0, variable, tf.zeros_like(variable)))
 
 
 def collect(group: Group, sums: Sequence[Variable]) -> None:
-    """After them."""
+    """Gives every replica the totals of the sums, after the steps of a call."""
     totals = partition.all_reduce(group, [variable.read_value() for variable in sums])
     for variable, total in zip(sums, totals, strict=True):
         variable.assign(total)
@@ -93,14 +93,14 @@ def kept_unless(counts: Any, variables: Sequence[Variable]) -> Iterator[None]:
 
 
 def is_running_state(variable: Variable) -> bool:
-    """Whether replicas that write it from their own rows must combine what they wrote."""
+    """Tells whether replicas that write it from their own rows must combine what they wrote."""
     is_state = distribute.is_distributed(variable) and not variable.trainable
     return is_state and (variable.dtype.is_floating or _adds_up(variable))
 
 
 @contextlib.contextmanager
 def changes_combined(group: Group, rows: RowRange, state: Sequence[Variable]) -> Iterator[None]:
-    """Each variable changes by the mean of the replicas' changes, or their sum if it says so."""
+    """Changes each variable by the mean of the replicas' changes, or their sum if it says so."""
     before = [_finite(variable.read_value()) for variable in state]
     yield
     changes = [
@@ -113,5 +113,5 @@ def changes_combined(group: Group, rows: RowRange, state: Sequence[Variable]) ->
 
 
 def _finite(value: tf.Tensor) -> tf.Tensor:
-    """A base to measure changes from: the distance from an infinity, as in a mask, is NaN."""
+    """Returns a base to measure changes from, as the distance from an infinity would be NaN."""
     return tf.where(tf.math.is_finite(value), value, 0) if value.dtype.is_floating else value

@@ -1,4 +1,4 @@
-"""A step that every replica runs on the whole batch: one device's result, at its speed."""
+"""Runs a step on the whole batch on every replica, for one device's result at its speed."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from strategy_utils.training.step import Step
 
 
 class UndividedStep(ParallelStep):
-    """For `run_eagerly`, and for a batch that a TPU cannot divide. Each part is the whole batch."""
+    """Runs all rows on each replica, for `run_eagerly` or a batch that a TPU cannot divide."""
 
     predicts_own_rows = False
 

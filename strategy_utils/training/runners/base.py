@@ -1,4 +1,4 @@
-"""What the loops ask of a runner."""
+"""Defines what the training loops ask of a runner."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass
 class LoopResult:
-    """What one call of several steps gave.
+    """Holds what one call of several steps gave.
 
     Attributes:
         steps: Fewer than were asked for at the end of the data, or when the call is overdue.
@@ -57,22 +57,22 @@ class Runner(Protocol):
     needs_whole_batch: bool
 
     def input_contexts(self) -> list[tf.distribute.InputContext]:
-        """The input pipelines that this task reads, if the data is a function."""
+        """Returns a context for each pipeline that this task reads, if the data is a function."""
 
     def cursor(self, source: Source) -> Cursor:
-        """One that reads the source as this runner needs it. It has yet to be started."""
+        """Returns a cursor, not yet started, that reads the source as this runner needs it."""
 
     def build(self, cursor: Cursor) -> None:
         """Creates every variable, and prepares the steps for data like the cursor's."""
 
     def session(self) -> contextlib.AbstractContextManager[Any]:
-        """A context around the calls of one `fit`, `evaluate` or `predict`."""
+        """Returns a context for the calls of one `fit`, `evaluate` or `predict`."""
 
     def run(self, cursor: Cursor, count: int) -> LoopResult:
-        """Up to `count` steps."""
+        """Runs up to `count` steps."""
 
 
 def as_python(logs: Logs) -> dict[str, Any]:
-    """Floats, or arrays where a metric has several values."""
+    """Returns the logs as floats, or as arrays where a metric has several values."""
     arrays = {name: tf.convert_to_tensor(value).numpy() for name, value in sorted(logs.items())}
     return {name: float(array) if array.ndim == 0 else array for name, array in arrays.items()}

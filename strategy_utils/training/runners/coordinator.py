@@ -36,7 +36,7 @@ _PACKS_PER_WORKER = 2  # The second travels while the first is worked on.
 
 
 class CoordinatorRunner:
-    """Each worker reads its own share of an input function's data.
+    """Runs steps on parameter-server workers, each with its own share of the data.
 
     Any other data the chief reads and sends to whichever worker is free, as it does with a share
     whose worker cannot read it or is lost. Either way each batch is used once.
@@ -103,7 +103,7 @@ class CoordinatorRunner:
         return result, False
 
     def _run_shares(self, shares: list[WorkerInput], count: int) -> LoopResult:
-        """Each share takes runs of steps, at its own pace, until `count` have been taken."""
+        """Has each share take runs of steps, at its own pace, until `count` have been taken."""
         total, lock = LoopResult(0, 0, {}), threading.Lock()
         unclaimed = count
 
@@ -137,7 +137,7 @@ class CoordinatorRunner:
         return total
 
     def _steps_of(self, share: WorkerInput, count: int) -> tuple[LoopResult, bool]:
-        """Up to `count` steps, and whether the share has ended."""
+        """Runs up to `count` steps, and also tells whether the share has ended."""
         try:
             with tf_compat.own_executor(share.number):
                 iterator = share.iterator()
@@ -165,7 +165,7 @@ class CoordinatorRunner:
         return result, has_ended
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
-        """Until the workers are done; but a chief with none left still saves when signalled."""
+        """Waits until the workers are done. A chief with none left still saves when signalled."""
         while not is_done():
             lost = [task for task in self.job.health.lost if task.role == "worker"]
             if pending_signal() and len(lost) == self._workers:
@@ -183,7 +183,7 @@ class CoordinatorRunner:
             )
 
         def is_in_time(index: tf.Tensor) -> tf.Tensor:
-            """By the worker's own clock: asking the chief would slow every step."""
+            """Reads the worker's own clock, since asking the chief would slow every step."""
             with tf.control_dependencies([index]):
                 return (index == 0) | (tf.timestamp() < deadline)
 
@@ -220,7 +220,7 @@ class CoordinatorRunner:
 
 
 def _in_background(function: Callable[..., None], *args: Any) -> Future[None]:
-    """On a thread that, unlike a pool's, does not keep the process alive while it waits."""
+    """Runs the function on a thread that, unlike a pool's, does not keep the process alive."""
     future: Future[None] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""The inner loop: many steps in one call of a graph."""
+"""Builds the inner loop, which takes many steps in one call of a graph."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from strategy_utils.training.step import Step
 
 
 class LoopVariables(NamedTuple):
-    """The loop's variables. `pending` is input that has been read ahead."""
+    """Holds what the loop carries from step to step. `pending` is input that was read ahead."""
 
     steps: tf.Tensor
     examples: tf.Tensor
@@ -48,7 +48,7 @@ def repeat(
     step: Step,
     may_begin: Callable[[tf.Tensor], bool | tf.Tensor] = lambda index: True,
 ) -> LoopVariables:
-    """`advance`, until `count` steps are done, the data ends, or the next may not begin."""
+    """Calls `advance` until `count` steps are done, the data ends, or the next may not begin."""
     if tf.executing_eagerly():
         while carried.more and carried.steps < count and may_begin(carried.steps):
             carried = advance(carried)
@@ -69,12 +69,12 @@ def result(carried: LoopVariables, logs: Logs) -> LoopResult:
 
 
 def folded(earlier: int, digest: tf.Tensor | int) -> int:
-    """`LoopVariables.with_digest`, in Python."""
+    """Does in Python what `LoopVariables.with_digest` does in a graph."""
     return (earlier * 31 + int(digest)) % 2**63
 
 
 class Traced:
-    """Like `tf.function`, without its warnings of retracing, which count over all our runners.
+    """Acts as `tf.function`, without its warnings of retracing, which count all our runners.
 
     Unless `for_each_shape`, batches that differ from the first share one trace with them all.
     `loosened` makes the arguments' specs into those to trace for.
@@ -97,7 +97,7 @@ class Traced:
             return function(*args)
 
     def prepared(self, *args: Any) -> Callable[..., Any]:
-        """The function, traced for such arguments."""
+        """Returns the function, traced for such arguments."""
         specs = self._loosened(batches.spec_of(args))
         found = next((trace for known, trace in self._traces if batches.fits(specs, known)), None)
         if found is None:

@@ -1,4 +1,4 @@
-"""A step that one device runs by itself, on whole batches."""
+"""Runs a step on one device by itself, on whole batches."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -53,7 +53,7 @@ class LoneStep:
             return self._step.logs(own_logs)
 
     def _holds_the_weights(self) -> bool:
-        """XLA compiles for one device, which must hold the variables."""
+        """Tells whether the device holds the variables, which XLA needs to compile for it."""
         weights = keras_compat.model_variables(self._model)
         if self._device is None or not weights:
             return True

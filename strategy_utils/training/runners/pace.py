@@ -1,4 +1,4 @@
-"""How many steps a call takes: as many as lately fitted in its time, and fewer if it is overdue.
+"""Sets a call's steps: as many as lately fitted in its time, and fewer if it is overdue.
 
 Steps may become slow in the middle of a call, so a timer lowers the call's limit, which the graph
 reads before each step. Several tasks must lower it to the same step. Asking each other before
@@ -29,14 +29,14 @@ _paces: "weakref.WeakKeyDictionary[Step, Pace]" = weakref.WeakKeyDictionary()
 
 
 def pace_of(step: Step) -> "Pace":
-    """It lasts as long as the step's traces, which hold its variables."""
+    """Returns the step's pace, which lasts as long as the traces that hold its variables."""
     if step not in _paces:
         _paces[step] = Pace(job_of(step.strategy), in_step=step.method == "train_step")
     return _paces[step]
 
 
 class Pace:
-    """Timing decides only how steps are grouped in calls, never their results.
+    """Groups steps into calls by their timing, which never changes their results.
 
     Attributes:
         steps: For the next call.
@@ -44,7 +44,7 @@ class Pace:
     """
 
     def __init__(self, job: Job, in_step: bool) -> None:
-        """`in_step`: whether each step makes the tasks wait for each other, as gradients do."""
+        """With `in_step`, each step makes the tasks wait for each other, as gradients do."""
         self._may_drift = job.context.size > 1 and not in_step
         self._size, self._stalls = job.context.size, job.health.stalls
         self.steps, self.is_overdue = 1, False
@@ -59,11 +59,11 @@ class Pace:
             self._decisions = tf.queue.FIFOQueue(1, tf.int64, [()]) if self._size > 1 else None
 
     def expect_other_data(self) -> None:
-        """It may come more slowly."""
+        """Shortens the next call, since other data may come more slowly."""
         self.steps = min(self.steps, 64)
 
     def adapt(self, steps: int, seconds: float, wanted_seconds: float) -> None:
-        """After a call that took so long."""
+        """Sets the next call's steps, given the steps and the seconds of the last one."""
         fitting = int(wanted_seconds * steps / max(seconds, 1e-6))
         # A call of fewer steps than were possible says little: its fixed cost weighs more.
         is_telling = max(steps, fitting - 1) >= self.steps
@@ -73,7 +73,7 @@ class Pace:
             self.steps = max(1, min(fitting, 16 * self.steps, MAX_STEPS))
 
     def may_begin(self, index: Count) -> bool | tf.Tensor:
-        """Asked before step `index` of a call reads its input. The first always may."""
+        """Tells whether step `index` of a call may read its input. The first always may."""
         if tf.executing_eagerly():
             with self._lock:
                 self._begun = int(index) + 1
@@ -92,7 +92,7 @@ class Pace:
 
     @contextlib.contextmanager
     def call(self, count: int, wanted_seconds: float) -> Iterator[None]:
-        """Around a call of up to `count` steps. Every task enters."""
+        """Opens a context, which every task enters, for a call of up to `count` steps."""
         if self._limit != MAX_STEPS:
             self._set_limit(MAX_STEPS)
         self.is_overdue = False
@@ -117,7 +117,7 @@ class Pace:
         return max(self._begun, int(self._graph_begun.numpy()))
 
     def _decide(self, is_overdue: bool) -> None:
-        """Once in each call: on the timer's thread, or else when the call has ended."""
+        """Settles the call's limit, once: on the timer's thread, or when the call has ended."""
         with self._lock:
             if self._is_decided:
                 return

@@ -34,7 +34,7 @@ def pack(
     count: tf.Tensor,
     may_begin: Callable[[tf.Tensor], bool | tf.Tensor] = lambda index: True,
 ) -> tuple[PackedBatches, tf.Tensor]:
-    """Up to `count` batches, fewer if they are large or late, and their number of examples."""
+    """Packs up to `count` batches, fewer if they are large or late, and counts their examples."""
     spec = spec_for(iterator.element_spec)
 
     def append(held: dict[str, Any], batch: batches.Batch) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def pack(
 
 
 def unpack(packed: PackedBatches, index: tf.Tensor, batch_spec: Spec) -> batches.Batch:
-    """Batch number `index`."""
+    """Returns batch number `index`."""
     parts = [
         tf.ensure_shape(tf.reshape(values[row[0] : row[1]], row[3 : 3 + row[2]]), part.shape)
         for values, row, part in zip(

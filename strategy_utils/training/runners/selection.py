@@ -1,4 +1,4 @@
-"""From a model and its data to a runner that is ready, reusing the traces of earlier calls."""
+"""Chooses and builds the runner for a model and its data, reusing earlier calls' traces."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def device_of(strategy: Strategy) -> str | None:
 
 
 def runner_for(model: Model, method: str, device: str | None = None) -> Runner:
-    """With `device`, and outside training under parameter server, whole batches run on one."""
+    """Chooses the runner for a method of the model. With `device`, whole batches run there."""
     step = Step(model, method)
     strategy = step.strategy
     if device is not None:
@@ -51,7 +51,7 @@ def runner_for(model: Model, method: str, device: str | None = None) -> Runner:
 
 
 def built(runner: Runner, cursor: Cursor) -> Runner:
-    """`runner`, built for the cursor's data, or an equal one that is already."""
+    """Returns `runner`, built for the cursor's data, or an equal one that is built already."""
     runners = traces_of(runner.step.model, runner.step.method).runners
     mine = [_key(runner, cursor) not in runners, InstanceKeys.unused]
     is_new, keys = zip(*runner.job.communicator.all_gather_object("tracing", mine), strict=True)
@@ -84,7 +84,7 @@ def _key(runner: Runner, cursor: Cursor) -> str:
 
 
 class Traces:
-    """What has been built for a model. It is not a dict, which Keras would try to save.
+    """Holds what has been built for a model. It is not a dict, which Keras would try to save.
 
     Attributes:
         single_steps: What its `*_on_batch` methods have built, by the name of the step.

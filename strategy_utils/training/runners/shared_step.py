@@ -1,4 +1,4 @@
-"""A step that several replicas share: choosing how they do, and running it that way."""
+"""Chooses how several replicas share a step, and runs it that way."""
 
 import random
 import warnings

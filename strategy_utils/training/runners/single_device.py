@@ -23,7 +23,7 @@ from strategy_utils.training.step import Step
 
 
 class SingleDeviceRunner:
-    """Where there are several tasks, each of them takes every step."""
+    """Runs steps on one device. Where there are several tasks, each of them takes every step."""
 
     seconds_per_loop = 0.25
     needs_whole_batch = True

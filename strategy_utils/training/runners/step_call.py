@@ -1,4 +1,4 @@
-"""A call of one step, on a global batch that is given as tensors."""
+"""Runs one step at a call, on a global batch that is given as tensors."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -102,7 +102,7 @@ class StepCall:
         raise NotImplementedError
 
     def _settings(self) -> Hashable:
-        """Returns whatever a trace would depend on, and may have changed since the last call."""
+        """Returns how the summed variables are read, which differs within a session of `fit`."""
         return None
 
     def _finish(self, result: Nest) -> Nest:
@@ -111,7 +111,7 @@ class StepCall:
 
 
 class FunctionCall(StepCall):
-    """A call of a step of the user's own."""
+    """Calls a step of the user's own."""
 
     _step: FunctionStep
 
@@ -129,7 +129,7 @@ class FunctionCall(StepCall):
 
 
 class ModelCall(StepCall):
-    """A call of a model's step, which returns its logs or predictions."""
+    """Calls a model's step, and returns its logs or predictions."""
 
     def __init__(self, step: Step, spec: Spec, sample: batches.Batch, resets_metrics: bool) -> None:
         self._resets_metrics = resets_metrics

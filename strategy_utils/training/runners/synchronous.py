@@ -52,7 +52,7 @@ def _with_rows(part: tf.Tensor, count: int) -> tf.Tensor:
 
 
 class SynchronousRunner:
-    """A task reads every global batch, its own rows of each, or an input function's batches.
+    """Runs steps on replicas, from whole batches, a task's own rows, or an input function.
 
     Input is divided on the host. While one step runs, the next one's parts go to their devices.
     """
@@ -149,7 +149,7 @@ class SynchronousRunner:
     # Building.
 
     def _first_batch(self, cursor: Cursor) -> batches.Batch | None:
-        """The same on every task, and with no example only if no task has one."""
+        """Returns one batch on every task, which is empty only if no task has an example."""
         with tf.device(HOST):
             tasks = self.job.communicator.all_gather_tensors(
                 "the first batch", [batches.components(batch) for batch in cursor.samples]
@@ -193,7 +193,7 @@ class SynchronousRunner:
         return carried.with_digest(read.digest)._replace(more=read.more, pending=pending)
 
     def _sent(self, read: StepInput) -> StepInput:
-        """With each part on its replica's device. A TPU takes its input only with a step."""
+        """Puts each part on its replica's device. A TPU takes its input only with a step."""
         if self._on_tpu:
             return read
         parts = []
@@ -205,7 +205,7 @@ class SynchronousRunner:
         return read._replace(batches=parts)
 
     def _step_on(self, read: StepInput) -> Any:
-        """One step's logs, or its `_Predicted`."""
+        """Runs one step, and returns its logs or its `_Predicted`."""
         with tf.device(HOST):
             parts = self._parts(read)
         results = self._shared(parts)
@@ -232,7 +232,7 @@ class SynchronousRunner:
             )
 
     def _split_parts(self, read: StepInput) -> list[Part]:
-        """From this task's rows, the parts that `cut` would have made of the global batch."""
+        """Makes from this task's rows the parts that `cut` would have made of the global batch."""
         (rows,), size = read.batches, self._size
         total = batches.static_rows(self._spec)
         if (
@@ -252,7 +252,7 @@ class SynchronousRunner:
         return parts
 
     def _own_parts(self, read: StepInput) -> list[Part]:
-        """From an input function."""
+        """Returns the parts of this task's replicas, from an input function's batches."""
         parts, padding, counts = [], self._reader.padding, read.counts
         assert counts is not None
         for index, own in zip(self._mine, read.batches, strict=True):
@@ -274,7 +274,7 @@ class SynchronousRunner:
         return Rows(start, stop - start, total)
 
     def _joined(self, steps: list[_Predicted]) -> list[Any]:
-        """Each step's predictions from every task, in the order of the replicas."""
+        """Returns each step's predictions from every task, in the order of the replicas."""
         is_chief = self.job.context.is_chief
         with tf.device(HOST):
             sent = (step.own_rows + step.whole * is_chief for step in steps)

@@ -1,4 +1,4 @@
-"""Reading each parameter-server worker's share of the data, on that worker where possible."""
+"""Reads each parameter-server worker's share of the data, on that worker where possible."""
 
 import contextlib
 import functools
