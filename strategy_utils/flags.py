@@ -25,7 +25,8 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "all_reduce_alg": (
         flags.DEFINE_string,
         None,
-        "Mirrored: nccl, hierarchical_copy or reduction_to_one_device. Multi-worker: ring or nccl.",
+        "Mirrored: nccl, hierarchical_copy or reduction_to_one_device. "
+        "Multi-worker: auto, ring or nccl.",
     ),
     "micro_batch_size": (
         flags.DEFINE_string,

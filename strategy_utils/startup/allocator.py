@@ -8,27 +8,31 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From malloc.h.
+# The numbers of `mallopt`'s parameters, from malloc.h.
+_PARAMETERS = {"trim_threshold": -1, "mmap_threshold": -3, "arena_max": -8}
 
 
 def limit_arenas(count: int) -> None:
     """Limits glibc's arenas, unless the environment does. It must precede TensorFlow's threads."""
-    is_given = "MALLOC_ARENA_MAX" in os.environ or "arena_max" in os.getenv("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and not is_given:
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, count)
+    _set_unless_given(arena_max=count)
 
 
 def keep_freed_memory() -> None:
     """Stops glibc from returning a step's buffers to the system, unless the environment sets that.
 
-    The next step would fault each page in again, which costs more than sending it.
+    The next step would fault each page in again, which costs more than sending it. 32 MB is the
+    largest block that glibc will keep.
     """
-    is_given = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & set(os.environ)
-    if (
-        platform.libc_ver()[0] != "glibc"
-        or is_given
-        or "threshold" in os.getenv("GLIBC_TUNABLES", "")
-    ):
-        return
-    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
+    _set_unless_given(trim_threshold=1 << 30, mmap_threshold=32 << 20)
+
+
+def _set_unless_given(**settings: int) -> None:
+    variables = {name.removesuffix("_") for name in os.environ}
+    tunables = os.getenv("GLIBC_TUNABLES", "")
+    is_given = any(
+        f"MALLOC_{name.upper()}" in variables or f"glibc.malloc.{name}" in tunables
+        for name in settings
+    )
+    if platform.libc_ver()[0] == "glibc" and not is_given:
+        for name, value in settings.items():
+            ctypes.CDLL(None).mallopt(_PARAMETERS[name], value)
