@@ -4,7 +4,6 @@ Run as `python -m benchmarks.calls`. Each time is that of a whole call, after on
 """
 
 import statistics
-import sys
 import tempfile
 import timeit
 
@@ -79,7 +78,7 @@ def awkward_fits(strategy):
             self.biases = [self.add_weight(shape=shape[1:]) for _ in range(VARIABLES)]
 
         def call(self, x):
-            return x + keras.ops.mean(keras.ops.stack(self.biases), 0)
+            return x + keras.ops.mean(keras.ops.stack([bias / 2 for bias in self.biases]), 0)
 
     def table(layers):
         return [layers.Embedding(WORDS, 24), layers.Flatten(), layers.Dense(1)]
@@ -101,7 +100,6 @@ def time_calls():
             seconds[name + suffix] = statistics.median(
                 timeit.repeat(call, number=1, repeat=REPEATS)
             )
-            print(f"{name}{suffix}: {seconds[name + suffix] * 1000:.1f} ms", file=sys.stderr)
 
     for size, numbers in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:

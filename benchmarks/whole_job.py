@@ -85,7 +85,7 @@ def compare(flags=()):
         print("| | Whole job | Test NDCG@10 |\n|---|--:|--:|")
         print(f"| `train` | {seconds:.0f} s | {quality:.4f} |")
         seconds, output = timed("benchmarks.whole_job", "lightgbm", name)
-        print(f"| LightGBM | {seconds:.0f} s | {float(output):.4f} |")
+        print(f"| LightGBM | {seconds:.0f} s | {float(output.split()[-1]):.4f} |")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ PRELUDE = """
 import json, os, signal, sys, threading, time, traceback
 import strategy_utils as su
 
-def required():
+def me():
     return "{type} {index}".format(**json.loads(os.environ["TF_CONFIG"])["task"])
 """
 
