@@ -6,6 +6,7 @@ replica repeats that work, and tracing it takes longer than tracing the model.
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from strategy_utils._compat.versions import private
 from strategy_utils._patches.attributes import patched
 
 # The kernel rounds a beta before it takes it from 1, and Keras after. The default `beta_2` then
-# differs by 1.3e-5 of that rest, and an early update by half as much of itself.
+# differs by 1.3e-5 of that rest, and so does an early moment. `_rounding_of` makes up for it.
 _MOST_ROUNDING = 2e-5
 
 
@@ -42,6 +43,7 @@ def _is_plain_adam(model: Model, optimizer: Optimizer) -> bool:
         return False
     return all(
         isinstance(beta, float)
+        and beta >= 0
         and abs(float(np.float32(beta)) - beta) < _MOST_ROUNDING * (1 - beta)
         for beta in (optimizer.beta_1, optimizer.beta_2)
     )
@@ -54,22 +56,40 @@ def _update(
     variables: list[Variable],
     learning_rate: Any,
 ) -> None:
-    """Updates the variables. Sparse gradients, and types other than float32, are left to Keras."""
+    """Updates the variables that the op can take, and leaves the rest to Keras."""
     step = tf.cast(adam.iterations + 1, tf.float32)
-    scalars = {"lr": learning_rate, "beta1": adam.beta_1, "beta2": adam.beta_2}
+    correction = tf.sqrt(_rounding_of(adam.beta_2, step)) / _rounding_of(adam.beta_1, step)
+    rate = tf.cast(learning_rate, tf.float32) * correction
+    scalars = {"lr": rate, "beta1": adam.beta_1, "beta2": adam.beta_2}
     scalars = {name: tf.cast(value, tf.float32) for name, value in scalars.items()}
     scalars["epsilon"] = tf.cast(adam.epsilon, tf.float32)
     scalars["beta1_power"] = tf.pow(scalars["beta1"], step)
     scalars["beta2_power"] = tf.pow(scalars["beta2"], step)
     other_gradients, other_variables = [], []
     for gradient, variable in zip(gradients, variables, strict=True):
-        if not isinstance(gradient, tf.Tensor) or raw(variable).dtype != tf.float32:
+        index = index_of(adam, variable)
+        state = variable, private(adam, "_momentums")[index], private(adam, "_velocities")[index]
+        is_dense = isinstance(gradient, tf.Tensor) and raw(variable).dtype == tf.float32
+        if not is_dense or not _share_a_device(state):
             other_gradients.append(gradient)
             other_variables.append(variable)
             continue
-        index = index_of(adam, variable)
-        state = variable, private(adam, "_momentums")[index], private(adam, "_velocities")[index]
         weight, m, v = (distribute.local_copy(raw(each)).handle for each in state)
         gradient = tf.cast(gradient, tf.float32)
         tf.raw_ops.ResourceApplyAdam(var=weight, m=m, v=v, grad=gradient, **scalars)
     stock_update(other_gradients, other_variables, learning_rate)
+
+
+def _rounding_of(beta: float, step: tf.Tensor) -> tf.Tensor:
+    """Returns the kernel's moment over Keras's, after so many steps with a steady gradient."""
+    rounded = float(np.float32(beta))
+    if rounded == beta:
+        return tf.constant(1.0)
+    return tf.math.expm1(step * math.log(rounded)) / tf.math.expm1(step * math.log(beta))
+
+
+def _share_a_device(variables: tuple[Variable, ...]) -> bool:
+    """Tells whether each replica has them together. One made outside the scope has one copy."""
+    held = [raw(variable) for variable in variables]
+    places = {"everywhere" if distribute.is_distributed(each) else each.device for each in held}
+    return len(places) == 1

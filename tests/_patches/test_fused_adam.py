@@ -56,3 +56,18 @@ def test_dense_updates_are_fused_where_that_gives_stocks_result(make, fused_upda
     (variables, count), (stock, _) = trained(make(), True), trained(make(), False)
     assert count == fused_updates
     np.testing.assert_allclose(variables, stock, rtol=2e-5, atol=5e-7)
+
+
+def test_the_kernels_rounding_of_beta_does_not_lengthen_the_updates():
+    """Uncorrected, each of these updates is 6e-6 too long."""
+
+    def moved(is_fused):
+        dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        model, optimizer = keras.Sequential([keras.Input((1,)), dense]), keras.optimizers.Adam(1.0)
+        optimizer.build(model.trainable_weights)
+        with fused_adam(model, [optimizer]) if is_fused else contextlib.nullcontext():
+            for _ in range(6):
+                optimizer.apply([tf.constant([[0.3]])])
+        return model.get_weights()[0]
+
+    np.testing.assert_allclose(moved(True), moved(False), rtol=1e-6)
