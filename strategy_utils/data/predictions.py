@@ -6,7 +6,7 @@ import tensorflow as tf
 from strategy_utils._compat.types import AnyTensor, Nest
 from strategy_utils.data import batches
 
-_BYTES_PER_CALL = 16 << 20  # A call's outputs are copied several times on their way here.
+_BYTES_PER_CALL = 4 << 20  # A call's outputs are copied several times on their way here.
 
 
 def steps_per_call(outputs: Nest) -> int:
