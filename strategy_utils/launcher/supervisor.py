@@ -154,7 +154,7 @@ class Launcher:
     def _fail(self, cluster: LocalCluster, process: Process) -> int:
         code = process.popen.returncode
         if code in (Preempted.exit_code, -signal.SIGTERM):
-            self._say(f"{process.name} was preempted.")
+            self._say(f"The job was preempted, and {process.name} has ended.")
             self._stop(cluster, signal.SIGTERM, self.grace_seconds)
             return Preempted.exit_code
         self.failure = process

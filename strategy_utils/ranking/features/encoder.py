@@ -68,6 +68,14 @@ class FeatureSet:
         return np.cumsum([0, *(vocabulary.rows for vocabulary in self.vocabularies)])
 
 
+def _table_of(vocabulary: Vocabulary) -> tf.lookup.StaticHashTable:
+    """Returns the table of each token's row. Any other token gets row 0."""
+    tokens, rows = tf.constant(vocabulary.tokens, tf.string), tf.range(1, vocabulary.rows)
+    if len(vocabulary.tokens) == 0:  # TensorFlow refuses an empty table.
+        tokens, rows = tf.constant([""]), tf.constant([0])
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(tokens, rows), 0)
+
+
 class Encoder(tf.Module):
     """Applies a `FeatureSet` with TensorFlow operations, which a SavedModel can hold."""
 
@@ -75,15 +83,7 @@ class Encoder(tf.Module):
         super().__init__()
         self._features = features
         with tf.device(HOST):
-            self.tables = [
-                tf.lookup.StaticHashTable(
-                    tf.lookup.KeyValueTensorInitializer(
-                        tf.constant(vocabulary.tokens, tf.string), tf.range(1, vocabulary.rows)
-                    ),
-                    default_value=0,
-                )
-                for vocabulary in features.vocabularies
-            ]
+            self.tables = [_table_of(vocabulary) for vocabulary in features.vocabularies]
 
     def __call__(
         self, numbers: tf.Tensor, cells: list[tf.Tensor]

@@ -242,8 +242,8 @@ class ColumnLayout:
             is_needed = name in self._schema.strings or not (self.fixed or role in _TABLES_ONLY)
             if is_needed and name not in self._met:
                 raise InputError(
-                    f"{patterns} has no column or feature {name!r}, which --{role} names. Check "
-                    "the name."
+                    f"{patterns} has no column or feature {name!r}, which --{role} names. Set "
+                    "that flag to a name in the data."
                 )
         if self.fixed:
             if absent := [name for name in self._named if name not in self._met]:

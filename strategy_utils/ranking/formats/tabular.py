@@ -228,6 +228,8 @@ class _Cells:
     def _numbers(self, cells: pl.Series, advice: str) -> np.ndarray:
         if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
             return cells.cast(pl.Float64).to_numpy()
+        if cells.dtype.is_temporal():
+            advice = f"Give a time as a number, such as Unix seconds. {advice}"
         if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
             raise self._error(0, f"it holds {cells.dtype}, not numbers. {advice}")
         cells = cells.cast(pl.String)
@@ -239,6 +241,8 @@ class _Cells:
                 row = values.is_null().arg_max() or 0
                 if re.fullmatch(r"\s*[+-]?[\d.]*[,' \xa0\u202f][\d.,' \xa0\u202f]+\s*", cells[row]):
                     advice = "Write decimals with a point, and no mark between thousands."
+                elif re.match(r"\d{4}-\d\d-\d\d", cells[row]):
+                    advice = f"Give a time as a number, such as Unix seconds. {advice}"
                 raise self._error(row, f"{cells[row][:40]!r} is not a number. {advice}")
         return values.to_numpy()
 

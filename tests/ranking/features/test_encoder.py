@@ -115,6 +115,15 @@ def test_the_query_is_matched_against_the_document_as_bm25_does():
     np.testing.assert_array_equal(length, sizes[:, 0])
 
 
+def test_a_column_without_a_word_is_encoded():
+    frame = pl.DataFrame({"qid": [0, 0, 1, 1], "label": [0, 1, 0, 1], "text": ["", "?", "", "!"]})
+    lists = read_lists(frame, text_columns=("text",))
+    encoder = Encoder(FeatureSet.of(lists))
+    assert [table.lookup(tf.constant(["", "a"])).numpy().tolist() for table in encoder.tables] == [
+        [0, 0]
+    ]
+
+
 def test_a_signature_keeps_the_names_that_it_can():
     columns = ["a b", "a_b", "a.b", "Age", "2nd", "class", "名", "größe"]
     assert input_names(columns) == [
