@@ -29,6 +29,7 @@ class TracedStep:
         ops: The number of ops of each type.
         constants: The summary of each constant, in the order of the trace.
         functions, floats: The kinds of op, and the constants, that no condition changes.
+        vocabularies: Those of `constants` that are lookup tables.
         places: For each of `constants`, the op that uses it. They are not stored.
     """
 
@@ -39,6 +40,7 @@ class TracedStep:
     constants: list[Summary]
     functions: list[str]
     floats: list[Summary]
+    vocabularies: Sequence[Summary] = ()
     places: Sequence[str] = ()
 
     def get_state(self) -> dict[str, Any]:
@@ -46,6 +48,10 @@ class TracedStep:
 
     def difference_from(self, old: "TracedStep") -> str | None:
         """Names something in which this step differs from an earlier one, as far as that shows."""
+        if len(self.vocabularies) == len(old.vocabularies) and _unmatched(
+            [*old.vocabularies], [*self.vocabularies]
+        ):
+            return "vocabulary in its step"
         if self.versions != old.versions:
             return None
         if self.conditions == old.conditions and self.batch_sizes == old.batch_sizes:

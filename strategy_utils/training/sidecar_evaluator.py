@@ -20,7 +20,11 @@ from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.callbacks import Callbacks
 from strategy_utils.training.evaluate import Evaluation
-from strategy_utils.training.resuming.model_state import ModelState
+from strategy_utils.training.resuming.model_state import (
+    ModelState,
+    describe_model,
+    model_difference,
+)
 from strategy_utils.training.step import Step
 
 _POLL_SECONDS = 1.5  # A store charges for each listing.
@@ -93,7 +97,8 @@ def _evaluate(
         if damage:
             raise DamagedCheckpoint(path, damage)
         with contextlib.closing(SavedCheckpoint(store, path, job)) as saved:
-            if difference := state.difference(saved, "layers", "weights"):
+            current = describe_model(step.model, saved.version)
+            if difference := model_difference(saved.state["model"], current):
                 raise CheckpointError(
                     f"{path} is of a different model: {difference}. Run the same program on the "
                     "evaluator as on the chief."

@@ -147,6 +147,7 @@ def _summarise_step(step: Step) -> TracedStep:
         constants=summaries,
         functions=sorted(traces.count_ops(functions)),
         floats=floats,
+        vocabularies=[summary_of(x.value, False) for x in constants if x.kind == "vocabulary"],
         places=[x.place for x in constants],
     )
 

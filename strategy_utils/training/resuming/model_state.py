@@ -17,6 +17,7 @@ from strategy_utils.errors import UsageError
 from strategy_utils.logs import log
 from strategy_utils.runtime import replicated, variable_io
 from strategy_utils.training.consistency import settings, state
+from strategy_utils.training.resuming import vocabularies
 from strategy_utils.training.step import Step
 
 
@@ -37,7 +38,9 @@ class ModelState:
         for group in groups:
             if group not in saved.state:
                 continue
-            if group in ("metrics", "others") and self.difference(saved, group):
+            if group in ("metrics", "others") and difference(
+                saved.state["model"], describe(self._step, saved.version), group
+            ):
                 what = "metrics" if group == "metrics" else "step's own variables"
                 log.warning("The %s have changed, so they start from here.", what)
                 continue
@@ -55,10 +58,6 @@ class ModelState:
         yield
         for variable, pieces in before:
             write(variable, pieces)
-
-    def difference(self, saved: SavedCheckpoint, *aspects: str) -> str | None:
-        """Returns how the model differs from the saved one in `aspects` of `describe`, or None."""
-        return difference(saved.state["model"], describe(self._step, saved.version), *aspects)
 
 
 def take_adapted_weights(model: Model, saved: SavedCheckpoint) -> bool:
@@ -89,6 +88,13 @@ def difference(old_layout: dict[str, Any], now: dict[str, Any], *aspects: str) -
             old, new = (len(there), len(here)) if at is None else (there[at], here[at])
             return f"its {aspect} differ ({old} there, {new} here)"
     return None
+
+
+def model_difference(old_layout: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Returns why a checkpoint's weights do not fit a model, if they do not."""
+    return difference(old_layout, now, "layers", "weights") or vocabularies.difference(
+        old_layout.get("vocabularies", {}), now["vocabularies"]
+    )
 
 
 def write(variable: Variable, pieces: Iterable[tf.Tensor]) -> None:
@@ -139,6 +145,7 @@ def describe_model(model: Model, version: int = FORMAT_VERSION) -> dict[str, Any
             f"{type(x).__name__}({name})" for x, name in zip(layers, activations, strict=True)
         ],
         "weights": list(map(layout_of, keras_compat.model_variables(model))),
+        "vocabularies": vocabularies.summaries(model),
     }
 
 

@@ -92,7 +92,8 @@ class _Folder:
         elif not fitting:
             cause = f"is of a different model: {differences[named[-1].path]}"
         elif not wanted:
-            cause = f"has no checkpoint after epoch {epoch}, as keep_checkpoints=None would keep"
+            cause = f"has no checkpoint after epoch {epoch}. To keep every epoch's, train with "
+            cause += "keep_checkpoints=None"
         elif len(set(map(_run_of, wanted))) > 1:
             cause = "holds several runs of this model, so give the path of one checkpoint"
         elif path := self.store.newest_whole([x.path for x in wanted]):
@@ -113,9 +114,7 @@ class _Folder:
 
         current = model_state.describe_model(self._model, stored.state["format_version"])
         saved = stored.state["model"]
-        return model_state.difference(
-            without_seeds(saved), without_seeds(current), "layers", "weights"
-        )
+        return model_state.model_difference(without_seeds(saved), without_seeds(current))
 
     def _best_runs(self, fitting: list[Reader]) -> list[Reader]:
         """Returns the runs of a sweep that have the model's settings, or else all of them."""

@@ -27,7 +27,7 @@ from strategy_utils.logs import log
 from strategy_utils.runtime.jobs import Job
 from strategy_utils.training.options import FitOptions
 from strategy_utils.training.resuming import calls, undoing
-from strategy_utils.training.resuming.model_state import describe, difference
+from strategy_utils.training.resuming.model_state import describe, difference, model_difference
 from strategy_utils.training.runners.base import Runner
 
 
@@ -128,7 +128,7 @@ class Start:
             path,
             Progress.from_state(state["progress"]),
             Call.from_state(call) if call else None,
-            difference(stored, now, "layers", "weights"),
+            model_difference(stored, now),
             difference(stored, now, "trainable weights", "optimizer", "optimizer variables"),
         )
 

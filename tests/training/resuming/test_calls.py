@@ -268,3 +268,14 @@ def test_another_strategy_or_batch_size_hides_no_constant_and_refuses_no_run(cas
     (outcomes,) = cases(setting, case)
     assert "(0.3 there, 0.4 here)" in outcomes.pop()
     assert outcomes == ["nothing was raised"] * 3
+
+
+def test_a_table_outside_the_model_is_compared_under_another_batch_size(tmp_path):
+    def weighted(*weights):
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0, 1], weights), 0.0)
+        return lambda y, p: table.lookup(tf.cast(y > 0, tf.int32)) * (y - p) ** 2
+
+    fit(tmp_path, crash=1, loss=weighted(1.0, 2.0))
+    with pytest.raises(su.CheckpointError, match="with another vocabulary in its step"):
+        fit(tmp_path, loss=weighted(2.0, 1.0), batch_size=4)
+    assert fit(tmp_path, loss=weighted(1.0, 2.0), batch_size=4).history.epoch[-1] == 1

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import strategy_utils as su
 from strategy_utils.checkpoint import bundles
@@ -146,6 +147,28 @@ def test_a_normalization_layer_needs_no_adapt(tmp_path):
     su.predict(fresh, X, verbose=0)
     su.restore(fresh, tmp_path)
     np.testing.assert_allclose(su.predict(fresh, X, verbose=0), model(X), atol=1e-6)
+
+
+@pytest.mark.stack
+def test_weights_go_only_to_a_model_with_their_vocabulary(tmp_path):
+    def make(*words):
+        vectorized = layers.TextVectorization(vocabulary=words, output_mode="multi_hot")
+        model = keras.Sequential([keras.Input((1,), dtype="string"), vectorized, layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    def rows(count):
+        return tf.constant([["good"], ["bad"]] * count), np.ones((2 * count, 1))
+
+    su.fit(trained := make("good", "bad"), *rows(2), verbose=0, model_dir=tmp_path)
+    su.restore(same := make("good", "bad"), tmp_path)
+    np.testing.assert_equal(same.get_weights(), trained.get_weights())
+    swapped, message = make("bad", "good"), r"the vocabulary of layer \d \(StringLookup\) differs"
+    with pytest.raises(su.CheckpointError, match=message):
+        su.restore(swapped, tmp_path)
+    for count, batch_size in [(2, 32), (2, 2), (3, 32)]:
+        with pytest.raises(su.CheckpointError, match=message):
+            su.fit(swapped, *rows(count), batch_size, epochs=2, verbose=0, model_dir=tmp_path)
 
 
 @on(["workers2"], "restored_table", core=[], extra=["workers3", "ps2"])
