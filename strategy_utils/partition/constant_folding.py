@@ -175,11 +175,6 @@ def unknown_value(tensor: tf.Tensor) -> np.ndarray | None:
     return np.full(tensor.shape, None if tensor.shape.rank else Symbol(id(tensor)))
 
 
-def with_unknown_entries(value: Value) -> Value:
-    """Returns a value with as many entries, all unknown."""
-    return np.full(value.shape, None) if isinstance(value, np.ndarray) else None
-
-
 def _as_value(result: Any, tensor: tf.Tensor) -> Value:
     if result is None or isinstance(result, BroadcastAxes):
         return result

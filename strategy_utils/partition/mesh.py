@@ -29,6 +29,7 @@ from strategy_utils.partition.row_range import (
     RowRange,
     checked,
     first_row,
+    neutral,
     size_of,
     with_static_shape,
 )
@@ -101,7 +102,7 @@ class Mesh:
         if isinstance(wanted, Partial):  # The replica with the first row takes it.
             rows = self.ranges[wanted.division]
             is_first = tf.equal(rows.start, 0) & rows.contributes
-            return tf.where(is_first, whole, tf.zeros_like(whole))
+            return tf.compat.v1.where(is_first, whole, tf.zeros_like(whole))
         if not isinstance(wanted, Shard):
             return whole
         if wanted not in tensor.cuts:
@@ -167,7 +168,7 @@ class Mesh:
                 bounds = first_row(rows.total, tf.range(group.size + 1), group.size)
                 counts = bounds[1:] - bounds[:-1]
             most, width = tf.maximum(tf.reduce_max(counts), 1), rows.per_row(tf.size(flat))
-            padding = tf.zeros([most * width - tf.size(flat)], flat.dtype)
+            padding = neutral([most * width - tf.size(flat)], flat.dtype)
             gathered = group.gather(tf.concat([flat, padding], 0))
             real = tf.where(tf.reshape(tf.sequence_mask(counts, most), [-1]))[:, 0]
             gathered = tf.gather(tf.reshape(gathered, [group.size * most, width]), real)

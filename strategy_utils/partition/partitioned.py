@@ -27,7 +27,7 @@ from strategy_utils.partition.planner import Planner
 from strategy_utils.partition.program import CALLS, Program, inlined
 from strategy_utils.partition.replay import Replay
 from strategy_utils.partition.row_range import RowRange
-from strategy_utils.partition.rules import Scope, copy_with_repeatable_mask, marked
+from strategy_utils.partition.rules import Scope, containers, copy_with_repeatable_mask, marked
 from strategy_utils.partition.schedule import Schedule
 
 
@@ -68,9 +68,10 @@ class Partitioned:
         self._micro_batch_size = micro_batch_size
         self.obstacle: str | None = None
         batch = self._batch if any(self._are_sharded) else None
+        may_divide_lists = not containers.shows_element_shape(graph)
         for keeps_cudnn, divides_lists in ((True, True), (False, True), (False, False)):
             try:
-                planner = Planner(batch, keeps_cudnn, divides_lists)
+                planner = Planner(batch, keeps_cudnn, divides_lists and may_divide_lists)
                 self._plan(planner, prefers_shards, divides=True)
                 break
             except CannotDivide as error:

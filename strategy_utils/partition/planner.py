@@ -123,11 +123,9 @@ class Planner:
         op, infos = node.op, node.infos
         if not any(isinstance(x.placement, Shard) for x in infos) or op.type in CONTROL_FLOW:
             return
-        # A loop's shapes must hold for every pass, so there only ranks are taken.
-        values = [
-            constant_folding.with_unknown_entries(x.value) if node.scope.in_loop else x.value
-            for x in infos
-        ]
+        if node.scope.in_loop:  # A shape stays set, and what is known may be true of one pass only.
+            return
+        values = [x.value for x in infos]
         if op.type == "Reshape" and (target := sizes.entries(values[1])):
             target = self._resolved(target, sizes.shape_of(op.inputs[0], infos[0]))
             shapes = [[size if isinstance(size, int) and size >= 0 else None for size in target]]

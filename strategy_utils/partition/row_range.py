@@ -78,6 +78,9 @@ class RowRange:
         if self.is_even:
             return value
         otherwise = neutral([], value.dtype) if otherwise is None else otherwise
+        if (value.shape.rank or 0) > 8:  # `tf.where` takes no more axes.
+            otherwise = otherwise if otherwise.shape.rank else tf.fill(tf.shape(value), otherwise)
+            return tf.compat.v1.where(self.contributes, value, otherwise)
         return tf.where(self.contributes, value, otherwise)
 
     def weighted(self, mean: tf.Tensor) -> tf.Tensor:
@@ -151,6 +154,8 @@ def neutral(shape: Any, dtype: tf.DType) -> tf.Tensor:
     """Returns what changes no number when it is added. For floats that is -0.0, and not 0.0."""
     if not dtype.is_floating:
         return tf.zeros(shape, dtype)
+    if dtype.size == 1:  # No kernel fills a float8 tensor.
+        return tf.cast(neutral(shape, tf.float32), dtype)
     zero = tf.constant(-0.0, dtype)
     return (
         zero if isinstance(shape, list) and not shape else tf.fill(tf.cast(shape, tf.int32), zero)

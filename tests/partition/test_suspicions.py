@@ -340,6 +340,102 @@ def untaken_wide_gather_of_other_rows(x):
     return tf.cond(x[0, 0] > 9, total, lambda: 0.0)
 
 
+def hidden(number):
+    return tf.compat.v1.placeholder_with_default(number, [])
+
+
+def stated_shape(items):
+    return raw.TensorListElementShape(input_handle=items, shape_type=tf.int32)
+
+
+def shape_of_a_copied_list(x):
+    items = reserved([4, 3])
+    return stated_shape(tf.identity(items)), item_of(with_first(items, x))
+
+
+def shape_of_a_list_in_a_branch(x):
+    items = reserved([4, 3])
+    shape = tf.cond(hidden(True), lambda: stated_shape(items), lambda: tf.constant([0, 0]))
+    return shape, item_of(with_first(items, x))
+
+
+def shape_of_a_list_as_an_element(x):
+    shape = stated_shape(with_first(reserved([4, 3]), x))
+    return tf.TensorArray(tf.int32, 1).write(0, shape).read(0)
+
+
+def unset_element_in_the_shape_of_another_list(x):
+    shape = stated_shape(with_first(reserved([-1, 3]), x))
+    longer = tf.reshape(tf.stack([x, x], 1), [-1, 3])
+    return tf.reduce_sum(item_of(with_first(reserved([-1, 3]), longer), 1, shape) + 1)
+
+
+def instead_of_shards(items, x):
+    def shards():
+        return raw.TensorListFromTensor(tensor=x[None], element_shape=[-1, 3])
+
+    return tf.cond(x[0, 0] > 9, shards, lambda: items)
+
+
+def unset_element_whose_size_is_found_as_it_runs(x):
+    return tf.reduce_sum(item_of(instead_of_shards(reserved([hidden(7), 3]), x)) + 1)
+
+
+def unset_element_of_a_zeroed_list(x):
+    return tf.reduce_sum(item_of(instead_of_shards(raw.ZerosLike(x=reserved([7, 3])), x)) + 1)
+
+
+def unset_element_of_a_resized_list(x):
+    items = raw.TensorListResize(input_handle=reserved([7, 3]), size=3)
+    return tf.reduce_sum(item_of(instead_of_shards(items, x)) + 1)
+
+
+def stack_of_no_elements_of_another_size(x):
+    items = raw.EmptyTensorList(element_shape=[7, 3], max_num_elements=-1, element_dtype=x.dtype)
+    items = instead_of_shards(items, x)
+    return raw.TensorListStack(input_handle=items, element_shape=-1, element_dtype=x.dtype)
+
+
+def unset_element_without_the_lists_blocks(x):
+    return item_of(with_first(reserved([-1, 3]), tf.concat([x, x], 0)), 1, [3 * rows_of(x), 3])
+
+
+def along_last_of(count, x, z):
+    shape = tf.concat([[-1], tf.ones([count], tf.int32)], 0)
+    return tf.cumsum(z, tf.rank(tf.reshape(x, shape)) - 1)
+
+
+def axis_from_a_flag_that_a_loop_changes(x):
+    def step(state):
+        return tf.constant(False), along_last_of(tf.cast(state[0], tf.int32), x, state[1])
+
+    return twice(step, (True, 2 * x))[1]
+
+
+def axis_from_rows_that_a_loop_doubles(x):
+    def step(i, y, z):
+        longer = tf.reshape(tf.stack([y, y], 1), [-1, 3])
+        return i + 1, longer, along_last_of(2 - rows_of(y) // rows_of(x), x, z)
+
+    shapes = tuple(map(tf.TensorShape, ([], [None, 3], x.shape)))
+    return tf.while_loop(lambda i, *_: i < 2, step, (0, x, 2 * x), shapes)[2]
+
+
+def no_columns_beside_a_size_that_is_left_out(x):
+    return tf.reshape(tf.stack([x, x], -1)[:, : hidden(0)], [rows_of(x), hidden(0), -1])
+
+
+def gathered_float8(x):
+    small = (tf.cast(y, tf.dtypes.experimental.float8_e4m3fn) for y in (x, tf.tile(x, [1, 8])))
+    return [tf.cast(raw.PreventGradient(input=y), tf.float32) for y in small]
+
+
+def sums_with_nine_axes(x):
+    y = tf.reshape(x, [-1, *[1] * 8, 3])
+    chosen = tf.cond(x[0, 0] < 9, lambda: tf.ones(y.shape[1:]), lambda: tf.reduce_sum(y, 0))
+    return tf.reduce_sum(y, 0), tf.reduce_max(y, 0), chosen
+
+
 @pytest.mark.parametrize(
     ("static", "replicas"), [(False, 3), pytest.param(True, 2, marks=pytest.mark.slow)]
 )
@@ -390,6 +486,17 @@ def untaken_wide_gather_of_other_rows(x):
         list_whose_shape_is_found_as_it_runs,
         list_that_is_read_before_it_is_written,
         unset_element_of_unknown_rank,
+        unset_element_in_the_shape_of_another_list,
+        unset_element_whose_size_is_found_as_it_runs,
+        unset_element_of_a_zeroed_list,
+        unset_element_of_a_resized_list,
+        stack_of_no_elements_of_another_size,
+        unset_element_without_the_lists_blocks,
+        axis_from_a_flag_that_a_loop_changes,
+        axis_from_rows_that_a_loop_doubles,
+        no_columns_beside_a_size_that_is_left_out,
+        gathered_float8,
+        sums_with_nine_axes,
     ],
 )
 def test_a_suspect_equals_one_device(function, static, replicas):
@@ -403,10 +510,20 @@ def test_a_suspect_equals_one_device(function, static, replicas):
         shape_of_a_list_before_it_is_written,
         list_that_is_joined_before_it_is_written,
         unset_element_under_xla,
+        shape_of_a_copied_list,
+        shape_of_a_list_in_a_branch,
+        shape_of_a_list_as_an_element,
     ],
 )
 def test_a_suspect_with_fixed_rows_equals_one_device(function):
     Simulation(function, [X], 1, static=True).assert_agrees([X], 2)
+
+
+def test_scattered_booleans_equal_one_device_in_micro_batches():
+    def function(x):
+        return tf.scatter_nd(tf.cast(x[:, :1] > 0, tf.int32), x[:, 1] > 0, [2])
+
+    Simulation(function, [X], 1, static=True, micro_batch_size=1).assert_agrees([X], 2)
 
 
 def test_a_comparison_of_shapes_that_fit_gathers_nothing():
@@ -434,6 +551,14 @@ def test_an_untaken_branch_need_not_fit_where_a_replica_knows_its_rows(function)
         (lambda x: tf.broadcast_to(x, [2 * rows_of(x), 3]), 2, "Incompatible shapes"),
         (lambda x: tf.cumsum(x, rows_of(x) * 2**22 // rows_of(x) // 2**22), 1024, "tf.int32"),
         (lambda x: tf.reshape(x, [3 * rows_of(x), -1]), 0, "empty batches"),
+        (lambda x: tf.reshape(x[:, :0], [rows_of(x) * hidden(0), -1]), 4, "beside one of 0"),
+        (
+            lambda x: tf.reshape(
+                tf.zeros([rows_of(x) * hidden(0), 8]), [rows_of(x), hidden(0), -1]
+            ),
+            4,
+            "beside one of 0",
+        ),
     ],
 )
 def test_rows_for_which_a_plan_does_not_hold_are_refused(function, rows, message):

@@ -29,40 +29,54 @@ from strategy_utils.partition.placements import (
     same_cut,
 )
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
-from strategy_utils.partition.program import LOOPS, arguments_of
+from strategy_utils.partition.program import CONTROL_FLOW, LOOPS, arguments_of, bodies_of
 from strategy_utils.partition.row_range import at_least_one
 from strategy_utils.partition.rules.labels import ANY_RANK
-from strategy_utils.partition.rules.registry import Node, NotKnown, rule, touches_container
+from strategy_utils.partition.rules.registry import Node, NotKnown, rule
 from strategy_utils.partition.rules.shapes import whole_shape
 
 _Attribute = tf.compat.v1.AttrValue
-# The value of a container of length 0. Any other that holds nothing may have unset elements: zeros.
-_NO_ELEMENTS = object()
 # A new list that one of these reads stays whole, since they need the shape that it states.
 _READERS = [f"TensorList{x}" for x in ("GetItem", "Gather", "Stack", "ConcatV2", "ElementShape")]
+# What a gradient does with a list's stated shape: it makes another list, or keeps it for that.
+_TAKERS = "EmptyTensorList TensorListReserve TensorListSplit TensorListPushBack OptionalFromValue"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Unset:
-    """The value of a new list whose elements read as zeros, of the shape that it states."""
+    """The value of a new container. Any elements read as zeros, of the shape that it states."""
 
-    shape: tuple[sizes.Size, ...]
+    shape: tuple[sizes.Size, ...] = (None,) * len(ANY_RANK)
+    has_elements: bool = True
 
 
-def in_place_of(empty: TensorInfo, filled: TensorInfo) -> TensorInfo:
-    """Returns what is true of a container that a branch or a loop may have left as `empty`."""
-    if empty.value is _NO_ELEMENTS or empty == filled:
-        return filled
-    held, shape = filled.placement, empty.value.shape if isinstance(empty.value, _Unset) else ()
-    if isinstance(held, Shard) and held.axis < len(shape) and _stays_fixed(shape[held.axis], held):
-        raise CannotDivide("a list that fixes the number of rows may take a divided one's place")
-    return TensorInfo(held)
+def in_place_of(empty: TensorInfo, filled: TensorInfo, is_written: bool = False) -> TensorInfo:
+    """Returns what is true of a container that a branch or a loop may have left as `empty`.
+
+    Only a write to it shows that a size which it states, and which is unknown, is the shard's.
+    """
+    held, unset = filled.placement, empty.value or _Unset()
+    if isinstance(held, Shard) and held.axis < len(unset.shape):
+        size = unset.shape[held.axis]
+        if _stays_fixed(size, held) or not (is_written or isinstance(size, int)):
+            raise CannotDivide("a list that may fix its number of rows takes a divided one's place")
+    return filled if empty == filled or not unset.has_elements else TensorInfo(held)
+
+
+def shows_element_shape(graph: tf.Graph) -> bool:
+    """Tells whether a list's stated shape, which dividing alters, is used as no gradient does."""
+    ops = graph.get_operations()
+    shapes = [op.outputs[0] for op in ops if op.type == "TensorListElementShape"]
+    if any(user.type not in _TAKERS.split() for x in shapes for user in x.consumers()):
+        return True
+    bodies = (body for op in ops if op.type in CONTROL_FLOW for body in bodies_of(op))
+    return any(shows_element_shape(body.graph) for body in bodies)
 
 
 def _stays_fixed(size: sizes.Size, held: Shard) -> bool:
     """Tells whether `new_list` would not leave this size of a list's elements open."""
     multiple = held.division.multiple or held.division.rows
-    return isinstance(size, int) and size > 0 and (not multiple or size % multiple > 0)
+    return isinstance(size, int) and size >= 0 and (not multiple or size % multiple > 0)
 
 
 def _shard_in(node: Node) -> Shard:
@@ -91,13 +105,18 @@ def _shard_as_read(node: Node, held: Shard) -> Shard:
     """Returns an element's placement. An unset one has the shape that the reader states."""
     stated = sizes.entries(node.infos[-1].value) or [None] * (held.axis + 1)
     size = stated[held.axis] if held.axis < len(stated) else -1
-    return held if size == -1 or sizes.are_equal(size, held.length) else held.with_factor(None)
+    if size == -1 or sizes.are_equal(size, held.length):
+        return held
+    if held.blocks > 1:
+        raise CannotDivide(f"{node.op.name} may read an element that has not the list's blocks")
+    return held.with_factor(None)
 
 
 @rule("EmptyTensorList TensorListReserve")
 def new_list(node: Node) -> OpPlan | None:
     """A new list's unset elements read as zeros, so a shard of them is fewer zeros."""
-    stated = tuple(sizes.entries(node.infos[0].value) or ())
+    given = sizes.entries(node.infos[0].value)
+    stated = _Unset().shape if given is None else tuple(given)
     for axis, size in enumerate(stated):
         if isinstance(size, Length):
             return OpPlan([LocalSize(axis, size.division), REPLICATE], [Shard(axis, size)])
@@ -124,7 +143,7 @@ def new_list(node: Node) -> OpPlan | None:
             shape = tf.where(is_sharded & is_multiple, -tf.ones_like(shape), shape)
         return local.copy([shape, count])
 
-    value = _NO_ELEMENTS if node.op.type == "EmptyTensorList" else _Unset(stated)
+    value = _Unset(stated, has_elements=node.op.type == "TensorListReserve")
     return OpPlan([REPLICATE, REPLICATE], [EMPTY], lower, values=[value])
 
 
@@ -155,7 +174,7 @@ def _axes_to_be_sharded(container: tf.Tensor, plan: Plan, is_inner: bool = False
 @rule("OptionalNone")
 def new_optional(node: Node) -> OpPlan:
     """A new optional holds nothing, on every replica."""
-    return OpPlan([], [EMPTY], values=[_NO_ELEMENTS])
+    return OpPlan([], [EMPTY], values=[_Unset((), has_elements=False)])
 
 
 @rule("OptionalFromValue")
@@ -171,9 +190,10 @@ def write(node: Node) -> OpPlan:
     held, element, tensor = node.placement(0), node.placement(-1), node.op.inputs[-1]
     old, new = node.infos[0].value, node.infos[-1].value
     is_pushed = node.op.type == "TensorListPushBack"  # Setting an item may leave others unset.
-    agrees = is_pushed and (old is _NO_ELEMENTS or are_equal_values(old, new))
+    is_first = isinstance(old, _Unset) and not old.has_elements
+    agrees = is_pushed and (is_first or are_equal_values(old, new))
     if held == EMPTY:
-        held = in_place_of(node.infos[0], TensorInfo(_as_element(element))).placement
+        held = in_place_of(node.infos[0], TensorInfo(_as_element(element)), True).placement
     elif same_cut(held, element):
         held = common_placement(held, element)
     elif isinstance(held, Shard) and tensor.dtype != tf.variant:
@@ -223,7 +243,8 @@ def on_each_element(node: Node) -> OpPlan | None:
         return None
     filled = [info.placement for info in node.infos if info.placement != EMPTY] or [EMPTY]
     held = functools.reduce(common_placement, filled)
-    value = node.infos[0].value if node.op.type == "Identity" else None
+    stays_unset = held == EMPTY and all(info == node.infos[0] for info in node.infos)
+    value = node.infos[0].value if node.op.type == "Identity" or stays_unset else None
     return OpPlan([held] * len(node.infos), [held], values=[value])
 
 
@@ -258,11 +279,9 @@ def count_elements(node: Node) -> OpPlan:
 
 
 @rule("TensorListElementShape")
-def element_shape(node: Node) -> OpPlan | None:
+def element_shape(node: Node) -> OpPlan:
     """The shape that a list of shards states may have been left open, which only lists accept."""
     shard = _shard_in(node)
-    if not all(map(touches_container, node.op.outputs[0].consumers())):
-        return None
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
         return [whole_shape(local, local.copy()[0], None, shard)]

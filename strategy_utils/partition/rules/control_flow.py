@@ -221,7 +221,7 @@ def _plan_loop(node: Node, divides: bool) -> OpPlan | None:
         info if divides and not isinstance(info.placement, Partial) else _made_whole(info)
         for info in node.infos
     ]
-    for place, start in enumerate(node.op.inputs):  # A rank that a first value gave would stay set.
+    for place, start in enumerate(node.op.inputs):  # An integer seldom keeps its first value.
         if start.dtype.is_integer and not _is_constant(body, place):
             carried[place] = TensorInfo(carried[place].placement)
     made_whole: set[int] = set()

@@ -118,8 +118,8 @@ def sum_into_segments(node: Node) -> Axes:
         node.rank(0) - 1 if is_scatter else node.rank(1),
     )
     is_small = count is not None and count <= _MOST_SEGMENT_VALUES
-    # Strings are added by joining them, which no exchange does.
-    summed = range(rank) if is_small and op.outputs[0].dtype != tf.string else [None] * rank
+    has_numbers = op.outputs[0].dtype not in (tf.string, tf.bool)  # No others make partial sums.
+    summed = range(rank) if is_small and has_numbers else [None] * rank
     if is_scatter:
         return Axes([summed, summed], [()])
     in_slice = range(rank, node.rank(0))

@@ -1,12 +1,14 @@
 """Where the sharded axis goes in a reshape."""
 
+import functools
 import math
 
 import tensorflow as tf
 
 from strategy_utils.partition import sizes
 from strategy_utils.partition.placements import REPLICATE, Length, LocalSize, Shard, is_divided
-from strategy_utils.partition.plan import OpPlan
+from strategy_utils.partition.plan import LocalOp, OpPlan
+from strategy_utils.partition.row_range import checked
 from strategy_utils.partition.rules.registry import Node, NotKnown, rule, touches_container
 
 
@@ -26,7 +28,20 @@ def reshape_shard(node: Node) -> OpPlan | None:
     if not options or 0 in target:  # Beside a 0, a -1 would stand for the replica's own rows.
         return None
     result = min(options, key=lambda option: option.blocks)
-    return OpPlan([shard, LocalSize(result.axis, shard.division)], [result])
+    plan = OpPlan([shard, LocalSize(result.axis, shard.division)], [result])
+    unknown = [x for x in target if not (isinstance(x, int) or sizes.are_equal(x, result.length))]
+    if len(unknown) > 1 and not (shard.length.factor and result.length.factor):
+        plan.lowering = functools.partial(_copy_if_rows_cancel, shard.axis, result.axis)
+    return plan
+
+
+def _copy_if_rows_cancel(old_axis: int, new_axis: int, local: LocalOp) -> list[tf.Tensor]:
+    """Runs a reshape. Beside a 0, a -1 is found from the sizes that are not 0, on either side."""
+    (x, shape), (result,) = local.inputs, local.copy()
+    cancel = (tf.shape(x)[old_axis] > 0) == (tf.shape(result)[new_axis] > 0)
+    holds = cancel | tf.reduce_all(shape != 0) | tf.reduce_all(shape != -1)
+    message = f"{local.op.name} has a size of -1 beside one of 0. Give that size instead of -1."
+    return [checked(result, holds, message)]
 
 
 @rule("Reshape")
