@@ -11,7 +11,7 @@ def tower():
     """Each example has 64 items, and about 200 kB of activations."""
     middle = [layers.Dense(width, "tanh") for width in (256, 4, 256)]
     last = [layers.GlobalAveragePooling1D(), layers.Dense(8)]
-    return keras.Sequential([keras.Input((64, 2)), *middle, *last])
+    return keras.Sequential([keras.Input((64, 1)), *middle, *last])
 
 
 class Retrieval(keras.Model):
@@ -30,7 +30,7 @@ class Retrieval(keras.Model):
 
 
 def retrieval(c, rows=512):
-    queries = np.random.default_rng(0).normal(size=(rows, 64, 2)).astype("float32")
+    queries = np.random.default_rng(0).normal(size=(rows, 64, 1)).astype("float32")
     model = compiled(c, lambda: same_start(Retrieval()), loss=None)
     with Messages() as lines:
         history = c.fit(model, (queries, queries + 0.1), batch_size=rows, shuffle=False).history
@@ -44,7 +44,7 @@ def large_batch(c):
 
 def batch_that_fits(c):
     """A later call with a larger batch, and no fixed number of rows, must choose anew."""
-    queries = np.zeros((513, 64, 2), "float32")
+    queries = np.zeros((513, 64, 1), "float32")
     model = compiled(c, Retrieval, loss=None)
     with Messages() as lines:
         for rows, batch_size in ((33, 32), (513, 512)):
