@@ -58,6 +58,11 @@ def _slice(op: tf.Operation, x: np.ndarray, begin: np.ndarray, size: np.ndarray)
     return x[tuple(slice(first, None if count < 0 else first + count) for first, count in limits)]
 
 
+def _gathered(op: tf.Operation, x: np.ndarray, places: np.ndarray, axis: np.ndarray) -> Value:
+    """Unlike NumPy, TensorFlow does not count a negative index from the end."""
+    return x[_indices(places)] if x.ndim == 1 and (_indices(places) >= 0).all() else None
+
+
 def _stitched(op: tf.Operation, *inputs: np.ndarray) -> Value:
     half = len(inputs) // 2
     result: dict[int, Size] = {}
@@ -105,7 +110,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
     "ConcatV2": lambda op, *x: np.concatenate(x[:-1], int(_indices(x[-1]))),
     "StridedSlice": _strided_slice,
     "Slice": _slice,
-    "GatherV2": lambda op, x, places, axis: x[_indices(places)] if x.ndim == 1 else None,
+    "GatherV2": _gathered,
     "Transpose": lambda op, x, order: x.transpose(_indices(order)),
     "Fill": lambda op, shape, x: np.broadcast_to(x, np.minimum(_indices(shape), _MOST_ENTRIES + 1)),
     "Range": lambda op, *x: range(*map(_indices, x))[: _MOST_ENTRIES + 1],
@@ -179,7 +184,7 @@ def _as_value(result: Any, tensor: tf.Tensor) -> Value:
     if result is None or isinstance(result, BroadcastAxes):
         return result
     array = np.array(result, object)
-    if array.size > _MOST_ENTRIES:
+    if array.size > _MOST_ENTRIES or not tensor.shape.is_compatible_with(array.shape):
         return None
     kept = [_unless_it_overflows(size, tensor.dtype) for size in array.flat]
     array = np.array(kept, object).reshape(array.shape)

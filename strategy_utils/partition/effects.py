@@ -26,6 +26,7 @@ STATEFUL_DRAWS = frozenset({
     "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle",
     "RandomGamma", "RandomPoissonV2", "Multinomial", "ParameterizedTruncatedNormal",
     "LogUniformCandidateSampler", "UniformCandidateSampler", "FixedUnigramCandidateSampler",
+    "FractionalMaxPool", "FractionalAvgPool",
 })  # fmt: skip
 _CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
 _READS = frozenset({
@@ -57,9 +58,14 @@ class Effect(NamedTuple):
 
     @property
     def is_outside_tensorflow(self) -> bool:
-        """Tells whether the op's state is in no resource, as that of Python and of the clock is."""
+        """Tells whether the op's state is in no resource, as that of Python and of the clock is.
+
+        So is that of a draw without seeds, which takes them from the operating system.
+        """
+        if self.op.type in STATEFUL_DRAWS:
+            return not (self.op.get_attr("seed") or self.op.get_attr("seed2"))
         uses_resource = any(x.dtype == tf.resource for x in (*self.op.inputs, *self.op.outputs))
-        is_known = self.op.type in STATEFUL_DRAWS | _CHECKS | _CUDNN
+        is_known = self.op.type in _CHECKS | _CUDNN
         makes_dataset = any(x.dtype == tf.variant for x in self.op.outputs)
         return not (uses_resource or is_known or makes_dataset)
 
@@ -68,7 +74,8 @@ def effects_of(op: tf.Operation) -> list[Effect]:
     """Returns the op itself if it is stateful, or the stateful ops in its functions."""
     if op.type not in CONTROL_FLOW:
         handles = [origin_of(x) for x in op.inputs if x.dtype == tf.resource]
-        return [Effect(op, handles)] if graphs.is_stateful(op) else []
+        is_stateful = graphs.is_stateful(op) or op.type in STATEFUL_DRAWS
+        return [Effect(op, handles)] if is_stateful else []
     if not hasattr(op, "effects"):
         op.effects = [effect for body in bodies_of(op) for effect in _in_body(op, body)]
     return op.effects

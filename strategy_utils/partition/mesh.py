@@ -67,6 +67,8 @@ class Mesh:
         counts: Every replica's number of rows, for a division that is not as even as can be.
         leads_process: Whether this is the replica that acts for all those of its process.
         devices: This replica's device, by that of the replica whose variables were traced.
+        keeps_bits: Whether shards of floats travel as integers. Adding zero to a float may change
+            its bits, which matters if they stand for another type's value.
     """
 
     group: Collectives
@@ -74,6 +76,7 @@ class Mesh:
     counts: dict[Division, tf.Tensor | None]
     leads_process: bool
     devices: dict[str, str | None]
+    keeps_bits: bool
 
     def device_for(self, op: tf.Operation) -> str | None:
         """Returns the device that this replica pins a traced op to, if any."""
@@ -117,13 +120,15 @@ class Mesh:
         for tensor in due:
             if tensor.local.dtype == tf.string:
                 tensor.whole = self._gather_strings(group, tensor)
-            elif self._is_wide(tensor):
+            elif self._is_wide(tensor) and not self._travels_as_bits(tensor):
                 tensor.whole = self._gather(group, tensor)
         numbers = [tensor for tensor in due if tensor.whole is None]
         sums = all_reduce(group, list(map(self._contribution, numbers)))
         for tensor, total in zip(numbers, sums, strict=True):
             if tensor.local.dtype.is_complex:
                 total = tf.complex(total[..., 0], total[..., 1])
+            elif self._travels_as_bits(tensor):
+                total = tf.bitcast(total, tensor.local.dtype)
             placement = tensor.info.placement
             tensor.whole = placement.combine(total) if needs_combining(placement) else total  # type: ignore[union-attr,misc]
         for tensor in due:
@@ -143,6 +148,10 @@ class Mesh:
             return tf.minimum(whole_size, 0) + rows.local_size(tf.maximum(whole_size, 0))
 
         return with_entry(shape, known, wanted.index, share)
+
+    def _travels_as_bits(self, tensor: LocalTensor) -> bool:
+        is_shard = isinstance(tensor.info.placement, Shard)
+        return self.keeps_bits and is_shard and tensor.local.dtype.is_floating
 
     def _is_wide(self, tensor: LocalTensor) -> bool:
         shard, shape = tensor.info.placement, tensor.traced.shape
@@ -193,6 +202,8 @@ class Mesh:
         if local.dtype.is_complex:
             local = tf.stack([tf.math.real(local), tf.math.imag(local)], -1)
             shape = shape.concatenate([2])
+        elif self._travels_as_bits(tensor):
+            local = tf.bitcast(local, f"int{8 * local.dtype.size}")
         if needs_combining(placement):
             return local
         if isinstance(placement, Shard):

@@ -200,7 +200,8 @@ class Partitioned:
             xla_scope: A name of this replica's own, if XLA is to compile what it can.
             tolerance: If given, each op is compared with one device's, and fails beyond this.
         """
-        mesh = Mesh(group, {self._batch: rows}, {self._batch: counts}, leads_process, devices or {})
+        batch, keeps_bits = self._batch, any(map(_reinterprets_floats, self.operations()))
+        mesh = Mesh(group, {batch: rows}, {batch: counts}, leads_process, devices or {}, keeps_bits)
         comparison = None if tolerance is None else Comparison(mesh, tolerance)
         replay = Replay(mesh, self._schedules, xla_scope, comparison)
         inputs = [within_limits(self._batch, rows.total, x) for x in inputs[:1]] + [*inputs[1:]]
@@ -208,3 +209,7 @@ class Partitioned:
             micro_batches = MicroBatches(replay, self.passes, self._batch, self._micro_batch_size)
             return micro_batches.run([*inputs, *captures])
         return replay.run(self.plan, [*inputs, *captures])
+
+
+def _reinterprets_floats(op: tf.Operation) -> bool:
+    return op.type == "Bitcast" and any(x.dtype.is_floating for x in (*op.inputs, *op.outputs))

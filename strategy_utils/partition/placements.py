@@ -107,14 +107,22 @@ DRAWN = Replicate(is_drawn=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class ByBranch:
-    """An optional in which each branch of a `cond` keeps something else for its gradient.
+class Selector:
+    """What chooses one of `count` branches: a scalar, of which `value` is what is known.
 
-    Attributes:
-        selector: What is known of the scalar that chose the branch.
+    A condition of 1 chooses the first branch, and an index of 1 the second.
     """
 
-    selector: "TensorInfo"
+    value: Any
+    is_condition: bool
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ByBranch:
+    """An optional in which each branch of a `cond` keeps something else for its gradient."""
+
+    selector: Selector
     contents: tuple["TensorInfo", ...]
 
 

@@ -12,6 +12,8 @@ import tensorflow as tf
 
 from strategy_utils._compat.types import Count
 
+_CHECK = "strategy_utils_plan_holds"
+
 
 class RowRange:
     """One replica's `count` rows of `total`, from `start` on.
@@ -178,8 +180,16 @@ def checked(value: Any, holds: Any, message: str, *shown: Any) -> Any:
         return value
     if holds is False:  # The code may be in a branch that never runs.
         value = without_static_value(value)
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[message, *shown])]):
-        return tf.identity(value)
+    check = tf.raw_ops.Assert(condition=holds, data=[message, *shown], name=_CHECK)
+    with tf.control_dependencies([check]):
+        return tf.nest.map_structure(tf.identity, value)
+
+
+def checked_conditions(graph: tf.Graph) -> list[tf.Tensor]:
+    """Returns the conditions that `checked` has put into the graph."""
+    return [
+        op.inputs[0] for op in graph.get_operations() if op.type == "Assert" and _CHECK in op.name
+    ]
 
 
 def without_static_value(value: Count) -> tf.Tensor:

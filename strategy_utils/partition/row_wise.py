@@ -32,7 +32,7 @@ def keeps_rows_apart(function: tf.types.experimental.ConcreteFunction) -> bool:
     for op, op_plan in plan.all_ops():
         if op_plan.cuts_outputs and op.type not in _DRAWS:
             return False
-        if any(effect.is_outside_tensorflow for effect in effects_of(op)):
+        if any(x.is_outside_tensorflow and x.op.type not in _DRAWS for x in effects_of(op)):
             return False
     if any(op.type in _DRAWS for op in partitioned.operations(only_whole=True)):
         return False

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow import raw_ops as raw
@@ -436,6 +437,40 @@ def sums_with_nine_axes(x):
     return tf.reduce_sum(y, 0), tf.reduce_max(y, 0), chosen
 
 
+def ids_in_the_bits_of_floats(x):
+    ids = tf.cast(1000 * tf.abs(x), tf.int32)
+    pairs = (ids, tf.float32), (tf.tile(tf.cast(ids, tf.int16), [1, 40]) + 0x7C01, tf.float16)
+    return [tf.bitcast(raw.PreventGradient(input=tf.bitcast(y, z)), y.dtype) for y, z in pairs]
+
+
+def optional_of(x, is_shard):
+    def holding(value):
+        return lambda: raw.OptionalFromValue(components=[value])
+
+    return tf.cond(is_shard, holding(tf.reduce_sum(x, 0)[None] + x), holding(tf.ones([4, 3])))
+
+
+def sum_of(optional):
+    shapes = {"output_types": [tf.float32], "output_shapes": [[None, 3]]}
+    return tf.reduce_sum(raw.OptionalGetValue(optional=optional, **shapes)[0])
+
+
+def optional_of_a_cond_that_a_switch_reads(x):
+    chosen = x[0, 0] < 9
+    optional = optional_of(x, chosen)
+    branches = [lambda: sum_of(optional), lambda: 2 * sum_of(optional)]
+    return tf.switch_case(tf.cast(chosen, tf.int32), branches)
+
+
+def optional_of_the_pass_before(x):
+    def step(i, optional, total):
+        is_first = i == 0
+        total += tf.cond(is_first, lambda: 0.0, lambda: sum_of(optional))
+        return i + 1, optional_of(x, is_first), total
+
+    return tf.while_loop(lambda i, *_: i < 2, step, (0, raw.OptionalNone(), 0.0))[2]
+
+
 @pytest.mark.parametrize(
     ("static", "replicas"), [(False, 3), pytest.param(True, 2, marks=pytest.mark.slow)]
 )
@@ -497,6 +532,9 @@ def sums_with_nine_axes(x):
         no_columns_beside_a_size_that_is_left_out,
         gathered_float8,
         sums_with_nine_axes,
+        ids_in_the_bits_of_floats,
+        optional_of_a_cond_that_a_switch_reads,
+        optional_of_the_pass_before,
     ],
 )
 def test_a_suspect_equals_one_device(function, static, replicas):
@@ -519,11 +557,70 @@ def test_a_suspect_with_fixed_rows_equals_one_device(function):
     Simulation(function, [X], 1, static=True).assert_agrees([X], 2)
 
 
-def test_scattered_booleans_equal_one_device_in_micro_batches():
-    def function(x):
-        return tf.scatter_nd(tf.cast(x[:, :1] > 0, tf.int32), x[:, 1] > 0, [2])
+def scattered_booleans(x):
+    return tf.scatter_nd(tf.cast(x[:, :1] > 0, tf.int32), x[:, 1] > 0, [2])
 
-    Simulation(function, [X], 1, static=True, micro_batch_size=1).assert_agrees([X], 2)
+
+def constant_of_no_rows(x):
+    return tf.cast(x > 0, tf.int32)[:, None] + tf.constant([], tf.int32, [0, 3])
+
+
+def entries_by_row_number(x):
+    return tf.gather_nd(x, tf.stack([tf.range(rows_of(x)), tf.argmax(x, 1, tf.int32)], 1))
+
+
+@pytest.mark.parametrize(("static", "replicas"), [(True, 2), (False, [3, 1]), (False, [4, 0])])
+@pytest.mark.parametrize(
+    "function", [scattered_booleans, constant_of_no_rows, entries_by_row_number]
+)
+def test_a_suspect_equals_one_device_in_micro_batches(function, static, replicas):
+    Simulation(function, [X], 1, static, micro_batch_size=1).assert_agrees([X], replicas)
+
+
+def test_a_small_mean_in_16_bits_does_not_vanish_in_micro_batches():
+    x = np.full([256], 4e-6, "float16")
+    simulation = Simulation(tf.reduce_mean, [x], 1, static=True, micro_batch_size=1)
+    for (mean,) in simulation.run([x], 2):
+        assert float(mean) == pytest.approx(4e-6, rel=0.05)
+
+
+def fractional_pooling(x):
+    image = tf.zeros_like(x)[:, :1, None, None] + numbers(1, 30, 30, 1)
+    return tf.nn.fractional_max_pool(image, [1, 1.5, 1.5, 1])[0]
+
+
+def noise_without_seeds(x):
+    return x + raw.RandomUniform(shape=[3], dtype=x.dtype)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 1])
+@pytest.mark.parametrize("function", [fractional_pooling, noise_without_seeds])
+def test_a_draw_without_seeds_is_the_same_for_all_rows(function, micro_batch_size):
+    x = np.zeros_like(X)
+    (first,), (second,) = Simulation(function, [x], 1, True, micro_batch_size).run([x], 2)
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_array_equal(first[0], first[3])
+
+
+def test_a_negative_index_is_not_taken_from_the_end():
+    def function(x):
+        return tf.cast(x, tf.int32) * tf.gather([2, 3], tf.constant([-1]))
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        Simulation(function, [X], 1, static=True, micro_batch_size=1).run([X], 2)
+
+
+def test_the_plans_checks_are_made_under_xla_too():
+    @tf.function(jit_compile=True)
+    def function(x, ids):
+        return with_gradients(lambda x: tf.gather(x, ids, batch_dims=1), [x])
+
+    ids = np.zeros([4, 1], "int32")
+    simulation = Simulation(function, [X, ids], 2, static=True)
+    simulation.assert_agrees([X, ids], 2)
+    assert not simulation.gathers()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="without jit_compile"):
+        simulation.run([X, np.int32([[0], [3], [-1], [0]])], 2)
 
 
 def test_a_comparison_of_shapes_that_fit_gathers_nothing():

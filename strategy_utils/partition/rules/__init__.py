@@ -4,6 +4,7 @@ Every rule is exact by itself. Where none applies the op gets whole inputs, so a
 us is slow at worst. Importing a module registers its rules, and an op's rules are tried in turn.
 """
 
+from strategy_utils.partition.effects import STATEFUL_DRAWS
 from strategy_utils.partition.marks import mark_of
 from strategy_utils.partition.plan import OpPlan
 from strategy_utils.partition.program import CONTROL_FLOW
@@ -59,7 +60,10 @@ def choose(node: Node) -> OpPlan | None:
     elif op.type in CONTROL_FLOW:
         candidates = RULES[op.type]
     elif once.has_shared_effect(node):
-        candidates = [once.once_in_process]
+        # A draw without seeds differs between the replicas, which does no harm to its shards.
+        is_divisible = op.type in STATEFUL_DRAWS and node.scope.divides
+        dividing = RULES.get(op.type, []) if is_divisible else []
+        candidates = [*dividing, once.once_in_process]
     elif not node.scope.divides or (touches_container(op) and not node.planner.divides_lists):
         candidates = []
     else:

@@ -18,6 +18,7 @@ from strategy_utils.partition.placements import (
     CannotDivide,
     Partial,
     Placement,
+    Selector,
     Shard,
     TensorInfo,
     are_alike,
@@ -29,14 +30,15 @@ from strategy_utils.partition.placements import (
 )
 from strategy_utils.partition.plan import LocalOp, OpPlan, Plan
 from strategy_utils.partition.program import BRANCHES, CALLS, LOOPS, Program, names_a_device
-from strategy_utils.partition.row_range import with_static_shape
+from strategy_utils.partition.row_range import checked, checked_conditions, with_static_shape
 from strategy_utils.partition.rules import once
 from strategy_utils.partition.rules.containers import in_place_of
 from strategy_utils.partition.rules.draws import STATELESS_DRAWS
 from strategy_utils.partition.rules.registry import Node, Scope, rule, touches_container
 
-# XLA lays a draw out otherwise, and cannot read unset elements whose size is left open.
-_WHOLE_UNDER_XLA = (*STATEFUL_DRAWS, *STATELESS_DRAWS, "TensorListReserve")
+# XLA lays a draw out otherwise, and cannot read unset elements whose size is left open. It also
+# drops the plan's checks, which cannot be brought out of a branch or a loop.
+_WHOLE_UNDER_XLA = (*STATEFUL_DRAWS, *STATELESS_DRAWS, "TensorListReserve", *BRANCHES, *LOOPS)
 
 
 def _is_worth_dividing(node: Node) -> bool:
@@ -83,12 +85,19 @@ def call(node: Node) -> OpPlan | None:
 
 
 def _compiled(body: Plan, local: LocalOp) -> list[tf.Tensor]:
-    def run() -> list[tf.Tensor]:
-        return [*local.replay(body, local.inputs), tf.constant(0)]
+    """Runs the replica's part under XLA. That drops assertions, so the plan's are made outside."""
 
-    *outputs, done = tf.function(run, jit_compile=True, autograph=False)()
-    local.made.append(done.op)
-    return outputs
+    def run() -> list[tf.Tensor]:
+        outputs = local.replay(body, local.inputs)
+        return [*outputs, tf.reduce_all([True, *checked_conditions(graphs.current_graph())])]
+
+    *outputs, holds = tf.function(run, jit_compile=True, autograph=False)()
+    local.made.append(holds.op)
+    message = (
+        f"{local.op.name} cannot be divided for these inputs. To see why, run that function once "
+        "without jit_compile."
+    )
+    return checked(outputs, holds, message)
 
 
 def _plan_of(given: list[TensorInfo], results: list[TensorInfo], bodies: list[Plan]) -> OpPlan:
@@ -108,7 +117,7 @@ def branch(node: Node) -> OpPlan | None:
             node.scope.in_loop and is_linear_partial(info.placement)
         )
         given.append(info if divides and stays else _made_whole(info))
-    selector, scope = node.infos[0], _inner_scope(node, divides)
+    selector, scope = _selector_of(node), _inner_scope(node, divides)
     bodies = [
         node.planner.plan(body, [_in_branch(info, selector, number) for info in given[1:]], scope)
         for number, body in enumerate(node.planner.bodies_of(op))
@@ -141,20 +150,22 @@ def _differs_by_replica(node: Node) -> bool:
     return once.has_shared_effect(node) or names_a_device(node.op)
 
 
-def _in_branch(info: TensorInfo, selector: TensorInfo, number: int) -> TensorInfo:
+def _selector_of(node: Node) -> Selector:
+    value, *_ = sizes.entries(node.infos[0].value) or [None]
+    is_known = isinstance(value, sizes.Symbol) or sizes.are_equal(value, value)
+    count = len(node.planner.bodies_of(node.op))
+    return Selector(value if is_known else None, node.op.type.endswith("If"), count)
+
+
+def _in_branch(info: TensorInfo, selector: Selector, number: int) -> TensorInfo:
     """An optional holds what branch `number` put in, if the same scalar chooses this branch."""
     held = info.placement
-    if isinstance(held, ByBranch) and _is_same_scalar(held.selector, selector):
+    if isinstance(held, ByBranch) and held.selector == selector and selector.value is not None:
         return held.contents[number]
     return info
 
 
-def _is_same_scalar(first: TensorInfo, second: TensorInfo) -> bool:
-    entries = sizes.entries(first.value)
-    return entries is not None and entries != [None] and entries == sizes.entries(second.value)
-
-
-def _of_any_branch(selector: TensorInfo, bodies: list[Plan], index: int) -> TensorInfo:
+def _of_any_branch(selector: Selector, bodies: list[Plan], index: int) -> TensorInfo:
     """Returns what is true of one output, whichever branch gives it."""
     tensors = [body.program.outputs[index] for body in bodies]
     infos = [body.info(x) for body, x in zip(bodies, tensors, strict=True)]

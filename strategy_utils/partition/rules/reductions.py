@@ -41,7 +41,9 @@ def mean(node: Node) -> OpPlan | None:
         (local_mean,) = local.copy()  # The mean of no rows is NaN, and stays so.
         return [local_mean * local.rows(plan.outputs[0]).fraction(local_mean.dtype)]
 
-    is_exact = node.op.outputs[0].dtype.is_floating  # That of integers is rounded.
+    # A mean of integers is rounded, and a small share of a small mean is less than float16 holds.
+    dtype = node.op.outputs[0].dtype
+    is_exact = dtype.is_floating and dtype != tf.float16
     return OpPlan(plan.inputs, plan.outputs, lower) if is_exact else None
 
 

@@ -27,9 +27,9 @@ def within_own_row(node: Node) -> OpPlan | None:
         return None
 
     def lower(local: LocalOp) -> list[tf.Tensor]:
-        inputs, first = list(local.inputs), local.rows(shard).local_start * shard.length.factor
-        offsets = tf.pad([first], [[0, size_of(inputs[place], 1) - 1]])
-        inputs[place] -= tf.cast(offsets, indices.dtype)
+        inputs = list(local.inputs)
+        others = size_of(inputs[place], 1) - 1
+        inputs[place] -= tf.pad(inputs[place][:1, :1], [[0, 0], [0, others]])
         return local.copy(inputs)
 
     shape = [] if is_gather else [LocalSize(0, shard.division)]
