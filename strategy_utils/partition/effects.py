@@ -63,11 +63,16 @@ class Effect(NamedTuple):
         So is that of a draw without seeds, which takes them from the operating system.
         """
         if self.op.type in STATEFUL_DRAWS:
-            return not (self.op.get_attr("seed") or self.op.get_attr("seed2"))
+            return not has_seeds(self.op)
         uses_resource = any(x.dtype == tf.resource for x in (*self.op.inputs, *self.op.outputs))
         is_known = self.op.type in _CHECKS | _CUDNN
         makes_dataset = any(x.dtype == tf.variant for x in self.op.outputs)
         return not (uses_resource or is_known or makes_dataset)
+
+
+def has_seeds(draw: tf.Operation) -> bool:
+    """Tells whether a stateful draw has seeds. To TensorFlow, two zeros mean none."""
+    return bool(draw.get_attr("seed") or draw.get_attr("seed2"))
 
 
 def effects_of(op: tf.Operation) -> list[Effect]:

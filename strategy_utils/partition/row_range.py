@@ -60,7 +60,10 @@ class RowRange:
         counted = RowRange(
             self.start + start, size * tf.minimum(self.count, 1), self.total, is_first
         )
-        return MicroBatch(counted, RowRange(start, size, held))
+        own = RowRange(start, size, held)
+        # An empty part computes on the replica's first row, in shards and in cuts alike.
+        counted.local_start = self.local_start + own.local_start
+        return MicroBatch(counted, own)
 
     @property
     def is_even(self) -> bool:

@@ -602,6 +602,24 @@ def test_a_draw_without_seeds_is_the_same_for_all_rows(function, micro_batch_siz
     np.testing.assert_array_equal(first[0], first[3])
 
 
+def test_two_masks_without_seeds_differ_on_every_replica():
+    def mask(x):
+        return raw.RandomUniform(shape=tf.shape(x), dtype=x.dtype) >= 0.5
+
+    x = numbers(4, 64)
+    first, second = Simulation(lambda x: (mask(x), mask(x)), [x], 1, static=False).run([x], 2)[0]
+    assert np.any(np.not_equal(first, second), axis=1).all()
+
+
+@pytest.mark.parametrize(("replicas", "micro_batch_size"), [(2, 1), ([4, 1], 2)])
+def test_an_empty_micro_batch_takes_one_row_of_every_tensor(replicas, micro_batch_size):
+    def offsets(lengths):
+        return tf.gather(tf.range(20), tf.cumsum(lengths) - lengths)
+
+    lengths = np.int32([1, 2, 3, 4, 5])
+    Simulation(offsets, [lengths], 1, False, micro_batch_size).assert_agrees([lengths], replicas)
+
+
 def test_a_negative_index_is_not_taken_from_the_end():
     def function(x):
         return tf.cast(x, tf.int32) * tf.gather([2, 3], tf.constant([-1]))

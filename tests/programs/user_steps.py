@@ -482,6 +482,30 @@ def noise(c):
     return c.predict(compiled(c, make), X[: c.replicas], batch_size=c.replicas)
 
 
+def nested_noise(c):
+    """Without any seed, two draws each from a function, a branch and a loop, side by side."""
+
+    def draw(x):
+        return x + tf.random.normal(tf.shape(x))
+
+    function = tf.function(draw)
+    outer_function = tf.function(lambda x: function(x))
+    ways = [
+        function,
+        outer_function,
+        lambda x: tf.cond(tf.reduce_sum(x) < 1, lambda: draw(x), lambda: x),
+        lambda x: tf.map_fn(draw, x),
+    ]
+
+    class Draws(layers.Layer):
+        def call(self, x):
+            return tf.concat([way(x) for way in ways for _ in range(2)], 1)
+
+    tf.random.set_seed(None)
+    model = compiled(c, lambda: keras.Sequential([keras.Input((1,)), Draws()]))
+    return c.predict(model, np.zeros((c.replicas, 1), "float32"), batch_size=c.replicas)
+
+
 # Programs made from parts.
 
 ERRORS = [

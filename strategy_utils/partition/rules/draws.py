@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from strategy_utils._compat import graphs
+from strategy_utils.partition.effects import has_seeds
 from strategy_utils.partition.mesh import with_entry
 from strategy_utils.partition.placements import REPLICATE, Length, LocalSize, Shard, Wanted
 from strategy_utils.partition.plan import LocalOp, OpPlan
@@ -83,7 +84,7 @@ def stateful_draw(node: Node) -> OpPlan:
         if not _is_mask(op) and not group.is_tpu:
             return [rows.cut(local.copy()[0], shard.axis, shard.blocks)]
         shape = with_entry(shape, node.sizes(0), shard.axis, rows.local_size)
-        if group.is_tpu:  # Each core has a stream of its own.
+        if group.is_tpu or not has_seeds(op):  # Each replica has a stream of its own already.
             return local.copy([shape, *rest])
         seed = tf.compat.v1.AttrValue(i=op.get_attr("seed2") + (group.index << 32))
         return local.copy([shape, *rest], seed2=seed)

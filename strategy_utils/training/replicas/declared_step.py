@@ -66,7 +66,7 @@ class DeclaredStep(ParallelStep):
         number = me.group.index if isinstance(me.group.index, int) else 0
         with (
             me.holding(rows),
-            self._seeded(self._seeds.partial + number, self._seeds.first_op),
+            self._seeded(self._seeds.partial + number),
             running_state.kept_unless(rows.is_even or rows.count > 0, self.sums),
             running_state.changes_combined(me.group, rows, state),
         ):

@@ -55,12 +55,13 @@ class Seeds:
     """Holds the seeds of stateful random ops, which are the same on every task.
 
     Attributes:
-        whole, first_op: The global seed, and the first op's own, where replicas must draw alike.
+        whole: The global seed, where replicas must draw alike.
+        first_op: The first op's own seed, or None if the user has set the global one.
         partial: Each replica adds its number to this where they must not.
     """
 
     whole: int
-    first_op: int
+    first_op: int | None
     partial: int
 
 
@@ -138,7 +139,7 @@ class ParallelStep:
         """Calls the step with a whole batch, and with the random seeds that all replicas share."""
         with (
             contextlib.nullcontext() if is_tpu(self.strategy) else replica_context.merging_alone(),
-            self._seeded(self._seeds.whole, self._seeds.first_op),
+            self._seeded(self._seeds.whole),
             outputs_weighted_by_rows(self.model, lambda: batches.rows(batch)),
         ):
             return self.step(batch)
@@ -147,10 +148,10 @@ class ParallelStep:
         """Returns the replica's number within its task. A TPU's replicas share one trace."""
         return 0 if group.is_tpu else group.index - distribute.local_replicas(self.strategy)[0]
 
-    def _seeded(self, seed: int, first_op: int | None = None) -> AbstractContextManager[Any]:
-        return (
-            contextlib.nullcontext() if tf.executing_eagerly() else tracing.seeded(seed, first_op)
-        )
+    def _seeded(self, seed: int) -> AbstractContextManager[Any]:
+        if tf.executing_eagerly():
+            return contextlib.nullcontext()
+        return tracing.seeded(seed, self._seeds.first_op)
 
     def group_for_gradients(self) -> Group:
         """Returns the replica's group, which honours --all_reduce_alg where it can."""

@@ -151,8 +151,8 @@ class SharedStep:
             warnings.warn(warning, stacklevel=2)
 
 
-def _seeds() -> tuple[int, int, int]:
+def _seeds() -> tuple[int, int | None, int]:
     seed, draw = tf_compat.global_seed(), random.SystemRandom().getrandbits
     if seed is None:
         return tf_compat.default_seed(), draw(30), draw(30)
-    return seed, 0, random.Random(seed).getrandbits(30)
+    return seed, None, random.Random(seed).getrandbits(30)

@@ -80,3 +80,9 @@ def test_each_replica_draws_its_own_noise(cases, setting, case):
     rows = cases(setting, case)[0]
     assert len({row[:64].tobytes() for row in rows}) == len(rows)
     assert len({row[64:].tobytes() for row in rows}) == len(rows)
+
+
+@on(["mirrored3", "workers2"], "nested_noise")
+def test_draws_in_functions_branches_and_loops_are_independent(cases, setting, case):
+    draws = cases(setting, case)[0].ravel().tolist()
+    assert len(set(draws)) == len(draws) >= 16
