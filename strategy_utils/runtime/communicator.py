@@ -113,10 +113,8 @@ class Communicator:
         self._health.is_exchanging = True
         try:
             while True:
-                slots = np.zeros((self.size, 1 + width // 4), np.int32)
-                slots[self.rank, 0] = len(payload)
-                slots[self.rank, 1:] = np.frombuffer(payload[:width].ljust(width), np.int32)
-                slots = self._all_reduce(slots)
+                words = np.frombuffer(payload[:width].ljust(width), np.int32)
+                slots = self._all_gather(np.append(np.int32(len(payload)), words))
                 if slots[:, 0].max() <= width:
                     break
                 width = (int(slots[:, 0].max()) + 3) // 4 * 4
@@ -197,18 +195,18 @@ class Communicator:
                     words = tf.raw_ops.CollectiveBcastRecvV2(shape=[count], T=tf.int32, **wiring)
                     chunk[:] = np.asarray(words).view(np.uint8)[: len(chunk)]
 
-    def _all_reduce(self, values: np.ndarray) -> np.ndarray:
+    def _all_gather(self, row: np.ndarray) -> np.ndarray:
+        """Returns each task's row, by rank. TensorFlow orders the tasks by their names as text."""
         with tf.device(_HOST):
-            return tf.raw_ops.CollectiveReduceV2(
-                input=values,
+            rows = tf.raw_ops.CollectiveGatherV2(
+                input=np.append(np.int32(self.rank), row)[None],
                 group_size=self.size,
                 group_key=_GROUP_KEY,
-                instance_key=_instance_key("sum", values.shape),
+                instance_key=_instance_key("gather", len(row)),
                 ordering_token=[],
-                merge_op="Add",
-                final_op="Id",
                 communication_hint="ring",
             ).numpy()
+        return rows[np.argsort(rows[:, 0]), 1:]
 
     @functools.cached_property
     def group(self) -> Group:
