@@ -12,6 +12,7 @@ import tensorflow as tf
 from strategy_utils._compat import graphs
 from strategy_utils.partition.program import (
     CONTROL_FLOW,
+    LOOPS,
     Program,
     arguments_of,
     bodies_of,
@@ -92,6 +93,17 @@ def _in_body(op: tf.Operation, body: Program) -> Iterator[Effect]:
         for effect in effects_of(inner):
             handles = [origin_of(outer[id(x)]) for x in effect.handles if id(x) in outer]
             yield Effect(effect.op, handles)
+
+
+def draws_in_a_loop(op: tf.Operation) -> bool:
+    """Tells whether the op is or holds a loop with a stateful draw.
+
+    Passes that run at once take their numbers in any order, so replicas must run them in turn.
+    """
+    if op.type not in CONTROL_FLOW or all(x.op.type not in STATEFUL_DRAWS for x in effects_of(op)):
+        return False
+    inner = (each for body in bodies_of(op) for each in body.graph.get_operations())
+    return op.type in LOOPS or any(map(draws_in_a_loop, inner))
 
 
 def must_run(op: tf.Operation) -> bool:

@@ -506,6 +506,22 @@ def nested_noise(c):
     return c.predict(model, np.zeros((c.replicas, 1), "float32"), batch_size=c.replicas)
 
 
+def noise_of_many_passes(c):
+    """Each row's draws from a loop, and from a loop in a branch, whose passes could race."""
+
+    def each_row(x):
+        return tf.map_fn(lambda row: row + tf.random.normal([64])[:4], x)
+
+    class Draws(layers.Layer):
+        def call(self, x):
+            in_a_branch = tf.cond(tf.reduce_sum(x) < 1, lambda: each_row(x), lambda: x)
+            return tf.stack([each_row(x), in_a_branch], 1)
+
+    tf.random.set_seed(None)
+    model = compiled(c, lambda: keras.Sequential([keras.Input((4,)), Draws()]))
+    return c.predict(model, np.zeros((2400, 4), "float32"), batch_size=6)
+
+
 # Programs made from parts.
 
 ERRORS = [

@@ -9,7 +9,7 @@ import tensorflow as tf
 from strategy_utils._compat import graphs
 from strategy_utils.errors import unsupported
 from strategy_utils.partition import sizes
-from strategy_utils.partition.effects import STATEFUL_DRAWS, effects_of
+from strategy_utils.partition.effects import STATEFUL_DRAWS, draws_in_a_loop, effects_of
 from strategy_utils.partition.placements import (
     EMPTY,
     GATHERED,
@@ -147,7 +147,7 @@ def branch(node: Node) -> OpPlan | None:
 
 def _differs_by_replica(node: Node) -> bool:
     """Tells whether the op's functions cannot simply be run by every replica."""
-    return once.has_shared_effect(node) or names_a_device(node.op)
+    return once.has_shared_effect(node) or names_a_device(node.op) or draws_in_a_loop(node.op)
 
 
 def _selector_of(node: Node) -> Selector:
@@ -313,7 +313,9 @@ def _lower_loop(plan: OpPlan, local: LocalOp) -> list[tf.Tensor]:
         lambda *variables: selected(local.replay(body, merged(variables))),
         selected(local.inputs),
         shapes,
-        parallel_iterations=local.op.get_attr("parallel_iterations"),
+        parallel_iterations=(
+            1 if draws_in_a_loop(local.op) else local.op.get_attr("parallel_iterations")
+        ),
     )
     local.made.append(last[0].op)
     return merged(last)

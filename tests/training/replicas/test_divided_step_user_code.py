@@ -86,3 +86,9 @@ def test_each_replica_draws_its_own_noise(cases, setting, case):
 def test_draws_in_functions_branches_and_loops_are_independent(cases, setting, case):
     draws = cases(setting, case)[0].ravel().tolist()
     assert len(set(draws)) == len(draws) >= 16
+
+
+@on(["mirrored3", "workers2"], "noise_of_many_passes")
+def test_no_two_rows_get_one_pass_of_a_loops_draws(cases, setting, case):
+    draws = cases(setting, case)[0].reshape(-1, 4)
+    assert len({draw.tobytes() for draw in draws}) == len(draws)
