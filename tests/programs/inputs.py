@@ -497,10 +497,15 @@ def input_functions(c):
         f"of {600 * c.tasks} examples": overlapping_late,
         "shares overlap": lambda _: endless(Loader(shuffle=lambda order: None)),
     }
-    errors = {}
-    for name, function in refused.items():
-        steps = 2 if name == "shares overlap" else None
-        errors[name] = error_of(functools.partial(counted, c, function, steps_per_epoch=steps))
+    options = {
+        # In a shuffled order of batches, the overlap might come first and be refused at once.
+        f"of {600 * c.tasks} examples": {"shuffle": False},
+        "shares overlap": {"steps_per_epoch": 2},
+    }
+    errors = {
+        name: error_of(functools.partial(counted, c, function, **options.get(name, {})))
+        for name, function in refused.items()
+    }
     return {"trained": results, "errors": errors}
 
 
