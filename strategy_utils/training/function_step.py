@@ -25,11 +25,11 @@ from strategy_utils._compat.types import (
 )
 from strategy_utils._patches import (
     adoption,
+    draw_seeds,
     loss_reductions,
     optimizer_updates,
     replica_context,
     replica_count,
-    tracing,
     variable_access,
 )
 from strategy_utils.data import batches
@@ -84,7 +84,7 @@ class FunctionStep(Step):
     def updating(self) -> Iterator[None]:
         with (
             adoption.lent_to(self.strategy, self.optimizers),
-            tracing.drawing_as_one_device(self._generators),
+            draw_seeds.drawing_as_one_device(self._generators),
             super().updating(),
         ):
             yield

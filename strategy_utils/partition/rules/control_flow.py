@@ -109,7 +109,7 @@ def _plan_of(given: list[TensorInfo], results: list[TensorInfo], bodies: list[Pl
 def branch(node: Node) -> OpPlan | None:
     """All replicas take the same branch, so each branch is divided as a program of its own."""
     op, divides = node.op, _is_worth_dividing(node)
-    if not divides and not _differs_by_replica(node):
+    if not divides and not _needs_a_plan(node):
         return None
     given = [_made_whole(node.infos[0])]
     for info in node.infos[1:]:  # Outside a loop, sums are best made beside those that are due.
@@ -145,8 +145,8 @@ def branch(node: Node) -> OpPlan | None:
     return dataclasses.replace(_plan_of(given, results, bodies), lowering=lower)
 
 
-def _differs_by_replica(node: Node) -> bool:
-    """Tells whether the op's functions cannot simply be run by every replica."""
+def _needs_a_plan(node: Node) -> bool:
+    """Tells whether the op's functions must be rebuilt for each replica, even if not divided."""
     return once.has_shared_effect(node) or names_a_device(node.op) or draws_in_a_loop(node.op)
 
 
@@ -207,7 +207,7 @@ def loop(node: Node) -> OpPlan | None:
     """
     if _is_worth_dividing(node) and (plan := _plan_loop(node, divides=True)):
         return plan
-    if not _differs_by_replica(node):
+    if not _needs_a_plan(node):
         return None
     return _plan_loop(node, divides=False) or _once(node)
 

@@ -12,7 +12,7 @@ from strategy_utils._compat import distribute, graphs
 from strategy_utils._compat import keras as keras_compat
 from strategy_utils._compat import optimizers as optimizer_compat
 from strategy_utils._compat.types import Logs, Metric, Nest, Variable
-from strategy_utils._patches import model_calls, replica_context, tracing, variable_access
+from strategy_utils._patches import draw_seeds, model_calls, replica_context, variable_access
 from strategy_utils._patches.effect_order import chained_by_replica
 from strategy_utils.data import batches
 from strategy_utils.partition import RowRange, compiles_with_xla
@@ -151,7 +151,7 @@ class ParallelStep:
     def _seeded(self, seed: int) -> AbstractContextManager[Any]:
         if tf.executing_eagerly():
             return contextlib.nullcontext()
-        return tracing.seeded(seed, self._seeds.first_op)
+        return draw_seeds.seeded(seed, self._seeds.first_op)
 
     def group_for_gradients(self) -> Group:
         """Returns the replica's group, which honours --all_reduce_alg where it can."""
