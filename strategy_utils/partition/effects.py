@@ -16,6 +16,7 @@ from strategy_utils.partition.program import (
     Program,
     arguments_of,
     bodies_of,
+    inner_ops,
     origin_of,
 )
 
@@ -102,8 +103,7 @@ def draws_in_a_loop(op: tf.Operation) -> bool:
     """
     if op.type not in CONTROL_FLOW or all(x.op.type not in STATEFUL_DRAWS for x in effects_of(op)):
         return False
-    inner = (each for body in bodies_of(op) for each in body.graph.get_operations())
-    return op.type in LOOPS or any(map(draws_in_a_loop, inner))
+    return op.type in LOOPS or any(map(draws_in_a_loop, inner_ops(op)))
 
 
 def must_run(op: tf.Operation) -> bool:

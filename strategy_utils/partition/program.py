@@ -35,10 +35,14 @@ def bodies_of(op: tf.Operation) -> list[Program]:
     return [Program(f, f.inputs, f.outputs[: count or None]) for f in graphs.functions_of(op)]
 
 
+def inner_ops(op: tf.Operation) -> list[tf.Operation]:
+    """Returns the ops in a call's, a branch's or a loop's functions, but none from further in."""
+    return [each for graph in graphs.functions_of(op) for each in graph.get_operations()]
+
+
 def names_a_device(op: tf.Operation) -> bool:
     """Tells whether any op in the functions that this one runs is pinned to a device."""
-    inner = (each for graph in graphs.functions_of(op) for each in graph.get_operations())
-    return any(x.device or (x.type in CONTROL_FLOW and names_a_device(x)) for x in inner)
+    return any(x.device or (x.type in CONTROL_FLOW and names_a_device(x)) for x in inner_ops(op))
 
 
 def arguments_of(op: tf.Operation) -> list[tf.Tensor]:
